@@ -1,0 +1,72 @@
+cmake_minimum_required(VERSION 3.26)
+project(shardwise LANGUAGES CXX)
+
+option(SHARDWISE_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  add_compile_options(-Wno-restrict)  # It fires on plain std::string concatenation.
+endif()
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${CCACHE}")
+endif()
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+find_package(Threads REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(TorchFromPython REQUIRED)
+
+function(sources_in result)
+  list(TRANSFORM ARGN APPEND "/*.cpp")
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS ${ARGN})
+  set(${result} ${files} PARENT_SCOPE)
+endfunction()
+
+# The layers that know nothing of torch.
+sources_in(core_sources src/shardwise/kernels src/shardwise/layout src/shardwise/shm)
+add_library(shardwise_core OBJECT ${core_sources})
+target_include_directories(shardwise_core PUBLIC src)
+target_link_libraries(shardwise_core PUBLIC Threads::Threads)
+# The same bits from every instruction set, and selects in place of branches so that loops vectorise.
+target_compile_options(shardwise_core PRIVATE -ffp-contract=off -fno-trapping-math)
+
+sources_in(torch_sources src/shardwise/comm src/shardwise/device src/shardwise/dtensor
+           src/shardwise/fsdp src/shardwise/optim)
+add_library(shardwise SHARED ${torch_sources})
+target_link_libraries(shardwise PRIVATE shardwise_core PUBLIC torch::cpu Threads::Threads)
+target_include_directories(shardwise PUBLIC src)
+target_compile_options(shardwise PRIVATE -O2)
+target_link_options(shardwise PRIVATE LINKER:--no-undefined)
+target_precompile_headers(shardwise PRIVATE
+  <torch/csrc/autograd/function.h> <torch/csrc/distributed/c10d/ProcessGroup.hpp>)
+# at::parallel_for is inline OpenMP. Torch ships GNU's runtime, and a second one would fight it.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  target_compile_options(shardwise PRIVATE -fopenmp)
+  target_link_options(shardwise PRIVATE -fopenmp)
+endif()
+
+sources_in(binding_sources bindings)
+Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
+target_link_libraries(_C PRIVATE shardwise torch::python)
+target_compile_options(_C PRIVATE -O1 -fvisibility=hidden)
+target_precompile_headers(_C PRIVATE <torch/csrc/utils/pybind.h> <pybind11/chrono.h>
+  <torch/csrc/distributed/c10d/ProcessGroup.hpp>)
+
+set_target_properties(shardwise _C PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
+install(TARGETS shardwise _C LIBRARY DESTINATION shardwise)
+file(CONFIGURE OUTPUT _build.py CONTENT "TORCH_VERSION = \"@TORCH_VERSION@\"\n" @ONLY)
+install(FILES "${PROJECT_BINARY_DIR}/_build.py" DESTINATION shardwise)
+
+if(SHARDWISE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <pybind11/chrono.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace shardwise::bindings {
+
+namespace py = pybind11;
+
+// For every call that may wait for another rank: background threads need Python's lock to let go
+// of tensors.
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_shm(py::module_& module);
+void bind_layout(py::module_& module);
+void bind_comm(py::module_& module);
+void bind_dtensor(py::module_& module);
+void bind_fsdp(py::module_& module);
+void bind_optim(py::module_& module);
+
+}  // namespace shardwise::bindings

@@ -1,0 +1,12 @@
+#include "bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  using namespace shardwise::bindings;
+  module.doc() = "Shardwise's C++ core. Private: use the names of the shardwise package.";
+  bind_shm(module);
+  bind_layout(module);
+  bind_comm(module);
+  bind_dtensor(module);
+  bind_fsdp(module);
+  bind_optim(module);
+}

@@ -1,0 +1,136 @@
+"""What a module gains from `fully_shard`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import nn
+
+from shardwise import _C
+from shardwise._fsdp.containers import cast_floats, tensors_in
+from shardwise._fsdp.policies import MixedPrecisionPolicy
+from shardwise.errors import Error
+
+# How torch refuses a pointer to write through, which is all that guards a pooled weight.
+_WRITE_REFUSED = "Cannot access data pointer of Tensor"
+
+
+@dataclass(frozen=True)
+class Membership:
+    """A module's place in its unit."""
+
+    unit: _C.FsdpUnit
+    index: int
+    precision: MixedPrecisionPolicy
+    parameters: list[_C.FsdpParameter]
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a module cannot be copied or pickled after fully_shard; copy it before, or save the "
+            "full_tensor() of each entry of its state_dict()"
+        )
+
+    def run(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls `method` with the unit's whole weights in place."""
+        if self.precision.cast_forward_inputs and self.precision.param_dtype is not None:
+            args, kwargs = cast_floats((args, kwargs), self.precision.param_dtype)
+        self.unit.enter()
+        try:
+            output = method(*args, **kwargs)
+            if self.precision.output_dtype is not None:
+                output = cast_floats(output, self.precision.output_dtype)
+            tensors = tensors_in(output)
+        except BaseException as error:
+            with contextlib.suppress(Error):  # The first error is the one to report.
+                self.unit.leave([], self.index)
+            if type(error) is RuntimeError and _WRITE_REFUSED in str(error) and self.unit.is_pooled:
+                raise Error(
+                    f"the forward of {self.unit.name} writes to a weight, or asks for a pointer "
+                    "that could, but its weights are pooled: all ranks read the same memory. "
+                    "Pass pooled=False to fully_shard for this module."
+                ) from error
+            raise
+        self.unit.leave(tensors, self.index)
+        return output
+
+
+class FSDPModule(nn.Module):
+    """`fully_shard` makes its module an instance of this class as well as of its own."""
+
+    _fsdp: Membership
+
+    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+        """While off, backward keeps whole gradients on each rank and leaves `.grad` alone.
+
+        The next backward with it on reduces them all.
+        """
+        for unit in self._units(recurse):
+            unit.set_gradient_sync(requires_gradient_sync)
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        """Changes what was given to `fully_shard`."""
+        for unit in self._units(recurse):
+            unit.reshard_after_forward = reshard_after_forward
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """Divides this unit's summed gradients by `factor` and not by the number of ranks."""
+        if not factor > 0:
+            raise ValueError(f"the gradient divide factor must be positive, got {factor}")
+        self._fsdp.unit.set_gradient_divisor(factor)
+
+    def unshard(self) -> None:
+        """Shows this unit's parameters whole, until `reshard` or the next forward. Collective."""
+        self._fsdp.unit.unshard()
+
+    def reshard(self) -> None:
+        """Undoes `unshard`."""
+        self._fsdp.unit.reshard()
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+        """As `nn.Module`'s, but a Hugging Face model gets back the buffers that no file holds."""
+        super().to_empty(device=device, recurse=recurse)
+        if recurse:
+            _recompute_buffers(self, None)
+        return self
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        # Not forward hooks, which Ctrl-C would skip, leaving the wholes in place.
+        return self._fsdp.run(super()._call_impl, args, kwargs)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        self.reshard()
+        super()._apply(*args, **kwargs)
+        self._fsdp.unit.refresh()
+        return self
+
+    def _units(self, recurse: bool) -> Iterator[_C.FsdpUnit]:
+        modules = self.modules() if recurse else [self]
+        return (module._fsdp.unit for module in modules if isinstance(module, FSDPModule))
+
+
+@torch.no_grad()
+def _recompute_buffers(module: nn.Module, initialise: Callable[[nn.Module], None] | None) -> None:
+    """Runs transformers' initialiser on the owners of non-persistent buffers, as its loader does."""
+    initialise = getattr(module, "_init_weights", initialise)
+    if initialise is not None and module._non_persistent_buffers_set:
+        initialise(module)
+    for child in module.children():
+        _recompute_buffers(child, initialise)
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Makes another method of a sharded module see whole weights, as its forward does."""
+    if not isinstance(module, FSDPModule):
+        return
+    if not hasattr(module, method_name):
+        raise ValueError(f"{type(module).__name__} has no method {method_name!r}")
+    method = getattr(module, method_name)
+
+    @functools.wraps(method)
+    def with_whole_weights(*args: Any, **kwargs: Any) -> Any:
+        return module._fsdp.run(method, args, kwargs)
+
+    setattr(module, method_name, with_whole_weights)

@@ -1,0 +1,163 @@
+"""`fully_shard`: finds a unit's parameters, and hands them to C++."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise import _C
+from shardwise._fsdp.module import FSDPModule, Membership
+from shardwise._fsdp.policies import MixedPrecisionPolicy
+from shardwise._mesh import AnyMesh, native_mesh, world_mesh
+
+Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
+
+# A tied weight is met again in a later unit, as the original or as its DTensor. The references are
+# weak both ways, since the unit keeps the C++ parameter and that keeps the DTensor.
+_already_sharded = WeakIdKeyDictionary()
+# Numbers tell apart the outermost units of one class.
+_unit_numbers: weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def fully_shard(
+    module: Modules,
+    *,
+    mesh: AnyMesh | None = None,
+    reshard_after_forward: bool | int | None = True,
+    mp_policy: MixedPrecisionPolicy | None = None,
+    offload_policy: object = None,
+    ignored_params: Collection[nn.Parameter] | None = None,
+    pooled: bool | None = None,
+) -> Modules:
+    """Shards the parameters of `module` by rows, for data-parallel training. Collective.
+
+    The parameters that no earlier call has taken become one unit, so call this on the blocks first
+    and on the whole model last, and create the optimizer afterwards. Outside the unit's forward and
+    backward they are DTensors, and their gradients are the mean over the ranks.
+
+    Args:
+        module: A module, or a list of modules that run one after another. Returned as it is given.
+        mesh: 1-D, or 2-D as (replicate, shard). By default, all ranks.
+        reshard_after_forward: Whether to free gathered weights between forward and backward.
+        mp_policy: A `MixedPrecisionPolicy`, ours or PyTorch's.
+        offload_policy: A `CPUOffloadPolicy`, ours or PyTorch's.
+        ignored_params: Parameters to leave plain. Their gradients are not reduced.
+        pooled: Whether the shards lie side by side in shared memory, so that nothing is gathered.
+            By default they do on CPU ranks of the shardwise backend.
+    """
+    members = _checked_members(module)
+    native = native_mesh(world_mesh() if mesh is None else mesh)
+    precision = mp_policy or MixedPrecisionPolicy()
+    options = _C.FsdpOptions(
+        reshard_after_forward=_reshards(reshard_after_forward),
+        param_dtype=precision.param_dtype,
+        reduce_dtype=precision.reduce_dtype,
+        pooled=pooled,
+    )
+    ignored = {id(parameter) for parameter in ignored_params or ()}
+    # By name, to accept PyTorch's policies without importing them.
+    offload = type(offload_policy).__name__ == "CPUOffloadPolicy"
+
+    owners = list(dict.fromkeys(owner for member in members for owner in _unsharded(member)))
+    slots = [
+        (owner._parameters, name, _sharded(weight, native, offload))
+        for owner in owners
+        for name, weight in owner._parameters.items()
+        if weight is not None and id(weight) not in ignored
+    ]
+    nested = _name_nested_units(members)
+    unit = _C.FsdpUnit(_name(members, native), slots, native, options, nested, len(members))
+
+    for owner in owners:
+        vars(owner)["_is_fsdp_managed_module"] = True  # transformers keeps `generate` in step.
+        for name, buffer in owner._buffers.items():
+            if buffer is not None and not buffer.is_meta:
+                owner._buffers[name] = buffer.to(native.device)
+    for index, member in enumerate(members):
+        member.__class__ = _sharded_class(type(member))
+        vars(member)["_fsdp"] = Membership(unit, index, precision, [slot[2] for slot in slots])
+        # With assign=True, loading puts new tensors in the slots.
+        member.register_load_state_dict_post_hook(lambda *_: unit.refresh())
+    return module
+
+
+def _checked_members(module: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
+    members = list(module) if isinstance(module, list | tuple) else [module]
+    if not members:
+        raise ValueError("fully_shard got an empty list; pass a module, or a list of modules")
+    checked = []
+    for member in members:
+        name = type(member).__name__
+        if not isinstance(member, nn.Module):
+            raise TypeError(f"fully_shard takes a module or a list of modules, got a {name}")
+        if isinstance(member, nn.ModuleList | nn.ModuleDict) and (
+            type(member).forward is nn.Module.forward
+        ):
+            raise ValueError(f"a {name} has no forward to shard around; shard the modules in it")
+        if vars(member).get("_is_fsdp_managed_module"):
+            raise ValueError(
+                f"this {name} is already sharded, by itself or with a module around it; call "
+                "fully_shard once for each unit, on the inner modules first"
+            )
+        checked.append(member)
+    inner = {id(m) for member in checked for m in member.modules() if m is not member}
+    return [member for member in dict.fromkeys(checked) if id(member) not in inner]
+
+
+def _reshards(setting: bool | int | None) -> bool:
+    """FSDP2 also takes a number of ranks to reshard to. Any but 1 reshards to all here."""
+    if setting is None or isinstance(setting, bool):
+        return setting is not False
+    if not isinstance(setting, int) or setting < 1:
+        raise ValueError(f"reshard_after_forward must be a bool or a rank count, got {setting!r}")
+    return setting > 1
+
+
+def _unsharded(module: nn.Module) -> Iterator[nn.Module]:
+    """`module` and its descendants, down to the units within it."""
+    yield module
+    for child in module.children():
+        if not isinstance(child, FSDPModule):
+            yield from _unsharded(child)
+
+
+def _sharded(weight: torch.Tensor, mesh: _C.DeviceMesh, offload: bool) -> _C.FsdpParameter:
+    known: _C.FsdpParameter | None = _already_sharded.get(weight, lambda: None)()
+    if known is not None:
+        return known
+    parameter = _C.FsdpParameter(weight, mesh, offload)
+    vars(parameter.tensor).update(vars(weight))
+    _already_sharded[weight] = _already_sharded[parameter.tensor] = weakref.ref(parameter)
+    return parameter
+
+
+def _name(members: list[nn.Module], mesh: _C.DeviceMesh) -> str:
+    numbers = _unit_numbers.setdefault(mesh.group(len(mesh.shape) - 1), itertools.count())
+    return f"{type(members[0]).__name__} #{next(numbers)}"
+
+
+def _name_nested_units(members: list[nn.Module]) -> list[_C.FsdpUnit]:
+    """Names the units within `members` by their paths, and returns them in order."""
+    paths: dict[_C.FsdpUnit, list[str]] = {}
+    for member in members:
+        for path, module in member.named_modules():
+            if isinstance(module, FSDPModule):
+                paths.setdefault(module._fsdp.unit, []).append(path)
+    for unit, names in paths.items():
+        unit.name = " and ".join(names)
+    return list(paths)
+
+
+@functools.cache
+def _sharded_class(cls: type[nn.Module]) -> Any:
+    # It keeps the name, by which transformers looks up much about a model.
+    namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return type(cls.__name__, (FSDPModule, cls), namespace)

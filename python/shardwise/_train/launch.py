@@ -1,0 +1,166 @@
+"""Starts the ranks of `shardwise train`, and turns their failures into one message."""
+
+import logging
+import os
+import sys
+import traceback
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from shardwise import _backend
+from shardwise._train.documents import check_data_file
+from shardwise._train.problems import InputError, on_every_rank
+from shardwise._train.recipe import Recipe
+from shardwise._train.recipe_file import load_recipe
+from shardwise.errors import Error, RankFailedError
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command line."""
+
+    recipe: Path
+    overrides: list[str]
+    nproc: int | None
+    max_restarts: int
+    dry_run: bool
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    exit_code: int = 1
+    is_on_every_rank: bool = False
+    is_consequence: bool = False  # Of another rank's failure.
+
+
+_INTERRUPTED = Failure("interrupted; no model was saved", 130, is_on_every_rank=True)
+
+
+def launch(request: Request) -> int:
+    """Returns the exit code."""
+    is_under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    if is_under_torchrun or request.dry_run or request.nproc in (None, 1):
+        return _report(_run_rank(request, report_before_leaving=True), is_reported=True)
+    try:
+        _checked_recipe(request, request.nproc or 0)
+    except InputError as error:
+        return _report(Failure(str(error), 2))
+    return _report(_spawn(request))
+
+
+def _report(failure: Failure | None, is_reported: bool = False) -> int:
+    if failure is None:
+        return 0
+    if not is_reported:
+        print(f"shardwise: error: {failure.message}", file=sys.stderr, flush=True)
+    return failure.exit_code
+
+
+def _checked_recipe(request: Request, ranks: int) -> Recipe:
+    """All that can be checked without loading anything."""
+    if ranks < 1:
+        raise InputError(f"--nproc must be at least 1, got {ranks}")
+    if request.nproc not in (None, ranks):
+        raise InputError(f"the launcher has started {ranks} rank(s); leave --nproc out")
+    if request.max_restarts != 0:
+        raise InputError("--max-restarts needs checkpoints, which this version lacks; leave it out")
+    recipe = load_recipe(request.recipe, request.overrides)
+    recipe.parallel.mesh_shape(ranks)
+    check_data_file(recipe.data.path, "data.path")
+    if recipe.data.eval_path is not None:
+        check_data_file(recipe.data.eval_path, "data.eval_path")
+    if not request.dry_run and (recipe.output / "model").exists():
+        raise InputError(
+            f"{recipe.output} already holds a trained model; remove it, or choose another folder "
+            "with --output=..."
+        )
+    return recipe
+
+
+def _claim_device() -> torch.device:
+    device_type = _backend.default_device_type()
+    if device_type == "cpu":
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    torch.accelerator.set_device_index(index)
+    return torch.device(device_type, index)
+
+
+def _run_rank(request: Request, report_before_leaving: bool = False) -> Failure | None:
+    failure = None
+    try:
+        _train(request)
+    except InputError as error:
+        failure = Failure(str(error), 2, is_on_every_rank=True)
+    except KeyboardInterrupt:
+        failure = _INTERRUPTED
+    except Error as error:
+        failure = Failure(str(error), is_consequence=isinstance(error, RankFailedError))
+    except Exception:
+        failure = Failure(f"rank {os.environ.get('RANK', 0)} failed:\n{traceback.format_exc()}")
+
+    if failure is not None and report_before_leaving:
+        is_first = int(os.environ.get("RANK", 0)) == 0
+        _report(failure, is_reported=failure.is_on_every_rank and not is_first)
+        if failure.exit_code == 2:
+            dist.barrier()  # torchrun stops all ranks as soon as one exits.
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return failure
+
+
+def _train(request: Request) -> None:
+    device = _claim_device()
+    _backend.ensure_world(device.type)
+    ranks = dist.get_world_size()
+    if "WORLD_SIZE" not in os.environ and request.nproc is not None:
+        ranks = request.nproc  # A dry run plans for ranks that it does not start.
+    with on_every_rank():
+        recipe = _checked_recipe(request, ranks)
+
+    from shardwise._train import run  # Slow: it imports transformers.
+
+    if request.dry_run:
+        run.dry_run(recipe, ranks, device.type)
+    else:
+        run.train(recipe, device)
+
+
+def _spawn(request: Request) -> Failure | None:
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    ranks = request.nproc or 1
+    threads = str(max(1, len(os.sched_getaffinity(0)) // ranks))
+    for variable in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):
+        os.environ.setdefault(variable, threads)
+    logging.disable(logging.ERROR)  # The launcher would tell each failure in its own words too.
+
+    config = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=ranks,
+        run_id=uuid.uuid4().hex,
+        rdzv_backend="c10d",
+        rdzv_endpoint="localhost:0",
+        local_addr="localhost",
+        max_restarts=0,
+    )
+    try:
+        results: dict[int, Failure | None] = elastic_launch(config, _run_rank)(request)
+    except ChildFailedError as error:
+        rank, first = error.get_first_failure()
+        if first.exitcode >= 0:
+            return Failure(f"rank {rank} exited with code {first.exitcode}")
+        hint = "; was it out of memory?" if first.signal_name() == "SIGKILL" else ""
+        return Failure(f"rank {rank} was killed by {first.signal_name()}{hint}")
+    except SignalException:
+        return _INTERRUPTED
+    failures = [failure for _, failure in sorted(results.items()) if failure is not None]
+    return min(failures, key=lambda failure: failure.is_consequence, default=None)

@@ -1,0 +1,52 @@
+"""Applies a recipe's recomputation, precision and sharding to a model on the meta device."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+import shardwise as sw
+from shardwise._train.problems import InputError
+
+
+def compute_dtype(name: str, device_type: str) -> torch.dtype:
+    """For "auto", bf16 where the device multiplies it in hardware. Emulated, it is far slower."""
+    if name != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+    if device_type == "cpu":
+        features = torch.cpu.get_capabilities()
+        is_native = any(features.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
+    elif device_type == "cuda":
+        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        is_native = getattr(torch.get_device_module(device_type), "is_bf16_supported", bool)()
+    return torch.bfloat16 if is_native else torch.float32
+
+
+def enable_recomputation(model: PreTrainedModel) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise InputError(f"{type(model).__name__} cannot recompute; set memory.recompute to false")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+
+
+def shard(model: PreTrainedModel, mesh: sw.DeviceMesh, dtype: torch.dtype) -> None:
+    """Makes each block a unit, and the rest one more. Shards stay in fp32."""
+    # The model's own code casts between its layers where it means to.
+    policy = sw.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in dict.fromkeys([*_blocks(model, set(model._no_split_modules or ())), model]):
+        sw.fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=module is not model)
+        assert isinstance(module, sw.FSDPModule)
+        # Each rank's loss is already divided by the tokens of the whole batch.
+        module.set_gradient_divide_factor(1)
+
+
+def _blocks(module: nn.Module, block_classes: set[str]) -> Iterator[nn.Module]:
+    """The repeated layers: those in a list whose class the model declares, if it declares any."""
+    for child in module.children():
+        is_declared = not block_classes or type(child).__name__ in block_classes
+        is_callable = type(child).forward is not nn.Module.forward
+        if isinstance(module, nn.ModuleList) and is_declared and is_callable:
+            yield child
+        else:
+            yield from _blocks(child, block_classes)

@@ -1,0 +1,27 @@
+"""Shardwise's exceptions. A caller's bad argument is a `ValueError` or `TypeError` instead."""
+
+from collections.abc import Iterable
+
+
+class Error(RuntimeError):
+    """The base of all errors that Shardwise defines."""
+
+
+class CollectiveMismatchError(Error):
+    """The ranks of a group made different collective calls. The message shows each."""
+
+
+class RankFailedError(Error):
+    """The ranks in `ranks` died, left the group, or did not arrive in time."""
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = list(ranks)
+
+
+class NativeUnavailableError(Error):
+    """The compiled core cannot be loaded. `code` says why, and the message how to mend it."""
+
+    def __init__(self, message: str, code: str = "load_failed") -> None:
+        super().__init__(message)
+        self.code = code

@@ -1,0 +1,76 @@
+#include "shardwise/device/autograd.h"
+
+#include <memory>
+#include <utility>
+
+#include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
+namespace shardwise::autograd {
+namespace {
+
+class FunctionNode final : public torch::autograd::Node {
+ public:
+  FunctionNode(std::string name, torch::autograd::edge_list next, Backward backward,
+               std::uint64_t sequence_number)
+      : Node(sequence_number, std::move(next)),
+        name_(std::move(name)),
+        backward_(std::move(backward)) {}
+
+  std::string name() const override { return name_; }
+
+ protected:
+  variable_list apply(variable_list&& gradients) override {
+    return backward_(std::move(gradients));
+  }
+
+ private:
+  std::string name_;
+  Backward backward_;
+};
+
+class CallbackHook final : public torch::autograd::FunctionPreHook {
+ public:
+  explicit CallbackHook(std::function<void()> callback) : callback_(std::move(callback)) {}
+
+  variable_list operator()(const variable_list& gradients) override {
+    callback_();
+    return gradients;
+  }
+
+ private:
+  std::function<void()> callback_;
+};
+
+}  // namespace
+
+NodePtr make_node(std::string name, torch::autograd::edge_list next, Backward backward,
+                  std::optional<std::uint64_t> sequence_number) {
+  return compat::make_node<FunctionNode>(
+      std::move(name), std::move(next), std::move(backward),
+      sequence_number ? *sequence_number : at::sequence_number::get_and_increment());
+}
+
+at::Tensor connect(const char* name, const at::Tensor& input, at::Tensor output,
+                   std::function<at::Tensor(const at::Tensor&)> backward) {
+  if (!torch::autograd::compute_requires_grad(input)) return output;
+  auto apply = [backward = std::move(backward)](const variable_list& gradients) {
+    return variable_list{gradients[0].defined() ? backward(gradients[0]) : at::Tensor()};
+  };
+  torch::autograd::set_history(
+      output, make_node(name, torch::autograd::collect_next_edges(input), std::move(apply)));
+  return output;
+}
+
+void before(torch::autograd::Node& node, std::function<void()> callback) {
+  node.add_pre_hook(std::make_unique<CallbackHook>(std::move(callback)));
+}
+
+at::Tensor alias_versioned_by(const at::Tensor& tensor, const at::Tensor& owner) {
+  // Inference tensors have no version.
+  const at::Tensor& versioned = tensor.is_inference() || owner.is_inference() ? tensor : owner;
+  return at::Tensor(tensor.unsafeGetTensorImpl()->shallow_copy_and_detach(
+      versioned.unsafeGetTensorImpl()->version_counter(), /*allow_tensor_metadata_change=*/true));
+}
+
+}  // namespace shardwise::autograd

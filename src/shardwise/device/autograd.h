@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/function.h>
+
+#include "shardwise/device/compat.h"
+
+// Autograd nodes and hooks made from plain functions.
+namespace shardwise::autograd {
+
+using compat::NodePtr;
+using torch::autograd::variable_list;
+using Backward = std::function<variable_list(variable_list)>;
+
+// Of the nodes that are ready, the engine runs the one with the highest sequence number first. By
+// default that is the newest.
+NodePtr make_node(std::string name, torch::autograd::edge_list next, Backward backward,
+                  std::optional<std::uint64_t> sequence_number = std::nullopt);
+
+// Returns `output`, which from now on sends its gradient to `input` through `backward`.
+at::Tensor connect(const char* name, const at::Tensor& input, at::Tensor output,
+                   std::function<at::Tensor(const at::Tensor&)> backward);
+
+// Calls `callback` whenever backward reaches `node`.
+void before(torch::autograd::Node& node, std::function<void()> callback);
+
+// The same memory as `tensor` with no history, whose in-place changes count as `owner`'s.
+at::Tensor alias_versioned_by(const at::Tensor& tensor, const at::Tensor& owner);
+
+}  // namespace shardwise::autograd

@@ -1,0 +1,60 @@
+#pragma once
+
+// Everything that differs between the supported versions of torch.
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include <c10/core/StorageImpl.h>
+#include <c10/util/intrusive_ptr.h>
+#include <torch/csrc/autograd/edge.h>
+
+namespace shardwise::compat {
+
+// A std::shared_ptr in older versions, a c10::intrusive_ptr in newer ones.
+using NodePtr = decltype(torch::autograd::Edge::function);
+
+template <class Node, class... Arguments>
+NodePtr make_node(Arguments&&... arguments) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>(std::forward<Arguments>(arguments)...);
+  } else {
+    return std::make_shared<Node>(std::forward<Arguments>(arguments)...);
+  }
+}
+
+// c10d renamed its collectives on flat tensors.
+template <class ProcessGroup, class... Arguments>
+auto all_gather_flat(ProcessGroup& group, Arguments&&... arguments) {
+  if constexpr (requires { &ProcessGroup::all_gather_single; }) {
+    return group.all_gather_single(std::forward<Arguments>(arguments)...);
+  } else {
+    return group._allgather_base(std::forward<Arguments>(arguments)...);
+  }
+}
+
+template <class ProcessGroup, class... Arguments>
+auto reduce_scatter_flat(ProcessGroup& group, Arguments&&... arguments) {
+  if constexpr (requires { &ProcessGroup::reduce_scatter_single; }) {
+    return group.reduce_scatter_single(std::forward<Arguments>(arguments)...);
+  } else {
+    return group._reduce_scatter_base(std::forward<Arguments>(arguments)...);
+  }
+}
+
+// Makes reading `storage` raise `reason`, or allows it again. Does nothing on versions that could
+// not allow it again.
+template <class Storage>
+void forbid_reading(Storage& storage, std::optional<std::string> reason) {
+  if constexpr (requires { storage.clear_data_ptr_access_error_msg_(); }) {
+    if (reason) {
+      storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(reason));
+    } else {
+      storage.clear_data_ptr_access_error_msg_();
+    }
+  }
+}
+
+}  // namespace shardwise::compat

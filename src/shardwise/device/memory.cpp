@@ -1,0 +1,70 @@
+#include "shardwise/device/memory.h"
+
+#include <utility>
+
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "shardwise/device/compat.h"
+
+namespace shardwise {
+
+std::optional<kernels::DType> loop_dtype(at::ScalarType dtype) {
+  using enum kernels::DType;
+  switch (dtype) {
+    case at::kBool:
+      return kBool;
+    case at::kByte:
+      return kUInt8;
+    case at::kChar:
+      return kInt8;
+    case at::kShort:
+      return kInt16;
+    case at::kInt:
+      return kInt32;
+    case at::kLong:
+      return kInt64;
+    case at::kHalf:
+      return kFloat16;
+    case at::kBFloat16:
+      return kBFloat16;
+    case at::kFloat:
+      return kFloat32;
+    case at::kDouble:
+      return kFloat64;
+    default:
+      return std::nullopt;
+  }
+}
+
+at::Tensor tensor_over(c10::Storage storage, at::IntArrayRef shape, at::ScalarType dtype) {
+  const auto options = at::TensorOptions(dtype).device(storage.device());
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(options.computeDispatchKey()), options.dtype());
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+  return tensor;
+}
+
+const c10::Storage& RevocableStorage::grant(std::size_t bytes, at::Device device) {
+  if (!storage_ || storage_.device_type() != device.type()) {
+    storage_ = at::empty({0}, at::TensorOptions(at::kByte).device(device)).storage();
+  }
+  c10::StorageImpl& storage = *storage_.unsafeGetStorageImpl();
+  compat::forbid_reading(storage, std::nullopt);
+  if (storage.nbytes() != bytes) {
+    const c10::DeviceGuard guard(device);
+    storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
+    storage.set_nbytes(bytes);
+  }
+  return storage_;
+}
+
+void RevocableStorage::revoke(const char* reason) {
+  if (!storage_ || storage_.nbytes() == 0) return;
+  c10::StorageImpl& storage = *storage_.unsafeGetStorageImpl();
+  storage.set_data_ptr_noswap(at::DataPtr(nullptr, storage.device()));
+  storage.set_nbytes(0);
+  compat::forbid_reading(storage, reason);
+}
+
+}  // namespace shardwise

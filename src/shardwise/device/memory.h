@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include <ATen/core/Tensor.h>
+
+#include "shardwise/kernels/dtype.h"
+
+namespace shardwise {
+
+// The vector loops' name for `dtype`, if they compute with it.
+std::optional<kernels::DType> loop_dtype(at::ScalarType dtype);
+
+// A contiguous tensor at the start of `storage`. It is no view of any other, as autograd sees it.
+at::Tensor tensor_over(c10::Storage storage, at::IntArrayRef shape, at::ScalarType dtype);
+
+// Storage whose memory can be given back and taken again while tensors keep pointing at it, such
+// as those that autograd has saved.
+class RevocableStorage {
+ public:
+  // The contents are undefined after `revoke`, or if the size has changed.
+  const c10::Storage& grant(std::size_t bytes, at::Device device);
+  // Until the next `grant`, reading raises `reason`.
+  void revoke(const char* reason);
+
+ private:
+  c10::Storage storage_;
+};
+
+}  // namespace shardwise

@@ -1,0 +1,194 @@
+#include "shardwise/dtensor/dtensor.h"
+
+#include <utility>
+
+#include "shardwise/device/autograd.h"
+#include "shardwise/dtensor/impl.h"
+#include "shardwise/dtensor/mirror.h"
+#include "shardwise/dtensor/redistribute.h"
+
+// The gradient of a DTensor is a tensor with the gradient's value, in whatever layout. So no
+// backward below rescales anything, and a plain gradient counts as replicated.
+namespace shardwise {
+namespace {
+
+using dtensor::Contents;
+using dtensor::contents_of;
+using dtensor::Geometry;
+
+void check_plain(const at::Tensor& tensor, const char* function) {
+  TORCH_CHECK_TYPE(!tensor.unsafeGetTensorImpl()->is_python_dispatch(), function,
+                   " takes a plain tensor, got a DTensor or another subclass; to change a "
+                   "DTensor's placements, call redistribute()");
+  TORCH_CHECK_TYPE(tensor.layout() == at::kStrided, function, " takes a dense tensor, got a ",
+                   tensor.layout(), " one; call to_dense() first");
+}
+
+at::Tensor on_device_of(const DeviceMesh& mesh, const at::Tensor& tensor) {
+  const bool stays = tensor.is_meta() || tensor.device().type() == mesh.device().type();
+  return stays ? tensor : tensor.to(mesh.device());
+}
+
+at::Tensor with_layout(const at::Tensor& tensor, const Layout& layout);
+at::Tensor unwrap(const at::Tensor& tensor, const Layout& gradient_layout);
+
+at::Tensor wrap_local(const at::Tensor& local, const DeviceMesh& mesh, const Layout& layout,
+                      const Shape& shape) {
+  const Geometry geometry = layout.splits().empty()
+                                ? Geometry::of(local)
+                                : Geometry::dense(shape, dtensor::memory_order(local));
+  at::Tensor result = dtensor::wrap({local.variable_data(), mesh, layout}, geometry);
+  if (!result.is_inference() && !local.is_inference()) {
+    result.unsafeGetTensorImpl()->set_version_counter(local.unsafeGetTensorImpl()->version_counter());
+  }
+  return autograd::connect("FromLocal", local, std::move(result), [=](const at::Tensor& gradient) {
+    const Layout reduced = layout.without_partials();
+    const at::Tensor spread =
+        is_dtensor(gradient) ? gradient : wrap_local(gradient, mesh, Layout(), shape);
+    at::Tensor mine = unwrap(with_layout(spread, reduced), reduced);
+    for (const auto& [mesh_dim, reduction] : layout.partials()) {
+      TORCH_CHECK(reduction == Reduction::kSum || reduction == Reduction::kAvg, "from_local with ",
+                  to_string(Partial{reduction}), " has no gradient; detach the local tensor");
+      if (reduction == Reduction::kAvg) mine = mine / mesh.shape()[mesh_dim];
+    }
+    return mine;
+  });
+}
+
+at::Tensor unwrap(const at::Tensor& tensor, const Layout& gradient_layout) {
+  const Contents& contents = contents_of(tensor);
+  return autograd::connect(
+      "ToLocal", tensor, autograd::alias_versioned_by(contents.local, tensor),
+      [mesh = contents.mesh, gradient_layout, layout = contents.layout.without_partials(),
+       shape = tensor.sizes().vec()](const at::Tensor& gradient) {
+        return with_layout(wrap_local(gradient, mesh, gradient_layout, shape), layout);
+      });
+}
+
+at::Tensor with_layout(const at::Tensor& tensor, const Layout& layout) {
+  const Contents& contents = contents_of(tensor);
+  if (contents.layout == layout && !contents.mirror) return tensor;
+  if (contents.mirror) contents.mirror->refresh();
+  at::Tensor local =
+      dtensor::redistribute_local(contents.local, contents.mesh, contents.layout, layout);
+  // Two layouts on one memory would make a write to either mean something else in the other.
+  local = local.is_alias_of(contents.local) ? local.clone(at::MemoryFormat::Contiguous)
+                                            : local.contiguous();
+  return autograd::connect(
+      "Redistribute", tensor,
+      dtensor::wrap({std::move(local), contents.mesh, layout}, Geometry::dense(tensor.sizes())),
+      [original = contents.layout.without_partials()](const at::Tensor& gradient) {
+        return is_dtensor(gradient) ? with_layout(gradient, original) : gradient;
+      });
+}
+
+// Every rank's local shape, as a tensor of the mesh's shape with one more dimension.
+at::Tensor exchange_shapes(const at::Tensor& local, const DeviceMesh& mesh) {
+  const comm::ScopedLabel label("the sizes in DTensor.from_local");
+  at::Tensor shapes = at::tensor(local.sizes(), at::kLong).to(mesh.device());
+  for (int dim = mesh.ndim() - 1; dim >= 0; --dim) shapes = mesh.group(dim).all_gather(shapes);
+  return shapes.cpu().view({-1, local.dim()});
+}
+
+// The layout and global shape that the ranks' local tensors make up. Shards may have any sizes.
+std::pair<Layout, Shape> infer_layout(const at::Tensor& local, const DeviceMesh& mesh,
+                                      const Placements& placements) {
+  Shape shape = local.sizes().vec();
+  const Layout pattern = Layout::of(placements, shape, mesh.shape());
+  if (pattern.splits().empty()) return {pattern, shape};
+
+  const at::Tensor shapes = exchange_shapes(local, mesh);
+  std::vector<std::pair<Shape, Shape>> members;  // Coordinate and local shape.
+  for (std::int64_t index = 0; index < shapes.size(0); ++index) {
+    Shape coordinate = mesh.shape();
+    for (std::int64_t dim = mesh.ndim() - 1, rest = index; dim >= 0; rest /= mesh.shape()[dim--]) {
+      coordinate[dim] = rest % mesh.shape()[dim];
+    }
+    const auto* sizes = shapes.const_data_ptr<std::int64_t>() + (index * local.dim());
+    members.emplace_back(std::move(coordinate), Shape(sizes, sizes + local.dim()));
+  }
+
+  Layout::Splits splits;
+  for (const auto& [dim, split] : pattern.splits()) {
+    std::vector<Split::Block> blocks(split.owner_count());
+    for (const auto& [coordinate, sizes] : members) {
+      blocks[split.owner_at(coordinate)] = {.stop = sizes[dim], .owner = split.owner_at(coordinate)};
+    }
+    for (std::size_t i = 1; i < blocks.size(); ++i) blocks[i].stop += blocks[i - 1].stop;
+    shape[dim] = blocks.back().stop;
+    Split regular(shape[dim]);
+    for (const Split::Axis& axis : split.axes()) regular = regular.refined(axis);
+    const bool is_strided =
+        std::ranges::any_of(split.axes(), [](const auto& axis) { return axis.split_factor > 1; });
+    splits.emplace(dim, is_strided ? regular : Split(split.axes(), blocks));
+  }
+  const Layout layout(std::move(splits), pattern.partials());
+  for (const auto& [coordinate, sizes] : members) {
+    TORCH_CHECK_VALUE(sizes == layout.local_shape(shape, coordinate),
+                      "the local tensors do not make up one tensor: this rank's has shape ",
+                      to_string(local.sizes().vec()), ", and the one at mesh coordinate ",
+                      to_string(coordinate), " has ", to_string(sizes), " where ",
+                      to_string(layout.local_shape(shape, coordinate)), " would fit");
+  }
+  return {layout, shape};
+}
+
+Layout layout_for(const at::Tensor& tensor, const Placements& placements) {
+  return Layout::of(placements, tensor.sizes().vec(), device_mesh_of(tensor).shape());
+}
+
+}  // namespace
+
+bool is_dtensor(const at::Tensor& tensor) { return dtensor::impl_of(tensor) != nullptr; }
+
+const DeviceMesh& device_mesh_of(const at::Tensor& dtensor) { return contents_of(dtensor).mesh; }
+
+Placements placements_of(const at::Tensor& dtensor) {
+  return contents_of(dtensor).layout.placements(device_mesh_of(dtensor).ndim());
+}
+
+at::Tensor distribute_tensor(const at::Tensor& tensor, const DeviceMesh& mesh,
+                             const Placements& placements, std::optional<int> source) {
+  check_plain(tensor, "distribute_tensor");
+  const Layout layout = Layout::of(placements, tensor.sizes().vec(), mesh.shape());
+  at::Tensor whole = on_device_of(mesh, tensor.detach());
+  if (source && !whole.is_meta()) {
+    const comm::ScopedLabel label("distribute_tensor of shape " + to_string(whole.sizes().vec()));
+    whole = whole.clone(at::MemoryFormat::Contiguous);
+    for (int dim = 0; dim < mesh.ndim(); ++dim) mesh.group(dim).broadcast(whole, *source);
+  }
+  return dtensor::shard_whole(whole, mesh, layout).set_requires_grad(tensor.requires_grad());
+}
+
+at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const Placements& placements,
+                      const std::optional<Shape>& shape) {
+  check_plain(local, "from_local");
+  const auto [layout, global_shape] =
+      shape ? std::pair(Layout::of(placements, *shape, mesh.shape()), *shape)
+            : infer_layout(local, mesh, placements);
+  const Shape expected = layout.local_shape(global_shape, mesh.coordinate());
+  TORCH_CHECK_VALUE(local.sizes().equals(expected), "this rank's shard of a tensor of shape ",
+                    to_string(global_shape), " has shape ", to_string(expected), ", got ",
+                    to_string(local.sizes().vec()), "; leave `shape` out for shards of any sizes");
+  return wrap_local(on_device_of(mesh, local), mesh, layout, global_shape);
+}
+
+at::Tensor to_local(const at::Tensor& tensor,
+                    const std::optional<Placements>& gradient_placements) {
+  if (!is_dtensor(tensor)) return tensor;
+  const Contents& contents = contents_of(tensor);
+  if (contents.mirror) contents.mirror->refresh();
+  return unwrap(tensor, gradient_placements ? layout_for(tensor, *gradient_placements)
+                                            : contents.layout.without_partials());
+}
+
+at::Tensor redistribute(const at::Tensor& dtensor, const Placements& placements) {
+  return with_layout(dtensor, layout_for(dtensor, placements));
+}
+
+at::Tensor full_tensor(const at::Tensor& dtensor,
+                       const std::optional<Placements>& gradient_placements) {
+  return to_local(with_layout(dtensor, Layout()), gradient_placements);
+}
+
+}  // namespace shardwise

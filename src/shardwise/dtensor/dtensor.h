@@ -1,0 +1,42 @@
+#pragma once
+
+// A DTensor is an at::Tensor that is spread over a mesh. Every ATen op takes it, and gives the
+// result that one device would. The functions here are differentiable unless they say otherwise.
+
+#include <optional>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "shardwise/dtensor/device_mesh.h"
+#include "shardwise/layout/placement.h"
+
+namespace shardwise {
+
+using Placements = std::vector<Placement>;
+
+bool is_dtensor(const at::Tensor& tensor);
+const DeviceMesh& device_mesh_of(const at::Tensor& dtensor);
+Placements placements_of(const at::Tensor& dtensor);
+
+// A leaf with the values that `tensor` has at coordinate `source` of each mesh dimension. With no
+// source nothing is communicated, and each rank takes its piece of its own `tensor`.
+at::Tensor distribute_tensor(const at::Tensor& tensor, const DeviceMesh& mesh,
+                             const Placements& placements, std::optional<int> source = 0);
+
+// A DTensor that aliases `local`. Without a global `shape`, the ranks exchange their sizes.
+at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const Placements& placements,
+                      const std::optional<Shape>& shape = std::nullopt);
+
+// An alias of this rank's shard; a plain tensor is returned as it is. `gradient_placements` says
+// how the ranks' gradients for the result make up one tensor: by default, as the shards do.
+at::Tensor to_local(const at::Tensor& tensor,
+                    const std::optional<Placements>& gradient_placements = std::nullopt);
+
+at::Tensor redistribute(const at::Tensor& dtensor, const Placements& placements);
+
+// The whole value as a plain tensor.
+at::Tensor full_tensor(const at::Tensor& dtensor,
+                       const std::optional<Placements>& gradient_placements = std::nullopt);
+
+}  // namespace shardwise

@@ -1,0 +1,156 @@
+#include "shardwise/dtensor/execute.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "shardwise/dtensor/mirror.h"
+#include "shardwise/dtensor/redistribute.h"
+
+namespace shardwise::dtensor {
+namespace {
+
+class Execution {
+ public:
+  Execution(Call& call, const Plan& plan)
+      : call_(call), plan_(plan), returns_views_(is_view(call.schema())) {}
+
+  void run() {
+    const auto operands = call_.operands();
+    // Once each, since a second refresh would cost as much again.
+    c10::SmallVector<const Mirror*, 2> refreshed;
+    for (std::size_t i = 0; i < operands.size(); ++i) {
+      const Mirror* mirror = mirror_of(operands[i]);
+      if (mirror != nullptr && !returns_views_ && std::ranges::count(refreshed, mirror) == 0) {
+        mirror->refresh();
+        refreshed.push_back(mirror);
+      }
+      locals_.push_back(local_input(operands[i], plan_.inputs[i]));
+      if (!locals_.back().is_same(operands[i].tensor)) call_.replace(operands[i], locals_.back());
+    }
+    if (plan_.size) localize_size();
+
+    call_.op().callBoxed(call_.stack());
+
+    for (std::size_t i = 0; i < operands.size(); ++i) {
+      if (operands[i].is_written) write_back(operands[i], plan_.inputs[i], locals_[i]);
+    }
+    const auto& returns = call_.schema().returns();
+    const auto results = std::span(call_.stack()).last(returns.size());
+    for (std::size_t i = 0; i < returns.size(); ++i) wrap_result(results[i], returns[i]);
+  }
+
+ private:
+  static const Mirror* mirror_of(const Operand& operand) {
+    return operand.contents != nullptr ? operand.contents->mirror.get() : nullptr;
+  }
+
+  const DeviceMesh& mesh_of(int operand) const { return call_.operands()[operand].contents->mesh; }
+
+  at::Tensor local_input(const Operand& operand, const Plan::Input& input) {
+    if (input.mesh_operand == Plan::kNoMesh) return operand.tensor;
+    const DeviceMesh& mesh = mesh_of(input.mesh_operand);
+    if (operand.contents != nullptr) {
+      TORCH_CHECK_VALUE(operand.contents->mesh == mesh, name_of(call_.op()),
+                        " got DTensors on different meshes: ", to_string(mesh), " and ",
+                        to_string(operand.contents->mesh), "; distribute both on one mesh");
+    }
+    if (plan_.needs_mirror && operand.argument == 0) {
+      new_mirror_ = Mirror::of(operand.tensor);
+      return new_mirror_->whole;
+    }
+    return redistribute_local(operand.local(), mesh, operand.layout(), input.layout);
+  }
+
+  void localize_size() {
+    const Plan::Output& output = plan_.outputs.front();
+    call_.arguments()[*call_.schema().argumentIndexWithName("size")] =
+        output.layout.local_shape(*plan_.size, mesh_of(output.mesh_operand).coordinate());
+  }
+
+  void write_back(const Operand& operand, const Plan::Input& input, const at::Tensor& local) const {
+    // Autograd counts the writes to single arguments; those to lists it leaves to the kernel.
+    if (operand.item != Operand::kNotInList && !operand.tensor.is_inference()) {
+      operand.tensor.unsafeGetTensorImpl()->bump_version();
+    }
+    if (input.mesh_operand == Plan::kNoMesh) return;
+    const DeviceMesh mesh = mesh_of(input.mesh_operand);
+    const bool was_resized =
+        input.layout.splits().empty() && local.sizes() != operand.tensor.sizes();
+    if (was_resized) {
+      operand.tensor.unsafeGetTensorImpl()->shallow_copy_from(local.getIntrusivePtr());
+    } else if (input.layout != operand.layout()) {
+      operand.local().copy_(redistribute_local(local, mesh, input.layout, operand.layout()));
+    }
+    if (const Mirror* mirror = mirror_of(operand)) mirror->carry_back();
+  }
+
+  void wrap_result(c10::IValue& result, const c10::Argument& declared) {
+    if (result.isTensor()) {
+      result = wrap_tensor(result.toTensor(), declared);
+    } else if (result.isTensorList()) {
+      c10::List<at::Tensor> wrapped;
+      for (const c10::IValue& item : result.toListRef()) {
+        wrapped.push_back(wrap_tensor(item.toTensor(), declared));
+      }
+      result = std::move(wrapped);
+    }
+  }
+
+  at::Tensor wrap_tensor(const at::Tensor& local, const c10::Argument& declared) {
+    const Plan::Output& output = plan_.outputs[std::min(wrapped_++, plan_.outputs.size() - 1)];
+    if (is_written(declared)) {
+      for (std::size_t i = 0; i < locals_.size(); ++i) {
+        const Operand& operand = call_.operands()[i];
+        if (operand.is_written && locals_[i].is_same(local)) return operand.tensor;
+      }
+    }
+    if (!local.defined() || output.mesh_operand == Plan::kNoMesh) return local;
+    TORCH_CHECK_NOT_IMPLEMENTED(local.layout() == at::kStrided, name_of(call_.op()), " gives a ",
+                                local.layout(), " tensor, and DTensors are dense; call it on "
+                                "full_tensor()");
+
+    Contents contents{local, mesh_of(output.mesh_operand), output.layout};
+    const Contents* base = call_.operands().front().contents;
+    if (base != nullptr && (returns_views_ || call_.schema().name() == "aten::_to_copy")) {
+      contents.is_data_parallel = base->is_data_parallel;
+    }
+    if (!returns_views_) return wrap_new(std::move(contents), output);
+
+    contents.mirror = new_mirror_ || base == nullptr ? new_mirror_ : base->mirror;
+    Geometry geometry = Geometry::of(local);
+    if (output.view && !output.layout.splits().empty()) {
+      geometry = *output.view;
+      geometry.offset += call_.self().storage_offset();
+    }
+    return wrap_view(std::move(contents), geometry, call_.self());
+  }
+
+  static at::Tensor wrap_new(Contents contents, const Plan::Output& output) {
+    at::Tensor& local = contents.local;
+    if (output.layout.splits().empty()) {
+      const Geometry geometry = Geometry::of(local);
+      return wrap(std::move(contents), geometry);
+    }
+    const Shape& order = output.memory_order;
+    if (!(order.empty() ? local : local.permute(order)).is_contiguous()) {
+      const Geometry planned = Geometry::dense(local.sizes(), order);
+      local = at::empty_strided(planned.sizes, planned.strides, local.options()).copy_(local);
+    }
+    c10::DimVector sizes(local.sizes());
+    for (const auto& [dim, split] : output.layout.splits()) sizes[dim] = split.length();
+    return wrap(std::move(contents), Geometry::dense(sizes, order));
+  }
+
+  Call& call_;
+  const Plan& plan_;
+  bool returns_views_;
+  c10::SmallVector<at::Tensor, 4> locals_;
+  std::shared_ptr<const Mirror> new_mirror_;
+  std::size_t wrapped_ = 0;
+};
+
+}  // namespace
+
+void execute(Call& call, const Plan& plan) { Execution(call, plan).run(); }
+
+}  // namespace shardwise::dtensor

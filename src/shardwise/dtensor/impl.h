@@ -1,0 +1,87 @@
+#pragma once
+
+// A DTensor is an at::Tensor whose impl, the *wrapper*, has the global shape and strides and no
+// storage. The values are in the wrapper's *contents*.
+
+#include <memory>
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/TensorImpl.h>
+
+#include "shardwise/dtensor/device_mesh.h"
+#include "shardwise/layout/layout.h"
+
+namespace shardwise::dtensor {
+
+struct Mirror;
+
+struct Contents {
+  at::Tensor local;  // Plain, and unknown to autograd.
+  DeviceMesh mesh;
+  Layout layout;
+  // Set in a view that cannot alias its base's shards; see mirror.h.
+  std::shared_ptr<const Mirror> mirror{};
+  // Set in a parameter of a data-parallel model, and in its views. Its ranks work on different
+  // samples, so a plain activation beside it must not be taken as replicated.
+  bool is_data_parallel = false;
+};
+
+struct Geometry {
+  static Geometry of(const at::Tensor& tensor);
+  // Dense, with the dimensions in `order` from outermost to innermost; contiguous if it is empty.
+  static Geometry dense(at::IntArrayRef sizes, at::IntArrayRef order = {});
+
+  c10::DimVector sizes;
+  c10::DimVector strides;
+  std::int64_t offset = 0;
+};
+
+// The dimensions of `tensor` from outermost to innermost in memory; empty if it is contiguous.
+Shape memory_order(const at::Tensor& tensor);
+
+class DTensorImpl final : public c10::TensorImpl {
+ public:
+  DTensorImpl(Contents contents, const Geometry& geometry);
+
+  const Contents& contents() const { return contents_; }
+  // For moving the same values to other memory, or marking them.
+  Contents& mutable_contents() { return contents_; }
+
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(
+      const c10::VariableVersion& version, bool allow_metadata_change) const override;
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                         bool allow_metadata_change) const override;
+  // `tensor.data = other`. A plain `other` counts as replicated, and is sharded like this tensor.
+  void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& other) override;
+
+  void release_resources() override;
+
+ protected:
+  const char* tensorimpl_type_name() const override;
+
+ private:
+  Contents contents_;
+};
+
+// Null for any other tensor.
+inline DTensorImpl* impl_of(const at::Tensor& tensor) {
+  c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+  if (!impl->is_python_dispatch() || typeid(*impl) != typeid(DTensorImpl)) return nullptr;
+  return static_cast<DTensorImpl*>(impl);
+}
+
+// Throws a TypeError for any other tensor.
+const Contents& contents_of(const at::Tensor& tensor);
+
+at::Tensor wrap(Contents contents, const Geometry& geometry);
+
+// A view is an inference tensor exactly if its base is, whatever the mode.
+at::Tensor wrap_view(Contents contents, const Geometry& geometry, const at::Tensor& base);
+
+// A DTensor on `mesh` that is `tensor` on every rank.
+at::Tensor wrap_replicated(const at::Tensor& tensor, const DeviceMesh& mesh);
+
+// `hook` sees each new wrapper before anything else does. The bindings give it its Python type.
+void set_creation_hook(void (*hook)(const at::Tensor&));
+
+}  // namespace shardwise::dtensor

@@ -1,0 +1,211 @@
+#include "shardwise/dtensor/plan.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+
+#include <ATen/InferSize.h>
+
+namespace shardwise::dtensor {
+namespace {
+
+int first_dtensor(std::span<const Operand> operands) {
+  const auto found = std::ranges::find_if(operands, &Operand::contents);
+  return found == operands.end() ? Plan::kNoMesh : static_cast<int>(found - operands.begin());
+}
+
+Propagation propagate(const Call& call, const Rule& rule, std::span<const Operand> operands) {
+  std::vector<OperandInfo> inputs;
+  for (const Operand& operand : operands) {
+    inputs.push_back({operand.layout(), operand.tensor.sizes().vec(), operand.is_written});
+  }
+  try {
+    return propagate(rule, inputs);
+  } catch (const std::invalid_argument& error) {
+    TORCH_CHECK(false, name_of(call.op()), ": ", error.what());  // ATen's kind of error for this.
+  }
+}
+
+// A result lies in memory as the call asks, or else as the first operand of its rank does.
+Shape result_order(const Call& call, std::span<const Operand> operands, std::size_t rank) {
+  const auto format = call.argument("memory_format").toOptional<at::MemoryFormat>();
+  if (format == at::MemoryFormat::ChannelsLast) return {0, 2, 3, 1};
+  if (format == at::MemoryFormat::ChannelsLast3d) return {0, 2, 3, 4, 1};
+  if (format == at::MemoryFormat::Contiguous || !call.argument("size").isNone()) return {};
+  const auto model = std::ranges::find(operands, rank, [](const Operand& operand) {
+    return operand.tensor.sizes().size();
+  });
+  return model == operands.end() ? Shape() : memory_order(model->tensor);
+}
+
+// Runs a view op on a meta tensor of the global geometry, which also checks its arguments.
+std::vector<Geometry> view_geometries(const Call& call) {
+  const c10::impl::ExcludeDispatchKeyGuard unseen_by_modes(c10::python_ks);
+  torch::jit::Stack stack(call.arguments().begin(), call.arguments().end());
+  stack[0] = at::empty_strided(call.self().sizes(), call.self().strides(),
+                               call.self().options().device(at::kMeta));
+  call.op().callBoxed(stack);
+  if (stack[0].isTensor()) return {Geometry::of(stack[0].toTensor())};
+  std::vector<Geometry> geometries;
+  std::ranges::transform(stack[0].toTensorVector(), std::back_inserter(geometries), Geometry::of);
+  return geometries;
+}
+
+Plan plan_whole(const Call& call) {
+  const int mesh = first_dtensor(call.operands());
+  Plan plan;
+  plan.inputs.assign(call.operands().size(), {Layout(), mesh});
+  plan.outputs = {{Layout(), mesh}};
+  plan.needs_mirror = is_view(call.schema()) && !call.operands()[0].layout().is_replicated();
+  plan.is_fallback = std::ranges::any_of(
+      call.operands(), [](const Operand& operand) { return !operand.layout().splits().empty(); });
+  return plan;
+}
+
+Plan plan_by_rule(const Call& call, const RuleFunction& make_rule) {
+  const bool returns_views = is_view(call.schema());
+  const auto views = returns_views ? view_geometries(call) : std::vector<Geometry>();
+  const std::optional<Rule> rule = make_rule(call);
+  if (!rule) return plan_whole(call);
+  const Propagation layouts = propagate(call, *rule, call.operands());
+  if (returns_views && layouts.inputs[0] != call.operands()[0].layout()) return plan_whole(call);
+
+  const int mesh = first_dtensor(call.operands());
+  Plan plan;
+  for (const Layout& layout : layouts.inputs) plan.inputs.push_back({layout, mesh});
+  for (const Geometry& view : views) plan.outputs.push_back({layouts.outputs[0], mesh, view});
+  for (std::size_t i = 0; i < layouts.outputs.size() && !returns_views; ++i) {
+    plan.outputs.push_back({layouts.outputs[i], mesh, std::nullopt,
+                            result_order(call, call.operands(), rule->outputs[i].size())});
+  }
+  if (const c10::IValue& size = call.argument("size"); size.isIntList()) {
+    plan.size = size.toIntVector();
+    if (returns_views) {
+      plan.size->assign(views[0].sizes.begin(), views[0].sizes.end());
+    } else if (rule->rearranges) {
+      plan.size = at::infer_size(*plan.size, call.self().numel());
+    }
+  }
+  return plan;
+}
+
+Plan plan_lanes(const Call& call) {
+  const auto operands = call.operands();
+  std::map<int, std::vector<int>> lanes;
+  Plan plan;
+  for (int i = 0; i < std::ssize(operands); ++i) {
+    plan.inputs.push_back({Layout(), operands[i].contents != nullptr ? i : Plan::kNoMesh});
+    if (operands[i].item != Operand::kNotInList) lanes[operands[i].item].push_back(i);
+  }
+  for (const auto& [item, members] : lanes) {
+    std::vector<Operand> lane;
+    for (const int member : members) lane.push_back(operands[member]);
+    const int first = first_dtensor(lane);
+    const int mesh = first == Plan::kNoMesh ? first : members[first];
+    const Rule rule = pointwise_rule(lane, call.schema().returns().size());
+    const Propagation layouts = propagate(call, rule, lane);
+    for (std::size_t i = 0; i < members.size(); ++i) {
+      plan.inputs[members[i]] = {layouts.inputs[i], mesh};
+    }
+    plan.outputs.push_back({layouts.outputs[0], mesh, std::nullopt,
+                            result_order(call, lane, rule.outputs[0].size())});
+  }
+  return plan;
+}
+
+Plan make_plan(const Call& call, const Treatment& treatment) {
+  if (treatment.has_lanes) return plan_lanes(call);
+  const bool is_replicated = std::ranges::all_of(
+      call.operands(), [](const Operand& operand) { return operand.layout().is_replicated(); });
+  return treatment.rule && !is_replicated ? plan_by_rule(call, treatment.rule) : plan_whole(call);
+}
+
+// The numbers that decide a plan, as bytes.
+class Key {
+ public:
+  explicit Key(const Call& call) {
+    add(static_cast<std::int64_t>(std::hash<c10::OperatorHandle>()(call.op())));  // Its address.
+    for (const Operand& operand : call.operands()) {
+      add(operand.argument);
+      add(operand.contents != nullptr ? operand.contents->layout.id() : 0);
+      add(static_cast<std::int64_t>(operand.tensor.scalar_type()));
+      add(operand.tensor.dim());
+      numbers_.append(operand.tensor.sizes().begin(), operand.tensor.sizes().end());
+      numbers_.append(operand.tensor.strides().begin(), operand.tensor.strides().end());
+    }
+    const auto values = call.arguments();
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      if (call.schema().arguments()[i].type()->kind() != c10::TypeKind::NumberType) add(values[i]);
+    }
+  }
+
+  std::string_view bytes() const {
+    return {reinterpret_cast<const char*>(numbers_.data()), numbers_.size_in_bytes()};
+  }
+
+ private:
+  void add(std::int64_t number) { numbers_.push_back(number); }
+
+  void add(const c10::IValue& value) {
+    add(value.isNone() ? -1 : 0);
+    if (value.isInt()) add(value.toInt());
+    if (value.isBool()) add(value.toBool() ? 1 : 0);
+    if (value.isIntList()) {
+      add(std::ssize(value.toListRef()));
+      for (const c10::IValue& item : value.toListRef()) add(item.toInt());
+    }
+  }
+
+  c10::SmallVector<std::int64_t, 48> numbers_;
+};
+
+class PlanCache {
+ public:
+  std::shared_ptr<const Plan> find(const Key& key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = entries_.find(key.bytes());
+    return found == entries_.end() ? nullptr : found->second.plan;
+  }
+
+  void insert(const Key& key, const Call& call, std::shared_ptr<const Plan> plan) {
+    Entry entry{std::move(plan), {}};
+    for (const Operand& operand : call.operands()) entry.layouts.push_back(operand.layout());
+    const std::scoped_lock lock(mutex_);
+    // A steady loop refills the cache in one step, so there is no need to track what is old.
+    if (entries_.size() >= kCapacity) entries_.clear();
+    entries_.emplace(key.bytes(), std::move(entry));
+  }
+
+ private:
+  static constexpr std::size_t kCapacity = 8192;
+
+  struct Entry {
+    std::shared_ptr<const Plan> plan;
+    std::vector<Layout> layouts;  // Kept alive, so that no other layout gets an id in the key.
+  };
+
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+
+  std::mutex mutex_;
+  std::unordered_map<std::string, Entry, Hash, std::equal_to<>> entries_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Plan> plan_for(const Call& call, const Treatment& treatment) {
+  static PlanCache& cache = *new PlanCache;  // Never destroyed: threads may outlive the statics.
+  const Key key(call);
+  auto plan = cache.find(key);
+  if (!plan) {
+    plan = std::make_shared<const Plan>(make_plan(call, treatment));
+    cache.insert(key, call, plan);
+  }
+  return plan;
+}
+
+}  // namespace shardwise::dtensor

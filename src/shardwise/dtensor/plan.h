@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "shardwise/dtensor/call.h"
+#include "shardwise/dtensor/rules/rules.h"
+
+namespace shardwise::dtensor {
+
+// How a call runs on local tensors. It holds no tensor and no mesh, and is the same on every rank.
+struct Plan {
+  // Marks a lane of a foreach op that has only plain tensors.
+  static constexpr int kNoMesh = -1;
+
+  struct Input {
+    Layout layout;
+    int mesh_operand = kNoMesh;  // The DTensor operand whose mesh it is on.
+  };
+
+  struct Output {
+    Layout layout;
+    int mesh_operand = kNoMesh;
+    // Shards of size 0 or 1 do not show the order of their dimensions in memory, and all ranks must
+    // agree on the strides. So those of a split result are planned: a view's exactly, with its
+    // offset counted from the base's, and another result's by their order.
+    std::optional<Geometry> view{};
+    Shape memory_order{};
+  };
+
+  std::vector<Input> inputs;  // For each operand.
+  // For each tensor that the op returns, the last standing for any further ones.
+  std::vector<Output> outputs;
+  // The global shape of the result, if the op takes it as its argument `size`.
+  std::optional<Shape> size;
+  // A view that cannot alias its base's shards.
+  bool needs_mirror = false;
+  // No rule applies, and shards are gathered.
+  bool is_fallback = false;
+};
+
+// From a bounded cache, by op, layouts, geometry and all arguments but Scalars and floats.
+std::shared_ptr<const Plan> plan_for(const Call& call, const Treatment& treatment);
+
+}  // namespace shardwise::dtensor

@@ -1,0 +1,83 @@
+#include "shardwise/dtensor/pool.h"
+
+#include <memory>
+#include <utility>
+
+#include <c10/core/CPUAllocator.h>
+
+#include "shardwise/device/memory.h"
+#include "shardwise/dtensor/impl.h"
+
+namespace shardwise::dtensor {
+namespace {
+
+constexpr std::size_t kAlignment = 64;
+
+// Each storage keeps the segment mapped, and spans no more than its tensor: saving a shard must not
+// save the pool.
+c10::Storage storage_in(const std::shared_ptr<shm::Segment>& segment, std::size_t offset,
+                        std::size_t bytes) {
+  using Owner = std::shared_ptr<shm::Segment>;
+  at::DataPtr data(segment->data() + offset, new Owner(segment),
+                   [](void* owner) { delete static_cast<Owner*>(owner); }, at::kCPU);
+  return {c10::Storage::use_byte_size_t(), bytes, std::move(data), c10::GetCPUAllocator(),
+          /*resizable=*/false};
+}
+
+}  // namespace
+
+std::vector<Pooled> Pooled::create(const comm::Group& group, std::span<const at::Tensor> dtensors) {
+  std::vector<std::size_t> offsets{0};
+  for (const at::Tensor& tensor : dtensors) {
+    offsets.push_back(offsets.back() + ((tensor.nbytes() + kAlignment - 1) / kAlignment * kAlignment));
+  }
+  const auto segment = group.shared_memory(at::kCPU)->run([&](comm::on_host::Context context) {
+    return context.communicator.allocate(offsets.back(), context.options);
+  });
+
+  std::vector<Pooled> places(dtensors.size());
+  for (std::size_t i = 0; i < dtensors.size(); ++i) {
+    const at::Tensor& tensor = dtensors[i];
+    const at::Tensor& local = contents_of(tensor).local;
+    const std::int64_t rows = tensor.size(0);
+    const std::size_t row_bytes = rows == 0 ? 0 : tensor.nbytes() / rows;
+    const std::size_t start = chunk(rows, group.size(), group.rank()).start * row_bytes;
+
+    Pooled& place = places[i];
+    place.shape_ = tensor.sizes().vec();
+    place.own_rows_ = tensor_over(storage_in(segment, offsets[i] + start, local.nbytes()),
+                                  local.sizes(), local.scalar_type());
+    place.whole_ = storage_in(segment, offsets[i], tensor.nbytes());
+    if (tensor.numel() > 0) place.whole_.unsafeGetStorageImpl()->set_throw_on_mutable_data_ptr();
+    place.hold(tensor);
+  }
+  return places;
+}
+
+bool Pooled::fits(const at::Tensor& dtensor) const {
+  return dtensor.sizes().equals(shape_) && dtensor.dtype() == own_rows_.dtype();
+}
+
+void Pooled::hold(const at::Tensor& dtensor) const {
+  at::Tensor& local = impl_of(dtensor)->mutable_contents().local;
+  if (local.is_alias_of(own_rows_) && local.is_contiguous()) return;
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  local = own_rows_.copy_(local.is_alias_of(own_rows_) ? local.clone() : local).tensor_data();
+}
+
+Window::Window(std::vector<comm::Group> groups, std::string purpose)
+    : groups_(std::move(groups)), purpose_(std::move(purpose)) {
+  fence("the start of ");
+}
+
+void Window::close() const { fence("the end of "); }
+
+void Window::fence(const char* side) const {
+  const comm::ScopedLabel label(side + purpose_);
+  for (const comm::Group& group : groups_) {
+    group.shared_memory(at::kCPU)->run(
+        [](comm::on_host::Context context) { context.communicator.barrier(context.options); });
+  }
+}
+
+}  // namespace shardwise::dtensor

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "shardwise/dtensor/device_mesh.h"
+#include "shardwise/layout/layout.h"
+
+// Moving values between layouts, unseen by autograd.
+namespace shardwise::dtensor {
+
+// This rank's tensor under `to`, given its tensor under `from`. May return an alias of `local`, and
+// never changes it. Collective along the mesh dimensions where `from` is not replicated.
+at::Tensor redistribute_local(at::Tensor local, const DeviceMesh& mesh, const Layout& from,
+                              const Layout& to);
+
+// A DTensor that has a contiguous copy of this rank's piece of `whole`. No communication.
+at::Tensor shard_whole(const at::Tensor& whole, const DeviceMesh& mesh, const Layout& layout);
+
+}  // namespace shardwise::dtensor

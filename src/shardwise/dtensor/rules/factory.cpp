@@ -1,0 +1,87 @@
+#include <utility>
+
+#include "shardwise/dtensor/redistribute.h"
+#include "shardwise/dtensor/rules/rules.h"
+
+namespace shardwise::dtensor::rules {
+namespace {
+
+// A new tensor is split like its model if it has the model's shape, and is replicated otherwise.
+Rule like(const Call& call) {
+  const c10::IValue& size = call.argument("size");
+  const Dims dims = distinct_dims(call.self().dim());
+  if (size.isNone() || call.self().sizes().equals(size.toIntVector())) {
+    return {.inputs = {dims}, .outputs = {dims}, .ignores_values = true};
+  }
+  return {.inputs = {Dims(dims.size())},
+          .outputs = {Dims(size.toListRef().size())},
+          .ignores_values = true};
+}
+
+// Autograd makes `.grad` this way, which must come out sharded like the gradient.
+bool new_empty_strided(Call& call) {
+  const at::Tensor& self = call.self();
+  const Contents& contents = contents_of(self);
+  const Shape size = call.argument("size").toIntVector();
+  const at::Tensor model = at::empty_strided(size, call.argument("stride").toIntVector(),
+                                             at::TensorOptions(at::kMeta));
+  const auto options = self.options()
+                           .merge_in(at::TensorOptions().dtype(call.argument("dtype").toOptional<at::ScalarType>()))
+                           .merge_in(at::TensorOptions().device(
+                               call.argument("device").toOptional<at::Device>()));
+  const bool is_alike = self.sizes().equals(size) && model.is_non_overlapping_and_dense();
+  const Layout layout = is_alike ? contents.layout.without_partials() : Layout();
+  const Geometry local = is_alike ? Geometry::dense(contents.local.sizes(), memory_order(model))
+                                  : Geometry::of(model);
+  call.finish({wrap({at::empty_strided(local.sizes, local.strides, options), contents.mesh, layout},
+                    Geometry::of(model))});
+  return true;
+}
+
+// Every rank draws the whole tensor, as one device would, and keeps its piece. Replicas then take
+// the first one's values, in case the ranks were seeded differently.
+bool random_fill(Call& call) {
+  if (call.operands().size() > 1) return false;
+  const at::Tensor self = call.self();
+  const Contents& contents = contents_of(self);
+  if (self.is_meta()) {
+    call.finish({self});
+    return true;
+  }
+  const Geometry geometry = Geometry::dense(self.sizes(), memory_order(self));
+  call.replace(call.operands().front(),
+               at::empty_strided(geometry.sizes, geometry.strides, self.options()));
+  call.op().callBoxed(call.stack());
+  const at::Tensor drawn = shard_whole(torch::jit::pop(call.stack()).toTensor(), contents.mesh,
+                                       contents.layout);
+
+  const comm::ScopedLabel label("the replicas of a random DTensor");
+  const std::vector<Placement> placements = contents.layout.placements(contents.mesh.ndim());
+  for (int dim = 0; dim < contents.mesh.ndim(); ++dim) {
+    if (std::holds_alternative<Replicate>(placements[dim])) {
+      contents.mesh.group(dim).broadcast(contents_of(drawn).local, 0);
+    }
+  }
+  torch::jit::push(call.stack(), self.copy_(drawn));
+  return true;
+}
+
+bool is_same_size(Call& call) {
+  call.finish({call.self().sizes() == call.operands()[1].tensor.sizes()});
+  return true;
+}
+
+}  // namespace
+
+void add_factory_rules(Table& table) {
+  table.add({"empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros",
+             "new_ones", "new_full", "is_pinned"},
+            like);
+  table.decompose({"new_empty_strided"}, new_empty_strided);
+  table.decompose({"normal_", "uniform_", "bernoulli_", "random_", "exponential_", "log_normal_",
+                   "cauchy_", "geometric_"},
+                  random_fill);
+  table.decompose({"is_same_size"}, is_same_size);
+}
+
+}  // namespace shardwise::dtensor::rules

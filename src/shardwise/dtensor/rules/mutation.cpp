@@ -1,0 +1,100 @@
+// Ops that may change a tensor's shape in place. Each runs its functional twin, and then makes the
+// wrapper that the caller holds show the result.
+
+#include <algorithm>
+#include <utility>
+
+#include "shardwise/dtensor/rules/rules.h"
+
+namespace shardwise::dtensor::rules {
+namespace {
+
+void become(const at::Tensor& tensor, const at::Tensor& other) {
+  tensor.unsafeGetTensorImpl()->shallow_copy_from(other.getIntrusivePtr());
+}
+
+bool view_in_place(Call& call) {
+  const at::Tensor self = call.self();
+  c10::OperatorName twin = call.op().operator_name();
+  twin.name.pop_back();
+  c10::Dispatcher::singleton()
+      .findSchemaOrThrow(twin.name.c_str(), twin.overload_name.c_str())
+      .callBoxed(call.stack());
+  become(self, call.stack().back().toTensor());
+  call.stack().back() = self;
+  return true;
+}
+
+bool set(Call& call) {
+  const auto operands = call.operands();
+  TORCH_CHECK_TYPE(call.arguments().size() == 2 && operands.size() == 2 &&
+                       operands[0].contents != nullptr && operands[1].contents != nullptr,
+                   "set_() works only from one DTensor to another, since a DTensor has no storage; "
+                   "use copy_() or DTensor.from_local()");
+  become(call.self(), operands[1].tensor);
+  call.finish({call.self()});
+  return true;
+}
+
+void store(const at::Tensor& out, const at::Tensor& result) {
+  TORCH_CHECK(c10::canCast(result.scalar_type(), out.scalar_type()), "result type ",
+              result.scalar_type(), " can't be cast to the desired output type ", out.scalar_type());
+  if (out.sizes() != result.sizes()) {
+    if (impl_of(out) != nullptr) {
+      become(out, result.to(out.scalar_type()));
+      return;
+    }
+    out.resize_(result.sizes());
+  }
+  out.copy_(result);
+}
+
+std::optional<c10::OperatorHandle> functional_twin(const c10::FunctionSchema& schema) {
+  const auto& arguments = schema.arguments();
+  const std::span inputs(arguments.begin(), std::ranges::find_if(arguments, &c10::Argument::is_out));
+  const auto is_same = [](const c10::Argument& a, const c10::Argument& b) {
+    return a.name() == b.name() && *a.type() == *b.type() && is_written(a) == is_written(b);
+  };
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    if (name.name != schema.name()) continue;
+    auto twin = dispatcher.findSchema(name);
+    // Some overloads are defined for TorchScript only, and have no kernel here.
+    if (twin && std::ranges::equal(twin->schema().arguments(), inputs, is_same) &&
+        twin->schema().returns().size() == arguments.size() - inputs.size() &&
+        twin->hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
+      return twin;
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+void add_mutation_rules(Table& table) {
+  table.decompose({"t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_"}, view_in_place);
+  table.decompose({"set_"}, set);
+}
+
+std::optional<Treatment> treat_as_out_variant(const c10::OperatorHandle& op) {
+  // For these the dtype of `out` is the dtype to compute in, which the twin would not know.
+  const bool takes_dtype_from_out = op.schema().argumentIndexWithName("dtype").has_value();
+  const auto twin = functional_twin(op.schema());
+  const std::size_t count = op.schema().returns().size();
+  if (!twin || count != twin->schema().returns().size()) return std::nullopt;
+
+  return Treatment{.decomposition = [=](Call& call) {
+    const auto outs = call.operands().last(count);
+    if (takes_dtype_from_out && outs[0].tensor.dtype() != call.self().dtype()) return false;
+    torch::jit::drop(call.stack(), count);
+    twin->callBoxed(call.stack());
+    const auto results = std::span(call.stack()).last(count);
+    for (std::size_t i = 0; i < count; ++i) {
+      store(outs[i].tensor, results[i].toTensor());
+      results[i] = outs[i].tensor;
+    }
+    return true;
+  }};
+}
+
+}  // namespace shardwise::dtensor::rules

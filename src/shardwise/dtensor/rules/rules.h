@@ -1,0 +1,64 @@
+#pragma once
+
+// What DTensor knows about ops. A file in this folder covers one family. An op that none of them
+// covers gathers its inputs and runs whole.
+
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+
+#include "shardwise/dtensor/call.h"
+#include "shardwise/layout/rule.h"
+
+namespace shardwise::dtensor {
+
+// The rule for a call, with one input for each operand, or nothing if there is none for these
+// arguments. Plans are cached, so it may not depend on the value of a Scalar or float argument.
+// If the op has a `size` argument, that is replaced by the local shape of the output.
+using RuleFunction = std::function<std::optional<Rule>(const Call&)>;
+
+// Carries out a call by other means, mostly other ops, and returns true; or leaves it to the rule.
+using Decomposition = std::function<bool(Call&)>;
+
+struct Treatment {
+  Decomposition decomposition{};
+  RuleFunction rule{};
+  // The op is a pointwise op on each *lane*: on the tensors at one index of its lists.
+  bool has_lanes = false;
+};
+
+Treatment treatment_of(const c10::OperatorHandle& op);
+
+// Broadcasting of `operands`, with as many outputs.
+Rule pointwise_rule(std::span<const Operand> operands, std::size_t outputs);
+
+namespace rules {
+
+// Names are ATen's: "sum" for every overload, "max." for the unnamed one, "add.Tensor".
+class Table {
+ public:
+  void add(std::initializer_list<const char*> names, const RuleFunction& rule);
+  void decompose(std::initializer_list<const char*> names, const Decomposition& decomposition);
+
+  const Treatment* find(const c10::OperatorName& op) const;
+
+ private:
+  std::unordered_map<std::string, Treatment> entries_;
+};
+
+void add_factory_rules(Table& table);
+void add_matrix_rules(Table& table);
+void add_mutation_rules(Table& table);
+void add_pointwise_rules(Table& table);
+void add_reduction_rules(Table& table);
+void add_view_rules(Table& table);
+
+// For ops that the table does not name.
+std::optional<Treatment> treat_as_pointwise(const c10::OperatorHandle& op);
+std::optional<Treatment> treat_as_out_variant(const c10::OperatorHandle& op);
+
+}  // namespace rules
+}  // namespace shardwise::dtensor

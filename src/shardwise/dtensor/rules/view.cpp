@@ -1,0 +1,158 @@
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include <ATen/InferSize.h>
+#include <ATen/WrapDimUtilsMulti.h>
+
+#include "shardwise/dtensor/rules/rules.h"
+
+namespace shardwise::dtensor::rules {
+namespace {
+
+// `edit` gets input and output with the same distinct dimensions, and changes what differs.
+RuleFunction view(const std::function<void(const Call&, Dims& input, Dims& output)>& edit) {
+  return [edit](const Call& call) {
+    const Dims dims = distinct_dims(call.self().dim());
+    Rule rule{.inputs = {dims}, .outputs = {dims}, .rearranges = true};
+    edit(call, rule.inputs[0], rule.outputs[0]);
+    return rule;
+  };
+}
+
+void transpose(const Call& call, Dims& /*input*/, Dims& output) {
+  if (!output.empty()) std::swap(output[call.dim("dim0")], output[call.dim("dim1")]);
+}
+
+void permute(const Call& call, Dims& input, Dims& output) {
+  std::ranges::transform(call.argument("dims").toIntVector(), output.begin(), [&](auto dim) {
+    return input[at::maybe_wrap_dim(dim, std::ssize(input))];
+  });
+}
+
+void cut(const Call& call, Dims& input, Dims& output) {
+  input[call.dim()] = output[call.dim()] = Dim{};
+}
+
+void select(const Call& call, Dims& input, Dims& output) {
+  input[call.dim()] = Dim{};
+  output.erase(output.begin() + call.dim());
+}
+
+void unsqueeze(const Call& call, Dims& input, Dims& output) {
+  const auto dim = at::maybe_wrap_dim(call.argument("dim").toInt(), std::ssize(input) + 1);
+  output.insert(output.begin() + dim, Dim{});
+}
+
+// A shard may have size 1 where the tensor has not, so the local op must be told which to drop.
+bool squeeze(Call& call) {
+  const c10::IValue& named = call.argument("dim");
+  const at::Tensor& self = call.self();
+  if (call.operands().front().layout().splits().empty()) return false;
+  auto is_named = at::dim_list_to_bitset(std::nullopt, self.dim());
+  if (!named.isNone()) {
+    is_named = at::dim_list_to_bitset(named.isInt() ? Shape{named.toInt()} : named.toIntVector(),
+                                      self.dim());
+  }
+  at::Tensor result = self.alias();
+  for (std::int64_t dim = self.dim() - 1; dim >= 0; --dim) {
+    if (is_named[dim] && self.size(dim) == 1) result = result.select(dim, 0);
+  }
+  call.finish({std::move(result)});
+  return true;
+}
+
+void expand(const Call& call, Dims& input, Dims& output) {
+  const Shape size = call.argument("size").toIntVector();
+  const std::size_t added = size.size() - input.size();
+  for (std::size_t dim = 0; dim < input.size(); ++dim) {
+    const std::int64_t wanted = size[added + dim];
+    if (wanted != -1 && wanted != call.self().sizes()[dim]) input[dim] = output[dim] = Dim{};
+  }
+  output.insert(output.begin(), added, Dim{});
+}
+
+// Wherever an old and a new dimension start at the same element, they share their outer part.
+void reshape(const Call& call, Dims& input, Dims& output) {
+  const at::IntArrayRef from = call.self().sizes();
+  const Shape to = at::infer_size(call.argument("size").toIntVector(), call.self().numel());
+  input.assign(from.size(), Dim{});
+  output.assign(to.size(), Dim{});
+  if (call.self().numel() == 0) return;
+
+  std::int64_t before_old = 1;
+  std::int64_t before_new = 1;
+  for (std::size_t i = 0, j = 0; i < from.size() && j < to.size();) {
+    if (before_old == before_new) {
+      const std::int64_t shared = std::gcd(from[i], to[j]);
+      if (shared > 1 || from[i] == to[j]) {
+        input[i] = {.factor = static_cast<int>(i), .stretch = from[i] / shared};
+        output[j] = {.factor = static_cast<int>(i), .stretch = to[j] / shared};
+      }
+    }
+    const std::int64_t after_old = before_old * from[i];
+    const std::int64_t after_new = before_new * to[j];
+    if (after_old <= after_new) std::tie(before_old, i) = std::pair(after_old, i + 1);
+    if (after_new <= after_old) std::tie(before_new, j) = std::pair(after_new, j + 1);
+  }
+}
+
+// A range of a split dimension stays where it is: each rank slices what it holds of it.
+bool slice_in_place(Call& call) {
+  const at::Tensor& self = call.self();
+  const Contents& contents = contents_of(self);
+  const std::int64_t dim = call.dim();
+  const Split* split = contents.layout.split_of(dim);
+  if (split == nullptr || call.argument("step").toInt() != 1) return false;
+
+  const std::int64_t length = self.size(dim);
+  const auto bound = [&](const char* name, std::int64_t otherwise) {
+    const auto index = call.argument(name).toOptional<std::int64_t>().value_or(otherwise);
+    return std::clamp<std::int64_t>(index < 0 ? index + length : index, 0, length);
+  };
+  const std::int64_t start = bound("start", 0);
+  const Interval range{start, std::max(start, bound("end", length))};
+
+  Contents sliced = contents;
+  const std::int64_t owner = split->owner_at(contents.mesh.coordinate());
+  sliced.local = contents.local.slice(dim, split->held_before(owner, range.start),
+                                      split->held_before(owner, range.stop));
+  Layout::Splits splits = contents.layout.splits();
+  splits.insert_or_assign(dim, split->sliced(range));
+  sliced.layout = Layout(std::move(splits), contents.layout.partials());
+
+  Geometry geometry = Geometry::of(self);
+  geometry.sizes[dim] = range.size();
+  geometry.offset += range.start * self.stride(dim);
+  call.finish({wrap_view(std::move(sliced), geometry, self)});
+  return true;
+}
+
+// The addresses that as_strided speaks of exist only if a whole copy has the tensor's geometry.
+bool check_strided(Call& call) {
+  const at::Tensor& self = call.self();
+  TORCH_CHECK(contents_of(self).layout.is_replicated() ||
+                  (self.is_non_overlapping_and_dense() && self.storage_offset() == 0),
+              "as_strided cannot address a slice of a sharded DTensor; call clone() first");
+  return false;
+}
+
+}  // namespace
+
+void add_view_rules(Table& table) {
+  table.add({"alias", "detach"}, view([](const Call&, Dims&, Dims&) {}));
+  table.add({"t"}, view([](const Call&, Dims&, Dims& output) { std::ranges::reverse(output); }));
+  table.add({"view_as_real"}, view([](const Call&, Dims&, Dims& output) { output.emplace_back(); }));
+  table.add({"transpose.int"}, view(transpose));
+  table.add({"permute"}, view(permute));
+  table.add({"slice.Tensor", "split.Tensor", "split_with_sizes"}, view(cut));
+  table.add({"select.int", "unbind.int"}, view(select));
+  table.add({"unsqueeze"}, view(unsqueeze));
+  table.add({"expand"}, view(expand));
+  table.add({"view.", "_unsafe_view"}, view(reshape));
+  table.decompose({"slice.Tensor"}, slice_in_place);
+  table.decompose({"squeeze"}, squeeze);
+  table.decompose({"as_strided"}, check_strided);
+}
+
+}  // namespace shardwise::dtensor::rules

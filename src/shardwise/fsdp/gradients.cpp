@@ -1,0 +1,87 @@
+#include "shardwise/fsdp/gradients.h"
+
+#include <utility>
+
+#include <torch/csrc/autograd/autograd.h>
+
+#include "shardwise/fsdp/reduction.h"
+
+namespace shardwise::fsdp {
+
+Gradients::Gradients(std::vector<std::shared_ptr<Parameter>> parameters, DeviceMesh mesh,
+                     MixedPrecisionPolicy precision, const std::string& name)
+    : divisor(static_cast<double>(mesh.ranks().size())),
+      parameters_(std::move(parameters)),
+      mesh_(std::move(mesh)),
+      precision_(precision),
+      name_(name),
+      kept_(parameters_.size()) {}
+
+at::ScalarType Gradients::reduce_dtype(const Parameter& parameter) const {
+  const at::ScalarType own = parameter.tensor().scalar_type();
+  if (!at::isFloatingType(own)) return own;
+  return precision_.reduce_dtype.value_or(precision_.param_dtype.value_or(own));
+}
+
+Gradients::Pending Gradients::reduce(std::vector<at::Tensor> wholes) {
+  const at::NoGradGuard no_grad;
+  std::vector<std::size_t> trained;
+  std::vector<Contribution> contributions;
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    if (!parameters_[i]->tensor().requires_grad()) continue;
+    const at::ScalarType dtype = reduce_dtype(*parameters_[i]);
+    at::Tensor gradient = std::move(wholes[i]);
+    if (gradient.defined() && gradient.layout() != at::kStrided) gradient = gradient.to_dense();
+    if (kept_[i].defined()) {
+      if (gradient.defined()) kept_[i].add_(gradient);
+      gradient = std::move(kept_[i]);
+    } else if (gradient.defined() && !sync) {
+      // A copy, since autograd may have given the same tensor to others.
+      gradient = gradient.to(dtype, false, /*copy=*/true, at::MemoryFormat::Contiguous);
+    }
+    if (sync) {
+      trained.push_back(i);
+      contributions.push_back({parameters_[i].get(), dtype, std::move(gradient)});
+    } else {
+      kept_[i] = std::move(gradient);
+    }
+  }
+  owes_reduction_ = !sync;
+  if (contributions.empty()) return [count = wholes.size()] { return std::vector<at::Tensor>(count); };
+
+  std::string label = "the gradients of " + name_;
+  const comm::ScopedLabel labelled(label);
+  return [parameters = parameters_, trained = std::move(trained), label,
+          pending = start_reduction(std::move(contributions), mesh_, divisor)] {
+    const at::NoGradGuard no_grad;
+    const comm::ScopedLabel labelled(label);
+    std::vector<at::Tensor> shards = pending();
+    std::vector<at::Tensor> gradients(parameters.size());
+    for (std::size_t i = 0; i < shards.size(); ++i) {
+      const Parameter& parameter = *parameters[trained[i]];
+      if (!shards[i].defined()) continue;
+      gradients[trained[i]] = parameter.with_local(shards[i].to(parameter.local().options()));
+    }
+    return gradients;
+  };
+}
+
+void Gradients::reduce_unvisited() {
+  const std::vector<at::Tensor> gradients = reduce(std::vector<at::Tensor>(parameters_.size()))();
+  std::vector<at::Tensor> receivers;
+  std::vector<at::Tensor> received;
+  for (std::size_t i = 0; i < gradients.size(); ++i) {
+    if (!gradients[i].defined()) continue;
+    receivers.push_back(parameters_[i]->tensor());
+    received.push_back(gradients[i]);
+  }
+  // Through the engine, so that the parameters' hooks run.
+  if (!receivers.empty()) torch::autograd::backward(receivers, received);
+}
+
+void Gradients::settle() {
+  if (sync && owes_reduction_) reduce_unvisited();
+  owes_reduction_ = !sync;
+}
+
+}  // namespace shardwise::fsdp

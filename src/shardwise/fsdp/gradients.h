@@ -1,0 +1,48 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardwise/fsdp/options.h"
+#include "shardwise/fsdp/parameter.h"
+
+namespace shardwise::fsdp {
+
+// Turns the gradients of a unit's wholes into gradients of its parameters.
+class Gradients {
+ public:
+  // Gives a DTensor for each parameter, or an undefined tensor where there is nothing to add.
+  using Pending = std::function<std::vector<at::Tensor>()>;
+
+  // `name` must outlive this.
+  Gradients(std::vector<std::shared_ptr<Parameter>> parameters, DeviceMesh mesh,
+            MixedPrecisionPolicy precision, const std::string& name);
+
+  // Takes one gradient for each parameter, undefined where this rank has none. Collective, unless
+  // `sync` is off: then they are kept, to be added to those of the next call that is.
+  Pending reduce(std::vector<at::Tensor> wholes);
+
+  // Takes part in a reduction with nothing new, and adds the result to `.grad`.
+  void reduce_unvisited();
+
+  // At the end of a backward, reduces what was kept if `sync` is on and nothing else has.
+  void settle();
+
+  bool sync = true;
+  double divisor;  // The number of ranks by default, for the mean.
+
+ private:
+  at::ScalarType reduce_dtype(const Parameter& parameter) const;
+
+  std::vector<std::shared_ptr<Parameter>> parameters_;
+  DeviceMesh mesh_;
+  MixedPrecisionPolicy precision_;
+  const std::string& name_;
+  std::vector<at::Tensor> kept_;
+  // A backward has run without `sync`. The same on all ranks, whereas `kept_` may not be.
+  bool owes_reduction_ = false;
+};
+
+}  // namespace shardwise::fsdp

@@ -1,0 +1,63 @@
+#pragma once
+
+// A *parameter* is a DTensor whose rows are sharded over the mesh's last dimension; it is what the
+// optimizer sees. A *whole* is the plain tensor of all its rows, which forward and backward see. A
+// *slot* is a place in the model that holds one or the other.
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include <ATen/core/Tensor.h>
+
+#include "shardwise/dtensor/pool.h"
+#include "shardwise/dtensor/device_mesh.h"
+#include "shardwise/layout/layout.h"
+
+namespace shardwise::fsdp {
+
+// Units that tie a weight share one Parameter.
+class Parameter {
+ public:
+  // Takes this rank's rows of `weight`, which all ranks should have alike. No communication. With
+  // `offload_to_cpu` the shard and its gradient stay on the CPU, whatever the mesh's device.
+  Parameter(const at::Tensor& weight, DeviceMesh mesh, bool offload_to_cpu = false);
+
+  const at::Tensor& tensor() const { return tensor_; }
+  const at::Tensor& local() const;
+  const DeviceMesh& mesh() const { return mesh_; }
+  // False for a scalar, which has no rows and is replicated.
+  bool is_sharded() const { return tensor_.dim() > 0; }
+
+  // Makes `weight` the parameter, after the user has put it in a slot or changed it in place. A
+  // plain tensor is sharded first.
+  void adopt(const at::Tensor& weight);
+
+  // A DTensor of this parameter's shape and layout.
+  at::Tensor with_local(at::Tensor local) const;
+
+  std::optional<dtensor::Pooled> pooled;
+  int exposures = 0;  // How many units have a whole in their slots for it.
+
+ private:
+  Layout layout_for(const at::Tensor& weight) const;
+
+  DeviceMesh mesh_;
+  bool offload_to_cpu_;
+  at::Tensor tensor_;
+};
+
+struct Slot {
+  std::shared_ptr<Parameter> parameter;
+  std::function<at::Tensor()> get;
+  std::function<void(const at::Tensor&)> set;
+};
+
+// The group that shards, and on a 2-D mesh the one that replicates.
+const comm::Group& shard_group(const DeviceMesh& mesh);
+const comm::Group* replica_group(const DeviceMesh& mesh);
+
+// The elements in the longest shard, which the others are padded to on their way.
+std::int64_t padded_numel(const Parameter& parameter);
+
+}  // namespace shardwise::fsdp

@@ -1,0 +1,122 @@
+#include "shardwise/fsdp/strategy.h"
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+namespace shardwise::fsdp {
+namespace {
+
+class PooledStrategy final : public Strategy {
+ public:
+  explicit PooledStrategy(comm::Group group) : group_(std::move(group)) {}
+
+  void prepare(Weights weights) override {
+    std::vector<Parameter*> homeless;
+    std::vector<at::Tensor> tensors;
+    for (const Weight* weight : weights) {
+      Parameter& parameter = *weight->parameter;
+      if (parameter.pooled && parameter.pooled->fits(parameter.tensor())) {
+        parameter.pooled->hold(parameter.tensor());
+      } else {
+        homeless.push_back(&parameter);
+        tensors.push_back(parameter.tensor());
+      }
+    }
+    if (homeless.empty()) return;
+    const auto places = dtensor::Pooled::create(group_, tensors);
+    for (std::size_t i = 0; i < places.size(); ++i) homeless[i]->pooled = places[i];
+  }
+
+  void unshard(Weights weights) override {
+    for (Weight* weight : weights) {
+      const at::Tensor& tensor = weight->parameter->tensor();
+      weight->whole = weight->parameter->pooled.value().whole();
+      if (weight->dtype != tensor.scalar_type()) {
+        weight->copy_from(tensor_over(weight->whole, tensor.sizes(), tensor.scalar_type()), at::kCPU);
+      }
+    }
+  }
+
+ private:
+  comm::Group group_;
+};
+
+// The shards travel as bytes, so that one buffer serves a unit of mixed dtypes.
+class GatheringStrategy final : public Strategy {
+ public:
+  GatheringStrategy(comm::Group group, at::Device device)
+      : group_(std::move(group)), device_(device) {}
+
+  void prefetch(Weights weights) override {
+    if (transfer_ || weights.empty()) return;
+    const std::vector<std::int64_t> offsets = offsets_of(weights);
+    at::Tensor gathered =
+        at::empty({group_.size(), offsets.back()}, at::TensorOptions(at::kByte).device(device_));
+    const at::Tensor mine = gathered[group_.rank()];
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      const at::Tensor& local = weights[i]->parameter->local();
+      mine.slice(0, offsets[i], offsets[i + 1])
+          .view(weights[i]->dtype)
+          .narrow(0, 0, local.numel())
+          .copy_(local.view(-1));
+    }
+    comm::Pending pending = group_.start_all_gather(gathered.view(-1), mine);
+    transfer_ = Transfer{std::move(gathered), std::move(pending)};
+  }
+
+  void cancel() override { transfer_.reset(); }
+
+  void unshard(Weights weights) override {
+    prefetch(weights);
+    const std::optional<Transfer> transfer = std::exchange(transfer_, std::nullopt);
+    if (!transfer) return;
+    transfer->pending.wait();
+    const std::vector<std::int64_t> offsets = offsets_of(weights);
+    for (std::size_t i = 0; i < weights.size(); ++i) {
+      // Only the last shards are short, so the padding all lands past the end of the whole.
+      weights[i]->copy_from(transfer->gathered.slice(1, offsets[i], offsets[i + 1])
+                                .view(weights[i]->dtype)
+                                .narrow(1, 0, padded_numel(*weights[i]->parameter)),
+                            device_);
+    }
+  }
+
+ private:
+  struct Transfer {
+    at::Tensor gathered;  // A row of bytes from each rank.
+    comm::Pending pending;
+  };
+
+  static std::vector<std::int64_t> offsets_of(Weights weights) {
+    constexpr std::int64_t kAlignment = 64;
+    std::vector<std::int64_t> offsets{0};
+    for (const Weight* weight : weights) {
+      const auto width = static_cast<std::int64_t>(c10::elementSize(weight->dtype));
+      const std::int64_t bytes = padded_numel(*weight->parameter) * width;
+      offsets.push_back(offsets.back() + ((bytes / kAlignment + 1) * kAlignment));
+    }
+    return offsets;
+  }
+
+  comm::Group group_;
+  at::Device device_;
+  std::optional<Transfer> transfer_;
+};
+
+}  // namespace
+
+void Weight::copy_from(const at::Tensor& source, at::Device device) {
+  whole = copy.grant(source.numel() * c10::elementSize(dtype), device);
+  tensor_over(whole, source.sizes(), dtype).copy_(source);
+}
+
+std::unique_ptr<Strategy> make_pooled_strategy(const DeviceMesh& mesh) {
+  return std::make_unique<PooledStrategy>(shard_group(mesh));
+}
+
+std::unique_ptr<Strategy> make_gathering_strategy(const DeviceMesh& mesh) {
+  return std::make_unique<GatheringStrategy>(shard_group(mesh), mesh.device());
+}
+
+}  // namespace shardwise::fsdp

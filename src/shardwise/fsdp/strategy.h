@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "shardwise/device/memory.h"
+#include "shardwise/fsdp/parameter.h"
+
+namespace shardwise::fsdp {
+
+// One parameter as one unit sees it.
+struct Weight {
+  std::shared_ptr<Parameter> parameter;
+  at::ScalarType dtype = at::kFloat;  // The whole's.
+  c10::Storage whole{};               // Set by `unshard`: the pool's memory, or else `copy`.
+  RevocableStorage copy{};
+
+  // Makes `whole` a private copy of `source`, which has all rows.
+  void copy_from(const at::Tensor& source, at::Device device);
+};
+
+// How a unit comes by the other ranks' rows. All calls but `cancel` may be collective, and get only
+// weights that are sharded.
+class Strategy {
+ public:
+  using Weights = std::span<Weight* const>;
+
+  virtual ~Strategy() = default;
+
+  // Before a window opens, since the parameters may have changed in any way.
+  virtual void prepare(Weights /*weights*/) {}
+  // Starts on what `unshard` will need.
+  virtual void prefetch(Weights /*weights*/) {}
+  // Forgets a prefetch that was not used.
+  virtual void cancel() {}
+  virtual void unshard(Weights weights) = 0;
+};
+
+// The rows lie side by side in shared memory, and are read in place.
+std::unique_ptr<Strategy> make_pooled_strategy(const DeviceMesh& mesh);
+
+// One all-gather for the unit, on any backend and device.
+std::unique_ptr<Strategy> make_gathering_strategy(const DeviceMesh& mesh);
+
+}  // namespace shardwise::fsdp

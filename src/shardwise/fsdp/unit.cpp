@@ -1,0 +1,164 @@
+#include "shardwise/fsdp/unit.h"
+
+#include <algorithm>
+#include <utility>
+
+#include <c10/util/ScopeExit.h>
+
+#include "shardwise/dtensor/dtensor.h"
+
+namespace shardwise::fsdp {
+
+// One forward of an outermost unit, with all the units within it.
+class Unit::Forward {
+ public:
+  explicit Forward(Unit& outermost) : outermost_(outermost) {
+    outermost.collect(units_);
+    std::vector<comm::Group> pools;
+    for (const auto& unit : units_) {
+      unit->reshard();
+      unit->weights_.refresh();
+      const comm::Group& group = shard_group(unit->mesh_);
+      if (unit->weights_.is_pooled() && std::ranges::count(pools, group) == 0) pools.push_back(group);
+    }
+    for (const auto& unit : units_) unit->weights_.check_materialized();
+    if (outermost.last_order_.empty()) {
+      for (const auto& unit : units_) outermost.last_order_.push_back(unit.get());
+    }
+    window_.emplace(pools, "the forward of " + outermost.name());
+    tape_ = std::make_shared<Tape>(units_, std::move(pools));
+    for (const auto& unit : units_) unit->forward_ = this;
+  }
+
+  Forward(const Forward&) = delete;
+  Forward& operator=(const Forward&) = delete;
+
+  ~Forward() {
+    for (const auto& unit : units_) {
+      unit->end_stay();
+      unit->weights_.cancel_prefetch();
+      unit->forward_ = nullptr;
+    }
+  }
+
+  Tape& tape() const { return *tape_; }
+
+  // Prefetches the unit that came next last time.
+  void note_visit(Unit& unit) {
+    const std::vector<Unit*>& expected = outermost_.last_order_;
+    const std::size_t position = order_.size();
+    order_.push_back(&unit);
+    if (position + 1 < expected.size() && expected[position] == &unit &&
+        expected[position + 1]->forward_ == this) {
+      expected[position + 1]->weights_.prefetch();
+    }
+  }
+
+  void finish() {
+    outermost_.last_order_ = std::move(order_);
+    window_.value().close();
+  }
+
+ private:
+  Unit& outermost_;
+  std::vector<std::shared_ptr<Unit>> units_;
+  std::vector<Unit*> order_;
+  std::optional<dtensor::Window> window_;
+  std::shared_ptr<Tape> tape_;
+};
+
+Unit::Unit(std::string name, std::vector<Slot> slots, const DeviceMesh& mesh,
+           const Options& options, std::vector<std::shared_ptr<Unit>> nested, int members)
+    : reshard_after_forward(options.reshard_after_forward),
+      name_(std::move(name)),
+      mesh_(mesh),
+      weights_(std::move(slots), mesh, options, name_),
+      gradients_(weights_.parameters(), mesh, options.precision, name_),
+      nested_(std::move(nested)),
+      members_(members) {}
+
+Unit::~Unit() = default;
+
+// This unit and those within it, less any that are already part of a forward.
+void Unit::collect(std::vector<std::shared_ptr<Unit>>& units) {
+  if (forward_ != nullptr || std::ranges::count(units, shared_from_this()) > 0) return;
+  units.push_back(shared_from_this());
+  for (const auto& unit : nested_) unit->collect(units);
+}
+
+void Unit::enter() {
+  if (depth_ == 0) {
+    if (forward_ == nullptr) reshard();
+    // The members of a unit may differ in whether autograd records them.
+    if (stay_ && stay_->visit.has_value() != at::GradMode::is_enabled()) end_stay();
+    // A unit that backward has opened is being recomputed, and has all it needs.
+    if (!weights_.is_exposed()) {
+      if (forward_ == nullptr) own_forward_ = std::make_unique<Forward>(*this);
+      auto undo = c10::make_scope_exit([&] { own_forward_.reset(); });
+      begin_stay();
+      undo.release();
+    }
+  }
+  ++depth_;
+}
+
+void Unit::begin_stay() {
+  std::vector<at::Tensor> wholes = weights_.unshard();
+  forward_->note_visit(*this);
+  Stay& stay = stay_.emplace(Stay{.has_run = std::vector<bool>(members_)});
+  if (at::GradMode::is_enabled()) {
+    stay.visit = forward_->tape().record_entry(shared_from_this(), wholes);
+  } else {
+    // Some ops choose their algorithm by this flag, and recomputation must repeat the choice.
+    for (std::size_t i = 0; i < wholes.size(); ++i) {
+      wholes[i].set_requires_grad(weights_.parameters()[i]->tensor().requires_grad());
+    }
+  }
+  weights_.expose(std::move(wholes));
+}
+
+void Unit::leave(std::span<const at::Tensor> outputs, int member) {
+  TORCH_CHECK(depth_ > 0, name_, " is left without having been entered");
+  if (--depth_ > 0 || !stay_) return;
+
+  Stay& stay = *stay_;
+  stay.has_run.at(member) = true;
+  if (stay.visit && forward_->tape().record_exit(*stay.visit, outputs)) stay.awaits_backward = true;
+  for (const at::Tensor& output : outputs) stay.has_leaked |= weights_.is_aliased_by(output);
+
+  const bool is_over = std::ranges::count(stay.has_run, false) == 0;
+  const auto cleanup = c10::make_scope_exit([&] {
+    if (is_over) end_stay();
+    own_forward_.reset();
+  });
+  if (own_forward_) own_forward_->finish();
+  weights_.keep_writes();
+}
+
+void Unit::end_stay() {
+  const std::optional<Stay> stay = std::exchange(stay_, std::nullopt);
+  if (!stay) return;
+  weights_.withdraw();
+  if (!stay->has_leaked && (reshard_after_forward || !stay->awaits_backward)) weights_.reshard();
+}
+
+void Unit::unshard() {
+  if (weights_.is_exposed()) return;
+  weights_.refresh();
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> wholes;
+  for (const auto& parameter : weights_.parameters()) {
+    wholes.push_back(autograd::alias_versioned_by(full_tensor(parameter->tensor()), parameter->tensor()));
+  }
+  weights_.expose(std::move(wholes));
+  is_unsharded_by_hand_ = true;
+}
+
+void Unit::reshard() {
+  if (std::exchange(is_unsharded_by_hand_, false)) {
+    const auto restore = c10::make_scope_exit([&] { weights_.withdraw(); });
+    weights_.keep_writes();
+  }
+}
+
+}  // namespace shardwise::fsdp

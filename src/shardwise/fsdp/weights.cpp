@@ -1,0 +1,186 @@
+#include "shardwise/fsdp/weights.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "shardwise/device/autograd.h"
+#include "shardwise/shm/errors.h"
+
+namespace shardwise::fsdp {
+namespace {
+
+bool decide_pooling(const DeviceMesh& mesh, std::optional<bool> wanted) {
+  const bool is_possible = shard_group(mesh).shared_memory(mesh.device()) != nullptr;
+  TORCH_CHECK_VALUE(is_possible || !wanted.value_or(false),
+                    "pooled=True needs CPU ranks on the shardwise backend, but ", to_string(mesh),
+                    " uses ", shard_group(mesh).process_group()->getBackendName(),
+                    "; leave `pooled` out to gather the weights instead");
+  return wanted.value_or(is_possible);
+}
+
+// Weights outlive the forward that touches them, so they must not become inference tensors.
+struct Bookkeeping {
+  c10::InferenceMode normal{false};
+  at::NoGradGuard no_grad;
+};
+
+std::int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
+
+}  // namespace
+
+Weights::Weights(std::vector<Slot> slots, const DeviceMesh& mesh, const Options& options,
+                 const std::string& name)
+    : slots_(std::move(slots)),
+      mesh_(mesh),
+      compute_dtype_(options.precision.param_dtype),
+      name_(name),
+      is_pooled_(decide_pooling(mesh, options.pooled)),
+      strategy_(is_pooled_ ? make_pooled_strategy(mesh) : make_gathering_strategy(mesh)) {
+  for (const Slot& slot : slots_) {
+    TORCH_CHECK_VALUE(slot.parameter->mesh() == mesh, "a tied weight is sharded on ",
+                      to_string(slot.parameter->mesh()), " and on ", to_string(mesh),
+                      "; give the modules that share it one mesh");
+    const auto known = std::ranges::find(parameters_, slot.parameter);
+    parameter_of_slot_.push_back(known - parameters_.begin());
+    if (known == parameters_.end()) {
+      parameters_.push_back(slot.parameter);
+      weights_.push_back({.parameter = slot.parameter});
+    }
+  }
+  for (const Slot& slot : slots_) slot.set(slot.parameter->tensor());
+  refresh();
+}
+
+bool Weights::any_requires_grad() const {
+  return std::ranges::any_of(parameters_,
+                             [](const auto& one) { return one->tensor().requires_grad(); });
+}
+
+std::vector<Weight*> Weights::sharded_weights() {
+  std::vector<Weight*> sharded;
+  for (Weight& weight : weights_) {
+    if (weight.parameter->is_sharded()) sharded.push_back(&weight);
+  }
+  return sharded;
+}
+
+void Weights::refresh() {
+  if (is_exposed()) return;
+  const Bookkeeping guard;
+  const comm::ScopedLabel label("the parameters of " + name_);
+  cancel_prefetch();
+  is_current_ = false;
+
+  std::vector<at::Tensor> latest;
+  for (const auto& parameter : parameters_) latest.push_back(parameter->tensor());
+  for (std::size_t i = 0; i < slots_.size(); ++i) {
+    const Parameter& parameter = *slots_[i].parameter;
+    if (parameter.exposures > 0) continue;
+    const at::Tensor found = slots_[i].get();
+    if (!found.is_same(parameter.tensor())) latest[parameter_of_slot_[i]] = found;
+  }
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    parameters_[i]->adopt(latest[i]);
+    const at::Tensor& tensor = parameters_[i]->tensor();
+    weights_[i].dtype = tensor.is_floating_point() ? compute_dtype_.value_or(tensor.scalar_type())
+                                                   : tensor.scalar_type();
+  }
+  for (const Slot& slot : slots_) {
+    if (slot.parameter->exposures == 0) slot.set(slot.parameter->tensor());
+  }
+
+  std::vector<Weight*> real = sharded_weights();
+  std::erase_if(real, [](const Weight* weight) { return weight->parameter->tensor().is_meta(); });
+  strategy_->prepare(real);
+}
+
+void Weights::check_materialized() const {
+  if (std::ranges::any_of(parameters_, [](const auto& one) { return one->tensor().is_meta(); })) {
+    raise({name_ + " has parameters on the meta device; call to_empty(device=...) on the model, "
+                   "then initialise or load them"});
+  }
+}
+
+void Weights::prefetch() {
+  if (is_current_) return;
+  const Bookkeeping guard;
+  const comm::ScopedLabel label("the weights of " + name_);
+  strategy_->prefetch(sharded_weights());
+}
+
+std::vector<at::Tensor> Weights::unshard() {
+  const Bookkeeping guard;
+  if (!is_current_) {
+    const comm::ScopedLabel label("the weights of " + name_);
+    strategy_->unshard(sharded_weights());
+    for (Weight& weight : weights_) {
+      if (!weight.parameter->is_sharded()) weight.copy_from(weight.parameter->local(), mesh_.device());
+    }
+    is_current_ = true;
+  }
+  std::vector<at::Tensor> wholes;
+  for (const Weight& weight : weights_) {
+    // With the parameter's version, autograd notices a step between forward and backward.
+    const at::Tensor& tensor = weight.parameter->tensor();
+    wholes.push_back(
+        autograd::alias_versioned_by(tensor_over(weight.whole, tensor.sizes(), weight.dtype), tensor));
+  }
+  return wholes;
+}
+
+void Weights::reshard() {
+  if (is_exposed()) return;
+  is_current_ = false;
+  for (Weight& weight : weights_) {
+    weight.whole = {};
+    weight.copy.revoke(
+        "fully_shard has freed this weight, since its unit's forward or backward is over. Return "
+        "every tensor that the loss depends on from the unit's forward, or pass "
+        "reshard_after_forward=False.");
+  }
+}
+
+bool Weights::is_aliased_by(const at::Tensor& tensor) const {
+  return tensor.has_storage() && std::ranges::any_of(weights_, [&](const Weight& weight) {
+           return weight.whole.is_alias_of(tensor.storage());
+         });
+}
+
+void Weights::expose(std::vector<at::Tensor> wholes) {
+  if (exposures_++ > 0) return;
+  exposed_ = std::move(wholes);
+  exposed_versions_.resize(exposed_.size());
+  std::ranges::transform(exposed_, exposed_versions_.begin(), version_of);
+  for (const auto& parameter : parameters_) ++parameter->exposures;
+  for (const Slot& slot : slots_) displaced_.push_back(slot.get());
+  for (std::size_t i = 0; i < slots_.size(); ++i) slots_[i].set(exposed_[parameter_of_slot_[i]]);
+}
+
+void Weights::withdraw() {
+  if (--exposures_ > 0) return;
+  for (std::size_t i = 0; i < slots_.size(); ++i) slots_[i].set(displaced_[i]);
+  for (const auto& parameter : parameters_) --parameter->exposures;
+  displaced_.clear();
+  exposed_.clear();
+}
+
+void Weights::keep_writes() {
+  const Bookkeeping guard;
+  for (std::size_t i = 0; i < exposed_.size(); ++i) {
+    const at::Tensor& whole = exposed_[i];
+    if (std::exchange(exposed_versions_[i], version_of(whole)) == version_of(whole)) continue;
+    const Parameter& parameter = *parameters_[i];
+    if (whole.dtype() != parameter.tensor().dtype()) {
+      raise({"the forward of " + name_ + " wrote to a weight that was cast for mixed precision, "
+             "so the write cannot be kept; leave param_dtype out for this module"});
+    }
+    const comm::Group& group = shard_group(mesh_);
+    const at::Tensor value = whole.detach();
+    const Interval rows = value.dim() > 0 ? chunk(value.size(0), group.size(), group.rank()) : Interval{};
+    parameter.local().copy_(value.dim() > 0 ? value.slice(0, rows.start, rows.stop) : value);
+  }
+}
+
+}  // namespace shardwise::fsdp

@@ -1,0 +1,20 @@
+#include "shardwise/kernels/dtype.h"
+
+#include <array>
+
+#include "shardwise/kernels/element.h"
+
+namespace shardwise::kernels {
+
+std::size_t size_of(DType dtype) {
+  return with_element_type(dtype, []<class T>() { return sizeof(T); });
+}
+
+std::string_view name_of(DType dtype) {
+  static constexpr auto kNames =
+      std::to_array<std::string_view>({"bool", "uint8", "int8", "int16", "int32", "int64",
+                                       "float16", "bfloat16", "float32", "float64"});
+  return kNames.at(static_cast<std::size_t>(dtype));
+}
+
+}  // namespace shardwise::kernels

@@ -1,0 +1,40 @@
+#pragma once
+
+// `vectorized(loop)` compiles a plain loop once for each instruction set and runs the widest that
+// this CPU has. The library is built without fused multiply-add contraction, so all give the same
+// bits. NEON is part of AArch64's baseline and needs no choice.
+
+namespace shardwise::kernels {
+
+#ifdef __x86_64__
+
+template <class Loop>
+[[gnu::target("avx512f,avx512bw,avx512dq,avx512vl"), gnu::flatten]] auto with_avx512(Loop loop) {
+  return loop();
+}
+
+template <class Loop>
+[[gnu::target("avx2"), gnu::flatten]] auto with_avx2(Loop loop) {
+  return loop();
+}
+
+template <class Loop>
+auto vectorized(Loop loop) {
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    return with_avx512(loop);
+  }
+  if (__builtin_cpu_supports("avx2")) return with_avx2(loop);
+  return loop();
+}
+
+#else
+
+template <class Loop>
+auto vectorized(Loop loop) {
+  return loop();
+}
+
+#endif
+
+}  // namespace shardwise::kernels

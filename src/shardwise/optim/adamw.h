@@ -1,0 +1,35 @@
+#pragma once
+
+#include <span>
+
+#include <ATen/core/Tensor.h>
+
+namespace shardwise::optim {
+
+struct AdamWOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 1e-2;
+  bool amsgrad = false;
+  bool maximize = false;
+};
+
+// What AdamW keeps for one parameter, under the names that torch.optim.AdamW gives them.
+struct AdamWState {
+  static AdamWState initial(const at::Tensor& parameter, bool amsgrad);
+
+  at::Tensor step;  // A plain scalar.
+  at::Tensor exp_avg;
+  at::Tensor exp_avg_sq;
+  at::Tensor max_exp_avg_sq;  // Undefined without amsgrad.
+};
+
+// Updates each parameter from its `.grad`, in one fused pass over the local shards. Parameters may
+// be plain tensors and DTensors on any meshes; one without a gradient is left alone. Communicates
+// only for a gradient that is laid out unlike its parameter.
+void adamw_step(std::span<const at::Tensor> parameters, std::span<const AdamWState> states,
+                const AdamWOptions& options);
+
+}  // namespace shardwise::optim

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+
+#include <ATen/core/Tensor.h>
+
+namespace shardwise {
+
+// Scales the gradients of `parameters` so that their joint norm is at most `max_norm`, and returns
+// the norm before that as a plain tensor, equal on all ranks. Replicas and tied weights count once.
+//
+// It takes one all-reduce for each process group that shards a gradient: one in all under FSDP and
+// HSDP.
+at::Tensor clip_grad_norm_(std::span<const at::Tensor> parameters, double max_norm,
+                           double norm_type = 2, bool error_if_nonfinite = false);
+
+}  // namespace shardwise
