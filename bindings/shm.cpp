@@ -1,4 +1,4 @@
-#include <utility>
+#include <torch/csrc/Exceptions.h>
 
 #include "bindings.h"
 #include "shardwise/shm/errors.h"
@@ -6,26 +6,21 @@
 namespace shardwise::bindings {
 namespace {
 
-// The one kind of foreign exception that every way out of torch lets choose its Python type.
-class PythonFailure final : public py::builtin_exception {
+// The one kind of exception that chooses its Python type on every way out of torch, and that can be
+// made and kept without Python's lock.
+class PythonFailure final : public torch::PyTorchError {
  public:
-  explicit PythonFailure(const Failure& failure)
-      : builtin_exception(failure.message), kind_(failure.kind), ranks_(failure.ranks) {}
+  explicit PythonFailure(const Failure& failure) : kind_(failure.kind) { msg = failure.message; }
 
-  void set_error() const override {
-    const py::gil_scoped_acquire gil;
-    const py::module_ errors = py::module_::import("shardwise.errors");
-    const py::object error = kind_ == Failure::Kind::kRankFailed
-                                 ? errors.attr("RankFailedError")(what(), ranks_)
-                             : kind_ == Failure::Kind::kMismatch
-                                 ? errors.attr("CollectiveMismatchError")(what())
-                                 : errors.attr("Error")(what());
-    py::set_error(py::type::of(error), error);
+  PyObject* python_type() override {
+    const char* name = "Error";
+    if (kind_ == Failure::Kind::kMismatch) name = "CollectiveMismatchError";
+    if (kind_ == Failure::Kind::kRankFailed) name = "RankFailedError";
+    return py::module_::import("shardwise.errors").attr(name).ptr();  // The module keeps it alive.
   }
 
  private:
   Failure::Kind kind_;
-  std::vector<int> ranks_;
 };
 
 }  // namespace

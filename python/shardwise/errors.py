@@ -1,6 +1,6 @@
 """Shardwise's exceptions. A caller's bad argument is a `ValueError` or `TypeError` instead."""
 
-from collections.abc import Iterable
+import re
 
 
 class Error(RuntimeError):
@@ -14,9 +14,11 @@ class CollectiveMismatchError(Error):
 class RankFailedError(Error):
     """The ranks in `ranks` died, left the group, or did not arrive in time."""
 
-    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
-        super().__init__(message)
-        self.ranks = list(ranks)
+    @property
+    def ranks(self) -> list[int]:
+        # On its way through torch, an error of the C++ core keeps only its type and message.
+        culprits = str(self).partition(" failed: ")[0]
+        return [int(rank) for rank in re.findall(r"rank (\d+)", culprits)]
 
 
 class NativeUnavailableError(Error):

@@ -113,7 +113,7 @@ def check_mesh():
     assert sw.is_dtensor(other)
     assert sw.to_local(other + 1).tolist() == [2, 2]
 
-    with pytest.raises(TypeError, match="PyTorch's DTensor"):
+    with pytest.raises(ValueError, match="PyTorch's DTensor"):
         x + other
     with pytest.raises(ValueError, match="different meshes"):
         x + sw.distribute_tensor(torch.ones(4), mesh["dp"], [Shard(0)])

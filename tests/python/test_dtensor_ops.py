@@ -106,7 +106,7 @@ def check_partial_values():
     mesh = sw.init_device_mesh("cpu", (2,))
     assert (sw.distribute_tensor(torch.arange(10.0), mesh, [Shard(0)]).sum() + 10).item() == 55
 
-    p = DTensor.from_local(torch.tensor([[1.0, 3], [2, 1]][dist.get_rank()]), mesh, [Partial()])
+    p = DTensor.from_local(torch.tensor([[1.0, 3], [2.0, 1]][dist.get_rank()]), mesh, [Partial()])
     assert [p.norm().item(), p.max().item(), p.min().item(), p[0].item()] == [5, 4, 3, 3]
     ones = sw.distribute_tensor(torch.ones(2), mesh, [Replicate()])
     assert ones.mul_(p).tolist() == [3, 4]

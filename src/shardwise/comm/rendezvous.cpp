@@ -29,9 +29,7 @@ class Meeting {
       const std::vector<std::uint8_t> value = store_.get(key(topic, member));
       return {value.begin(), value.end()};
     } catch (const c10::DistStoreError& error) {
-      const std::vector<int> missing{members_.job_ranks[member]};
-      raise({describe_ranks(missing) + " did not join the group: " + error.what_without_backtrace(),
-             Failure::Kind::kRankFailed, missing});
+      raise(Failure::of_ranks({members_.job_ranks[member]}, std::string("did not join the group (") + error.what_without_backtrace() + ")"));
     }
   }
 

@@ -71,7 +71,8 @@ void admit_plain_operands(const Call& call) {
   for (const Operand& operand : call.operands()) {
     if (operand.contents != nullptr) continue;
     const at::Tensor& plain = operand.tensor;
-    TORCH_CHECK_TYPE(!plain.unsafeGetTensorImpl()->is_python_dispatch(), name_of(call.op()),
+    // Not a TypeError, which Python's operators would replace by their own.
+    TORCH_CHECK_VALUE(!plain.unsafeGetTensorImpl()->is_python_dispatch(), name_of(call.op()),
                      " got a shardwise DTensor together with PyTorch's DTensor or another tensor "
                      "subclass; make one of them a plain tensor with full_tensor()");
     if (is_data_parallel) check_not_an_activation(call, plain);

@@ -188,17 +188,16 @@ void Board::check_absentees(std::optional<std::chrono::milliseconds> expired_tim
     const auto reason = why_gone(member);
     if (has_posted(member)) continue;
     const int job_rank = members_.job_ranks[member];
-    if (reason) cause << (gone.empty() ? "" : "; ") << "rank " << job_rank << " " << *reason;
+    if (reason) cause << (gone.empty() ? "" : "; ") << *reason;
     (reason ? gone : late).push_back(job_rank);
   }
   if (gone.empty()) {
     if (!expired_timeout || late.empty()) return;
-    cause << describe_ranks(late) << " did not arrive within the timeout of "
+    cause << "did not arrive within the timeout of "
           << std::chrono::duration<double>(*expired_timeout).count() << " s";
   }
-  cause << ", while rank " << members_.job_ranks[members_.rank] << " waited in "
-        << describe_call(members_.rank);
-  fail({cause.str(), Failure::Kind::kRankFailed, gone.empty() ? late : gone});
+  cause << ", while this rank waited in " << describe_call(members_.rank);
+  fail(Failure::of_ranks(gone.empty() ? late : gone, cause.str()));
 }
 
 std::optional<std::string> Board::why_gone(int member) const {

@@ -9,6 +9,11 @@ std::atomic<void (*)(const Failure&)> installed_thrower{nullptr};
 
 }  // namespace
 
+Failure Failure::of_ranks(std::vector<int> ranks, const std::string& cause) {
+  std::string message = describe_ranks(ranks) + " failed: " + cause;
+  return {std::move(message), Kind::kRankFailed, std::move(ranks)};
+}
+
 void raise(const Failure& failure) {
   if (auto* thrower = installed_thrower.load()) thrower(failure);
   if (failure.kind == Failure::Kind::kMismatch) throw CollectiveMismatchError(failure.message);

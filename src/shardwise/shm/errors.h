@@ -35,6 +35,9 @@ class RankFailedError : public Error {
 struct Failure {
   enum class Kind : std::uint8_t { kOther, kMismatch, kRankFailed };
 
+  // Its message begins "rank 1 and rank 3 failed: ", which is all of it that reaches Python.
+  static Failure of_ranks(std::vector<int> ranks, const std::string& cause);
+
   std::string message;
   Kind kind = Kind::kOther;
   std::vector<int> ranks{};

@@ -110,8 +110,7 @@ void Links::host(const ShareInvitation& share) {
   const auto deadline = Clock::now() + members_.timeout;
   while (!missing.empty()) {
     if (!becomes_readable(listener, deadline)) {
-      raise({describe_ranks(missing) + " did not join the group in time",
-             Failure::Kind::kRankFailed, missing});
+      raise(Failure::of_ranks(missing, "did not join the group in time"));
     }
     File guest(checked(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept a rank"));
     Greeting greeting{};
@@ -155,12 +154,9 @@ void Links::send(const File& file) const {
 File Links::receive() const {
   FileMessage message;
   const File& host = sockets_.front();
-  const int host_rank = members_.job_ranks[0];
   if (!becomes_readable(host, Clock::now() + members_.timeout) ||
       recvmsg(host.get(), &message.header, MSG_CMSG_CLOEXEC) <= 0) {
-    raise({describe_ranks({host_rank}) + " did not send the group's shared memory",
-           Failure::Kind::kRankFailed,
-           {host_rank}});
+    raise(Failure::of_ranks({members_.job_ranks[0]}, "did not send the group's shared memory"));
   }
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (rights == nullptr) raise({"too many open files to receive shared memory; raise `ulimit -n`"});
