@@ -5,6 +5,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "shardwise/device/cpu_allocator.h"
 #include "shardwise/dtensor/dtensor.h"
 
 namespace shardwise::fsdp {
@@ -75,7 +76,9 @@ Unit::Unit(std::string name, std::vector<Slot> slots, const DeviceMesh& mesh,
       weights_(std::move(slots), mesh, options, name_),
       gradients_(weights_.parameters(), mesh, options.precision, name_),
       nested_(std::move(nested)),
-      members_(members) {}
+      members_(members) {
+  if (mesh.device().is_cpu()) cache_cpu_memory();
+}
 
 Unit::~Unit() = default;
 

@@ -1,0 +1,118 @@
+"""One training step of the reference model, under each contender."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from transformers import LlamaConfig, LlamaForCausalLM
+
+TOKENS_PER_RANK = 256
+
+Step = Callable[[], float]  # Returns this rank's loss.
+
+
+def reference_model() -> LlamaForCausalLM:
+    """A Llama of SmolLM2-135M's shape, in fp32."""
+    torch.manual_seed(0)
+    config = LlamaConfig.from_dict(
+        {
+            "vocab_size": 49_152,
+            "hidden_size": 576,
+            "intermediate_size": 1536,
+            "num_hidden_layers": 30,
+            "num_attention_heads": 9,
+            "num_key_value_heads": 3,
+            "tie_word_embeddings": True,
+            "use_cache": False,
+        }
+    )
+    return LlamaForCausalLM(config)
+
+
+def _step(model: torch.nn.Module, update: Callable[[], object]) -> Step:
+    generator = torch.Generator().manual_seed(dist.get_rank())
+
+    def step() -> float:
+        tokens = torch.randint(49_152, (1, TOKENS_PER_RANK), generator=generator)
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        update()
+        model.zero_grad()
+        return float(loss.detach())
+
+    return step
+
+
+def _training(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, clip: Callable[..., object]
+) -> Step:
+    return _step(model, lambda: (clip(model.parameters(), 1.0), optimizer.step()))
+
+
+def _stock_training(model: torch.nn.Module) -> Step:
+    # Fused is the fastest AdamW that PyTorch has on a CPU, and the leanest.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    return _training(model, optimizer, torch.nn.utils.clip_grad_norm_)
+
+
+def forward_and_backward() -> Step:
+    """No communication and no optimizer, on every rank at once."""
+    dist.init_process_group("gloo")
+    return _step(reference_model(), lambda: None)
+
+
+def forward_and_backward_cached() -> Step:
+    """The same with Shardwise's CPU allocator, to tell its gain from the cost of sharding."""
+    import shardwise as sw
+
+    step = forward_and_backward()
+    sw.fully_shard(torch.nn.Identity(), mesh=sw.init_device_mesh("cpu", (dist.get_world_size(),)))
+    return step
+
+
+def ddp() -> Step:
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(
+        reference_model(), gradient_as_bucket_view=True
+    )
+    return _stock_training(model)
+
+
+def fsdp2() -> Step:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model = reference_model()
+    for module in [*model.model.layers, model]:
+        fully_shard(module, mesh=mesh)
+    return _stock_training(model)
+
+
+def shardwise(pooled: bool) -> Step:
+    import shardwise as sw
+
+    dist.init_process_group("shardwise")
+    mesh = sw.init_device_mesh("cpu", (dist.get_world_size(),))
+    model = reference_model()
+    for module in [*model.model.layers, model]:
+        sw.fully_shard(module, mesh=mesh, pooled=pooled, reshard_after_forward=module is not model)
+    return _training(model, sw.optim.AdamW(model.parameters(), lr=1e-4), sw.clip_grad_norm_)
+
+
+OURS = "Shardwise"
+ALONE = "forward and backward alone"
+ALONE_CACHED = "alone, with Shardwise's allocator"
+DDP = "DDP on Gloo"
+FSDP2 = "FSDP2 on Gloo"
+GATHERED = "Shardwise, pooled=False"
+
+CONTENDERS: dict[str, Callable[[], Step]] = {
+    OURS: lambda: shardwise(pooled=True),
+    ALONE: forward_and_backward,
+    ALONE_CACHED: forward_and_backward_cached,
+    DDP: ddp,
+    FSDP2: fsdp2,
+    GATHERED: lambda: shardwise(pooled=False),
+}

@@ -1,0 +1,143 @@
+#include "shardwise/device/cpu_allocator.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <mutex>
+#include <string_view>
+#include <unordered_map>
+
+#include <c10/core/CPUAllocator.h>
+
+#include "shardwise/shm/free_list.h"
+
+namespace shardwise {
+namespace {
+
+constexpr std::size_t kSmallestBlock = std::size_t{128} << 10U;
+constexpr std::size_t kPage = 4096;
+constexpr std::size_t kHugePage = std::size_t{2} << 20U;
+// The C library would return a freed block of this size. We let the kernel take it if it runs short.
+constexpr std::size_t kReclaimableBlock = std::size_t{32} << 20U;
+constexpr std::size_t kAddressSpace = std::size_t{1} << 40U;
+
+constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+// One range of addresses, of which a growing prefix is usable.
+class Heap {
+ public:
+  Heap() {
+    // Under a limit on address space, the reservation would use up what the program needs.
+    rlimit limit{};
+    if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY) return;
+    void* reserved =
+        mmap(nullptr, kAddressSpace + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (reserved == MAP_FAILED) return;
+    const auto address = reinterpret_cast<std::uintptr_t>(reserved);
+    base_ = static_cast<std::byte*>(reserved) + (round_up(address, kHugePage) - address);
+    madvise(base_, kAddressSpace, MADV_HUGEPAGE);
+  }
+
+  bool holds(const void* block) const {
+    return base_ != nullptr && block >= base_ && block < base_ + kAddressSpace;
+  }
+
+  // Null if the kernel refuses.
+  void* allocate(std::size_t bytes) {
+    if (base_ == nullptr || bytes > kAddressSpace) return nullptr;
+    const std::size_t size = round_up(bytes, kPage);
+    const std::scoped_lock lock(mutex);
+    auto offset = free_.take(size);
+    if (!offset && grow(size - free_.free_before(usable_))) offset = free_.take(size);
+    if (!offset) return nullptr;
+    sizes_.emplace(*offset, size);
+    return base_ + *offset;
+  }
+
+  void release(void* block) {
+    const auto offset = static_cast<std::size_t>(static_cast<std::byte*>(block) - base_);
+    const std::scoped_lock lock(mutex);
+    const std::size_t size = sizes_.extract(offset).mapped();
+    if (size >= kReclaimableBlock) {
+      const std::size_t first = round_up(offset, kHugePage);  // Part of a huge page would split it.
+      madvise(base_ + first, (offset + size - first) / kHugePage * kHugePage, MADV_FREE);
+    }
+    free_.give(offset, size);
+  }
+
+  std::mutex mutex;
+
+ private:
+  bool grow(std::size_t bytes) {
+    const std::size_t size = round_up(bytes, kHugePage);
+    if (usable_ + size > kAddressSpace ||
+        mprotect(base_ + usable_, size, PROT_READ | PROT_WRITE) != 0) {
+      return false;
+    }
+    free_.give(usable_, size);
+    usable_ += size;
+    return true;
+  }
+
+  std::byte* base_ = nullptr;
+  std::size_t usable_ = 0;
+  shm::FreeList free_;
+  std::unordered_map<std::size_t, std::size_t> sizes_;
+};
+
+Heap& heap() {
+  static Heap& heap = *new Heap;  // Never destroyed: tensors may outlive the statics.
+  return heap;
+}
+
+// Small blocks go to torch's allocator, and so do those that the heap cannot serve, for its error.
+class CachingAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(std::size_t bytes) override {
+    void* block = bytes < kSmallestBlock ? nullptr : heap().allocate(bytes);
+    if (block == nullptr) {
+      block = c10::GetDefaultCPUAllocator()->raw_allocate(bytes);
+    } else {
+      c10::profiledCPUMemoryReporter().New(block, bytes);
+    }
+    return {block, block, release, c10::Device(c10::kCPU)};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
+
+  void copy_data(void* to, const void* from, std::size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+ private:
+  static void release(void* block) {
+    if (heap().holds(block)) {
+      c10::profiledCPUMemoryReporter().Delete(block);
+      heap().release(block);
+    } else {
+      c10::GetDefaultCPUAllocator()->raw_deallocate(block);
+    }
+  }
+};
+
+}  // namespace
+
+void cache_cpu_memory() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    const char* setting = std::getenv("SHARDWISE_CPU_CACHE");
+    if (setting != nullptr && std::string_view(setting) == "0") return;
+    if (c10::GetCPUAllocator() != c10::GetDefaultCPUAllocator()) return;
+    // A forked child, such as a data loader's, must not inherit the lock in another thread's hands.
+    const auto unlock = [] { heap().mutex.unlock(); };
+    pthread_atfork([] { heap().mutex.lock(); }, unlock, unlock);
+    c10::SetCPUAllocator(new CachingAllocator);
+  });
+}
+
+}  // namespace shardwise

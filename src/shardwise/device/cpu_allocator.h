@@ -1,0 +1,11 @@
+#pragma once
+
+namespace shardwise {
+
+// From now on, large CPU tensors of this process come from a heap that keeps freed memory, in huge
+// pages. The C library gives such blocks back to the kernel at once, so a training step would fault
+// its logits and gradients in afresh every time. Does nothing with SHARDWISE_CPU_CACHE=0, if called
+// again, or if something else has replaced torch's allocator.
+void cache_cpu_memory();
+
+}  // namespace shardwise
