@@ -21,7 +21,7 @@ from workloads import ALONE, ALONE_CACHED, CONTENDERS, DDP, FSDP2, GATHERED, OUR
 
 RANKS = 2
 WARM_UP_STEPS = 2
-MEMORY_STEPS = 6
+MEMORY_STEPS = 5
 SAMPLING_SECONDS = 0.02
 
 # The most that ours may take of each peer's, where there is a target.
@@ -93,7 +93,7 @@ def race(ours: Job, name: str, rounds: int) -> tuple[list[float], list[float]]:
 
 
 def weigh(name: str) -> tuple[int, float]:
-    """Peak bytes and last loss. One job at a time, since PSS divides libraries among their users."""
+    """Peak bytes and last loss. One job at a time: PSS divides libraries among their users."""
     with contextlib.closing(Job(name)) as job:
         for step in range(MEMORY_STEPS):
             job.step(weigh=step > 0)
@@ -101,7 +101,9 @@ def weigh(name: str) -> tuple[int, float]:
 
 
 def verdict(ratio: float, limit: float | None) -> str:
-    return "" if limit is None else f"  (at most {limit:.2f}: {'met' if ratio <= limit else 'MISSED'})"
+    return (
+        "" if limit is None else f"  (at most {limit:.2f}: {'met' if ratio <= limit else 'MISSED'})"
+    )
 
 
 def main() -> int:

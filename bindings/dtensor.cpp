@@ -38,7 +38,8 @@ void bind_mesh(py::module_& module) {
       .def_property_readonly("names", &DeviceMesh::names)
       .def("group", [](const DeviceMesh& self, int dim) { return self.group(dim).process_group(); })
       .def("dim_named", &DeviceMesh::dim_named)
-      .def("slice", [](const DeviceMesh& self, const std::vector<int>& dims) { return self.slice(dims); })
+      .def("slice",
+           [](const DeviceMesh& self, const std::vector<int>& dims) { return self.slice(dims); })
       .def("__eq__", &DeviceMesh::operator==, py::is_operator())
       .def("__repr__", [](const DeviceMesh& self) { return to_string(self); });
 }
@@ -68,7 +69,9 @@ void bind_dtensor(py::module_& module) {
   module.def("device_mesh_of", &device_mesh_of, py::return_value_policy::copy);
   module.def("placements_of", &placements_of);
   module.def(
-"peek_local", [](const at::Tensor& tensor) { return dtensor::contents_of(tensor).local.variable_data(); }, "The local tensor as it is now, with no communication.");
+      "peek_local",
+      [](const at::Tensor& tensor) { return dtensor::contents_of(tensor).local.variable_data(); },
+      "The local tensor as it is now, with no communication.");
   module.def("distribute_tensor", &distribute_tensor, WithoutGil());
   module.def("from_local", &from_local, WithoutGil());
   module.def("to_local", &to_local, WithoutGil());

@@ -89,7 +89,8 @@ void bind_fsdp(py::module_& module) {
           WithoutGil())
       .def("unshard", &Unit::unshard, WithoutGil())
       .def("reshard", &Unit::reshard, WithoutGil())
-      .def("refresh", [](Unit& self) { self.weights().refresh(); }, WithoutGil())
+      .def(
+          "refresh", [](Unit& self) { self.weights().refresh(); }, WithoutGil())
       .def_property("name", &Unit::name, &Unit::rename)
       .def_property_readonly("is_pooled", [](Unit& self) { return self.weights().is_pooled(); })
       .def_readwrite("reshard_after_forward", &Unit::reshard_after_forward)

@@ -17,13 +17,15 @@ py::class_<T> placement(py::module_& module, const char* name, const char* doc,
   };
   py::class_<T> type(module, name, doc);
   type.attr("__module__") = "shardwise";
-  type.def("__eq__", [](const T& self, const T& other) { return self == other; }, py::is_operator())
+  type.def(
+          "__eq__", [](const T& self, const T& other) { return self == other; }, py::is_operator())
       .def("__hash__", [](const T& self) { return std::hash<std::string>()(to_string(self)); })
       .def("__str__", [](const T& self) { return to_string(self); })
       .def("__repr__",
            [=](const T& self) {
-             const py::object texts = py::module_::import("builtins").attr("map")(
-                 py::module_::import("builtins").attr("repr"), arguments(self));
+             const py::object texts =
+                 py::module_::import("builtins")
+                     .attr("map")(py::module_::import("builtins").attr("repr"), arguments(self));
              return py::str("{}({})").format(name, py::str(", ").attr("join")(texts));
            })
       .def("__reduce__",
@@ -46,9 +48,11 @@ void bind_layout(py::module_& module) {
       .def(py::init<std::int64_t>(), py::arg("dim"))
       .def_readonly("dim", &Shard::dim);
 
-  placement<StridedShard>(
-      module, "StridedShard", "Dimension `dim` is cut into parts, and each part is sharded.",
-      [](const StridedShard& self) -> py::tuple { return py::make_tuple(self.dim, self.split_factor); })
+  placement<StridedShard>(module, "StridedShard",
+                          "Dimension `dim` is cut into parts, and each part is sharded.",
+                          [](const StridedShard& self) -> py::tuple {
+                            return py::make_tuple(self.dim, self.split_factor);
+                          })
       .def(py::init<std::int64_t, std::int64_t>(), py::arg("dim"), py::arg("split_factor") = 2)
       .def_readonly("dim", &StridedShard::dim)
       .def_readonly("split_factor", &StridedShard::split_factor);
@@ -58,7 +62,8 @@ void bind_layout(py::module_& module) {
       [](const Partial& self) -> py::tuple { return py::make_tuple(name_of(self.reduction)); })
       .def(py::init([](std::string_view name) { return Partial{reduction_named(name)}; }),
            py::arg("reduce_op") = "sum")
-      .def_property_readonly("reduce_op", [](const Partial& self) { return name_of(self.reduction); });
+      .def_property_readonly("reduce_op",
+                             [](const Partial& self) { return name_of(self.reduction); });
 }
 
 }  // namespace shardwise::bindings

@@ -64,7 +64,9 @@ def show_result(output: Path) -> None:
         no_repeat_ngram_size=3,
         pad_token_id=tokenizer.eos_token_id,
     )
-    print(f"Opened with from_pretrained, {output / 'model'} writes:\n\n{tokenizer.decode(tokens[0])}")
+    print(
+        f"Opened with from_pretrained, {output / 'model'} writes:\n\n{tokenizer.decode(tokens[0])}"
+    )
 
 
 def main() -> int:

@@ -33,7 +33,9 @@ class Partial(_Placement):
 
 _Placements: TypeAlias = Sequence[Replicate | Shard | StridedShard | Partial]
 
-def create_backend(store: Store, rank: int, job_ranks: list[int], timeout: timedelta) -> Backend: ...
+def create_backend(
+    store: Store, rank: int, job_ranks: list[int], timeout: timedelta
+) -> Backend: ...
 def wait_for_background_calls() -> None: ...
 
 class DeviceMesh:

@@ -5,7 +5,7 @@ import os
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend, _DistributedBackendOptions
+from torch._C._distributed_c10d import Backend, HashStore, _DistributedBackendOptions
 
 from shardwise import _C
 
@@ -39,6 +39,6 @@ def ensure_world(device_type: str) -> None:
     else:
         backend = NAME if os.environ.get("LOCAL_WORLD_SIZE", world_size) == world_size else "gloo"
     if world_size is None:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
     else:
         dist.init_process_group(backend)

@@ -57,7 +57,7 @@ class DTensor(torch.Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, *args: object, **kwargs: object) -> NoReturn:
+    def __new__(cls, *args: object, **kwargs: object) -> "DTensor":
         raise TypeError("make a DTensor with distribute_tensor() or DTensor.from_local()")
 
     @classmethod
@@ -117,7 +117,7 @@ class DTensor(torch.Tensor):
 
     def tolist(self) -> Any:
         """The whole value. Collective."""
-        return self.detach().full_tensor().tolist()
+        return self.full_tensor().tolist()
 
     def numpy(self, *, force: bool = False) -> NoReturn:
         _refuse("converted to NumPy")
@@ -134,7 +134,7 @@ class DTensor(torch.Tensor):
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         # No communication, so that one rank alone can print.
         return (
             f"DTensor(shape={tuple(self.shape)}, placements={self.placements}, "
@@ -168,7 +168,9 @@ def distribute_tensor(
 def is_dtensor(tensor: object) -> bool:
     """Whether `tensor` is a DTensor, ours or PyTorch's."""
     theirs = sys.modules.get("torch.distributed.tensor")
-    return isinstance(tensor, DTensor) or (theirs is not None and isinstance(tensor, theirs.DTensor))
+    return isinstance(tensor, DTensor) or (
+        theirs is not None and isinstance(tensor, theirs.DTensor)
+    )
 
 
 def to_local(tensor: torch.Tensor) -> torch.Tensor:

@@ -21,6 +21,9 @@ def ranks():
 @pytest.fixture(params=["pooled", "gathered", "kept", "gloo"])
 def every_way(request, ranks):
     """Runs `function(options_for_fully_shard, *args)` under each way of getting whole weights."""
-    options = {"pooled": request.param == "pooled", "reshard_after_forward": request.param != "kept"}
+    options = {
+        "pooled": request.param == "pooled",
+        "reshard_after_forward": request.param != "kept",
+    }
     backend = "gloo" if request.param == "gloo" else "shardwise"
     return lambda size, function, *args: ranks.run(size, function, options, *args, backend=backend)

@@ -61,7 +61,7 @@ class RankPool:
     def run(self, size, function, *args, backend="shardwise", timeout=60, victim=None, limit=240):
         """Returns each rank's result of `function(*args)`.
 
-        `timeout` is the group's, and `limit` the whole call's. A `victim` is a rank that is expected
+        `timeout` is the group's, and `limit` the whole call's. A `victim` is a rank that is meant
         to die or freeze: it is not waited for, and its result is `DIED`.
         """
         self._workers += [_Worker() for _ in range(size - len(self._workers))]

@@ -19,7 +19,9 @@ def values(rank, count, dtype=torch.float32):
     generator = torch.Generator().manual_seed(rank)
     if dtype.is_floating_point or dtype.is_complex:
         return torch.randn(count, generator=generator, dtype=dtype)
-    return torch.randint(0, 2 if dtype == torch.bool else 100, (count,), generator=generator).to(dtype)
+    return torch.randint(0, 2 if dtype == torch.bool else 100, (count,), generator=generator).to(
+        dtype
+    )
 
 
 def everyones(count, dtype=torch.float32):
@@ -69,7 +71,9 @@ def check_ops_and_dtypes():
     integers = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
     for dtype in [*integers, torch.float16, torch.bfloat16, torch.float32, torch.float64]:
         parts = everyones(9001, dtype)
-        wide = [part.float() if dtype in (torch.float16, torch.bfloat16) else part for part in parts]
+        wide = [
+            part.float() if dtype in (torch.float16, torch.bfloat16) else part for part in parts
+        ]
         expected = {op: functools.reduce(combine, wide) for op, combine in arithmetic.items()}
         if dtype in integers:
             expected |= {op: functools.reduce(combine, wide) for op, combine in bitwise.items()}

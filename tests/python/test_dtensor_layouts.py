@@ -23,7 +23,9 @@ def check_shards_are_chunks():
         assert x.placements == (Shard(dim % 2),)
         assert torch.equal(x.to_local(), chunks[dist.get_rank()])
         assert torch.equal(x.full_tensor(), whole)
-        assert torch.equal(DTensor.from_local(x.to_local(), mesh, x.placements).full_tensor(), whole)
+        assert torch.equal(
+            DTensor.from_local(x.to_local(), mesh, x.placements).full_tensor(), whole
+        )
 
 
 @pytest.mark.parametrize("size", [1, 3, 4])

@@ -66,7 +66,9 @@ def check_op(name, shape):
 
     layouts = list(itertools.product(PLACEMENTS, repeat=len(shape)))
     for pair in list(itertools.product(layouts, layouts))[:: 1 if len(shape) == 1 else 7]:
-        sharded = [spread(tensor, mesh, layout) for tensor, layout in zip(inputs, pair, strict=True)]
+        sharded = [
+            spread(tensor, mesh, layout) for tensor, layout in zip(inputs, pair, strict=True)
+        ]
         result = function(*sharded)
         assert type(result) is DTensor
         assert_close(result.full_tensor(), expected, msg=lambda text, pair=pair: f"{pair}: {text}")

@@ -21,7 +21,9 @@ from models import (
 
 def loss_using(blocks):
     def loss_of(model, batch, rank):
-        return model(batch, lambda i, block, x: block(x) if i in blocks else x).float().square().mean()
+        return (
+            model(batch, lambda i, block, x: block(x) if i in blocks else x).float().square().mean()
+        )
 
     return loss_of
 

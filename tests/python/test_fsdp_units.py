@@ -111,7 +111,9 @@ def check_skipped_blocks(pooled, has_root):
         sw.fully_shard(model, pooled=pooled)
     skipped = dist.get_rank() + 1
     with pytest.raises(sw.CollectiveMismatchError) as caught:
-        model(torch.ones(2, 5), lambda i, block, x: x if i == skipped else block(x)).sum().backward()
+        model(
+            torch.ones(2, 5), lambda i, block, x: x if i == skipped else block(x)
+        ).sum().backward()
     for name in ("blocks.1", "blocks.2") if has_root else ("Sequential #1", "Sequential #2"):
         assert name in str(caught.value)
     assert model.blocks[1][1].weight.grad is None
@@ -286,7 +288,8 @@ def check_hooks_and_functional_gradients(every):
     model = sharded_twin(reference, **every)
     batch = torch.randn(4, 5, requires_grad=True)
     actual, expected = (
-        torch.autograd.grad(one(batch).sum(), [batch, one.stem.weight]) for one in (model, reference)
+        torch.autograd.grad(one(batch).sum(), [batch, one.stem.weight])
+        for one in (model, reference)
     )
     assert_close([actual[0], actual[1].full_tensor()], expected)
     assert all(p.grad is None for p in model.parameters())
@@ -324,8 +327,8 @@ def check_misuse():
         sw.fully_shard(Stack().blocks)
     with pytest.raises(ValueError, match="1-D mesh, or a 2-D one"):
         sw.fully_shard(Stack(), mesh=sw.init_device_mesh("cpu", (1, 1, 2)))
+    gloo = dist.DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu")
     with pytest.raises(ValueError, match="uses gloo"):
-        gloo = torch.distributed.DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu")
         sw.fully_shard(Stack(), mesh=gloo, pooled=True)
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(model)

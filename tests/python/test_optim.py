@@ -12,7 +12,9 @@ from models import Stack, assert_same_weights, backward_both, sharded_twin, squa
 from shardwise import Partial, Replicate, Shard
 
 STOCK = {
-    f"{name}-{variant}": functools.partial(getattr(torch.optim, name), **settings, **{variant: flag})
+    f"{name}-{variant}": functools.partial(
+        getattr(torch.optim, name), **settings, **{variant: flag}
+    )
     for name, settings, variants in [
         ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1}, ["fused"]),
         ("Adam", {"amsgrad": True}, ["fused"]),

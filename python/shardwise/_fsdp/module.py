@@ -62,7 +62,9 @@ class FSDPModule(nn.Module):
 
     _fsdp: Membership
 
-    def set_requires_gradient_sync(self, requires_gradient_sync: bool, *, recurse: bool = True) -> None:
+    def set_requires_gradient_sync(
+        self, requires_gradient_sync: bool, *, recurse: bool = True
+    ) -> None:
         """While off, backward keeps whole gradients on each rank and leaves `.grad` alone.
 
         The next backward with it on reduces them all.
@@ -102,7 +104,7 @@ class FSDPModule(nn.Module):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         self.reshard()
-        super()._apply(*args, **kwargs)
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._fsdp.unit.refresh()
         return self
 
@@ -113,7 +115,7 @@ class FSDPModule(nn.Module):
 
 @torch.no_grad()
 def _recompute_buffers(module: nn.Module, initialise: Callable[[nn.Module], None] | None) -> None:
-    """Runs transformers' initialiser on the owners of non-persistent buffers, as its loader does."""
+    """Runs transformers' initialiser on owners of non-persistent buffers, as its loader does."""
     initialise = getattr(module, "_init_weights", initialise)
     if initialise is not None and module._non_persistent_buffers_set:
         initialise(module)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -82,7 +82,7 @@ def fully_shard(
             if buffer is not None and not buffer.is_meta:
                 owner._buffers[name] = buffer.to(native.device)
     for index, member in enumerate(members):
-        member.__class__ = _sharded_class(type(member))
+        member.__class__ = _sharded_class(cast(type, type(member)))
         vars(member)["_fsdp"] = Membership(unit, index, precision, [slot[2] for slot in slots])
         # With assign=True, loading puts new tensors in the slots.
         member.register_load_state_dict_post_hook(lambda *_: unit.refresh())
@@ -157,7 +157,7 @@ def _name_nested_units(members: list[nn.Module]) -> list[_C.FsdpUnit]:
 
 
 @functools.cache
-def _sharded_class(cls: type[nn.Module]) -> Any:
+def _sharded_class(cls: type) -> type[FSDPModule]:
     # It keeps the name, by which transformers looks up much about a model.
     namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     return type(cls.__name__, (FSDPModule, cls), namespace)

@@ -55,7 +55,9 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
         except ValidationError as error:
             problems = _describe(error)
     lead = f"the recipe {path} cannot be used:"
-    raise InputError(f"{lead} {problems[0]}" if len(problems) == 1 else "\n  ".join([lead, *problems]))
+    raise InputError(
+        f"{lead} {problems[0]}" if len(problems) == 1 else "\n  ".join([lead, *problems])
+    )
 
 
 def _read(path: Path) -> dict[Any, Any]:
@@ -84,7 +86,7 @@ def _parse_override(override: str) -> dict[str, Any]:
 
 
 def _flatten(content: dict[Any, Any]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in content.items():
         if isinstance(value, dict) and key not in _KEYS and (value or key in _SECTIONS):
             values |= {f"{key}.{name}": item for name, item in value.items()}
@@ -119,6 +121,8 @@ def _objection(key: str, value: Any) -> str | None:
     if key in _SECTIONS:
         example = next(known for known in _KEYS if known.startswith(f"{key}.")).partition(".")[2]
         return f"{key} must hold keys, as in `{key}: {{{example}: ...}}`, got {value!r}"
+    if key.startswith("model.lora."):
+        key = "model.lora"
     if key not in _KEYS:
         nearest = _nearest(key)
         return f"unknown key {key}" + (f"; did you mean {nearest}?" if nearest else "")

@@ -38,7 +38,9 @@ class Inputs:
         seq_len = recipe.data.seq_len
         limit = getattr(source.config.get_text_config(), "max_position_embeddings", None)
         if limit is not None and 0 < limit < seq_len:
-            raise InputError(f"data.seq_len is {seq_len}, but '{source.name}' takes at most {limit}")
+            raise InputError(
+                f"data.seq_len is {seq_len}, but '{source.name}' takes at most {limit}"
+            )
         model = source.build_on_meta()
         if recipe.memory.recompute:
             sharding.enable_recomputation(model)
@@ -48,13 +50,14 @@ class Inputs:
             rows = pack(path, source.tokenizer, seq_len)
             if rows.max() >= vocabulary:
                 raise InputError(
-                    f"the tokenizer gives token {int(rows.max())} for {path}, but the model has only "
-                    f"{vocabulary} tokens; they do not belong together"
+                    f"the tokenizer gives token {int(rows.max())} for {path}, but the model has "
+                    f"only {vocabulary} tokens; they do not belong together"
                 )
             return rows
 
         eval_path = recipe.data.eval_path
-        return cls(source, model, rows_of(recipe.data.path), eval_path and rows_of(eval_path))
+        eval_rows = None if eval_path is None else rows_of(eval_path)
+        return cls(source, model, rows_of(recipe.data.path), eval_rows)
 
     def describe(self, recipe: Recipe, ranks: int, device_type: str) -> str:
         replicate, shard = recipe.parallel.mesh_shape(ranks)

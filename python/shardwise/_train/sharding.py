@@ -35,7 +35,9 @@ def shard(model: PreTrainedModel, mesh: sw.DeviceMesh, dtype: torch.dtype) -> No
     # The model's own code casts between its layers where it means to.
     policy = sw.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in dict.fromkeys([*_blocks(model, set(model._no_split_modules or ())), model]):
-        sw.fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=module is not model)
+        sw.fully_shard(
+            module, mesh=mesh, mp_policy=policy, reshard_after_forward=module is not model
+        )
         assert isinstance(module, sw.FSDPModule)
         # Each rank's loss is already divided by the tokens of the whole batch.
         module.set_gradient_divide_factor(1)

@@ -41,7 +41,9 @@ class Source:
         with _explained(f"cannot load the model '{name}'; check model.name and the network"):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise InputError(f"'{name}' is a {config.model_type} model, not a causal language model")
+            raise InputError(
+                f"'{name}' is a {config.model_type} model, not a causal language model"
+            )
         if getattr(config, "quantization_config", None) is not None:
             raise InputError(f"'{name}' is quantised and cannot be trained; use its original")
         with _explained(f"cannot load the tokenizer of '{name}'"):

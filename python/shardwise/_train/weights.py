@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
@@ -82,7 +83,8 @@ def _under_model_names(
         else:
             if name not in assemblies:
                 assemblies[name] = copy.deepcopy(by_pattern[pattern])
-            assemblies[name].add_tensor(name, key, pattern, functools.partial(stored[key].read, ...))
+            read_later: Any = functools.partial(stored[key].read, ...)
+            assemblies[name].add_tensor(name, key, pattern, read_later)
 
     for first_name, assembly in assemblies.items():
         for name, value in assembly.convert(first_name, model=model, config=model.config).items():

@@ -47,7 +47,8 @@ at::Tensor Group::all_gather(const at::Tensor& part) const {
   const at::Tensor whole = at::empty(shape, part.options());
   at::Tensor output = whole.view(-1);
   at::Tensor input = part.contiguous().view(-1);
-  Pending(compat::all_gather_flat(*group_, output, input, synchronous<c10d::AllgatherOptions>())).wait();
+  Pending(compat::all_gather_flat(*group_, output, input, synchronous<c10d::AllgatherOptions>()))
+      .wait();
   return whole;
 }
 

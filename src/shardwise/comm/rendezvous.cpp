@@ -15,9 +15,8 @@ class Meeting {
   Meeting(c10d::Store& store, const shm::Membership& members)
       : store_(store),
         members_(members),
-        prefix_("shardwise/" +
-                std::to_string(store.add("shardwise/meetings/" + std::to_string(members.rank), 1))) {
-  }
+        prefix_("shardwise/" + std::to_string(store.add(
+                                   "shardwise/meetings/" + std::to_string(members.rank), 1))) {}
 
   void publish(const std::string& topic, const std::string& value) {
     store_.set(key(topic, members_.rank), std::vector<std::uint8_t>(value.begin(), value.end()));
@@ -29,7 +28,9 @@ class Meeting {
       const std::vector<std::uint8_t> value = store_.get(key(topic, member));
       return {value.begin(), value.end()};
     } catch (const c10::DistStoreError& error) {
-      raise(Failure::of_ranks({members_.job_ranks[member]}, std::string("did not join the group (") + error.what_without_backtrace() + ")"));
+      raise(Failure::of_ranks(
+          {members_.job_ranks[member]},
+          std::string("did not join the group (") + error.what_without_backtrace() + ")"));
     }
   }
 

@@ -20,7 +20,8 @@ namespace {
 constexpr std::size_t kSmallestBlock = std::size_t{128} << 10U;
 constexpr std::size_t kPage = 4096;
 constexpr std::size_t kHugePage = std::size_t{2} << 20U;
-// The C library would return a freed block of this size. We let the kernel take it if it runs short.
+// The C library would return a freed block of this size. We let the kernel take it if it runs
+// short.
 constexpr std::size_t kReclaimableBlock = std::size_t{32} << 20U;
 constexpr std::size_t kAddressSpace = std::size_t{1} << 40U;
 

@@ -52,7 +52,8 @@ DeviceMesh DeviceMesh::slice(std::span<const int> dims) const {
     groups.push_back(group(dim));
     if (!names().empty()) kept_names.push_back(names()[dim]);
     for (const std::int64_t start : std::exchange(positions, {})) {
-      for (std::int64_t i = 0; i < shape()[dim]; ++i) positions.push_back(start + (i * strides[dim]));
+      for (std::int64_t i = 0; i < shape()[dim]; ++i)
+        positions.push_back(start + (i * strides[dim]));
     }
   }
   std::vector<int> kept_ranks(positions.size());

@@ -33,7 +33,8 @@ class Kernel final : public c10::OperatorKernel {
                   torch::jit::Stack* stack) {
     const auto arguments = std::span(*stack).last(op.schema().arguments().size());
     if (std::ranges::none_of(arguments, holds_dtensor) ||
-        (!std::exchange(is_past_modes, false) && c10::impl::TorchDispatchModeTLS::stack_len() > 0)) {
+        (!std::exchange(is_past_modes, false) &&
+         c10::impl::TorchDispatchModeTLS::stack_len() > 0)) {
       previous_.callBoxed(op, keys, stack);
       return;
     }
@@ -42,7 +43,8 @@ class Kernel final : public c10::OperatorKernel {
       op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
       return;
     }
-    TORCH_CHECK_TYPE(!is_collective_, name_of(op), " takes plain tensors, got a DTensor; pass its "
+    TORCH_CHECK_TYPE(!is_collective_, name_of(op),
+                     " takes plain tensors, got a DTensor; pass its "
                      "to_local(), or call redistribute()");
 
     Call call(op, *stack);
@@ -63,7 +65,8 @@ class Kernel final : public c10::OperatorKernel {
     // Autograd usually decomposes these before they get here, but not in inference mode.
     is_composite_ = op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
                     !op.hasKernelForDispatchKey(DispatchKey::CPU);
-    is_collective_ = op.operator_name().getNamespace().value_or("").find("c10d") != std::string_view::npos;
+    is_collective_ =
+        op.operator_name().getNamespace().value_or("").find("c10d") != std::string_view::npos;
     if (!is_composite_) treatment_ = treatment_of(op);
   }
 

@@ -39,7 +39,8 @@ at::Tensor wrap_local(const at::Tensor& local, const DeviceMesh& mesh, const Lay
                                 : Geometry::dense(shape, dtensor::memory_order(local));
   at::Tensor result = dtensor::wrap({local.variable_data(), mesh, layout}, geometry);
   if (!result.is_inference() && !local.is_inference()) {
-    result.unsafeGetTensorImpl()->set_version_counter(local.unsafeGetTensorImpl()->version_counter());
+    result.unsafeGetTensorImpl()->set_version_counter(
+        local.unsafeGetTensorImpl()->version_counter());
   }
   return autograd::connect("FromLocal", local, std::move(result), [=](const at::Tensor& gradient) {
     const Layout reduced = layout.without_partials();
@@ -112,7 +113,8 @@ std::pair<Layout, Shape> infer_layout(const at::Tensor& local, const DeviceMesh&
   for (const auto& [dim, split] : pattern.splits()) {
     std::vector<Split::Block> blocks(split.owner_count());
     for (const auto& [coordinate, sizes] : members) {
-      blocks[split.owner_at(coordinate)] = {.stop = sizes[dim], .owner = split.owner_at(coordinate)};
+      blocks[split.owner_at(coordinate)] = {.stop = sizes[dim],
+                                            .owner = split.owner_at(coordinate)};
     }
     for (std::size_t i = 1; i < blocks.size(); ++i) blocks[i].stop += blocks[i - 1].stop;
     shape[dim] = blocks.back().stop;

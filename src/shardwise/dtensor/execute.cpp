@@ -106,7 +106,8 @@ class Execution {
     }
     if (!local.defined() || output.mesh_operand == Plan::kNoMesh) return local;
     TORCH_CHECK_NOT_IMPLEMENTED(local.layout() == at::kStrided, name_of(call_.op()), " gives a ",
-                                local.layout(), " tensor, and DTensors are dense; call it on "
+                                local.layout(),
+                                " tensor, and DTensors are dense; call it on "
                                 "full_tensor()");
 
     Contents contents{local, mesh_of(output.mesh_operand), output.layout};

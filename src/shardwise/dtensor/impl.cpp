@@ -80,9 +80,8 @@ void DTensorImpl::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& other)
   at::Tensor source(other);
   if (impl_of(source) == nullptr) {
     const at::AutoDispatchBelowADInplaceOrView untracked;
-    source = source.sizes() == sizes()
-                 ? shard_whole(source, contents_.mesh, contents_.layout)
-                 : wrap_replicated(source, contents_.mesh);
+    source = source.sizes() == sizes() ? shard_whole(source, contents_.mesh, contents_.layout)
+                                       : wrap_replicated(source, contents_.mesh);
   }
   copy_tensor_metadata(source.unsafeGetTensorImpl(), this, version_counter(),
                        allow_tensor_metadata_change());

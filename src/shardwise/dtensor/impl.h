@@ -47,8 +47,8 @@ class DTensorImpl final : public c10::TensorImpl {
   // For moving the same values to other memory, or marking them.
   Contents& mutable_contents() { return contents_; }
 
-  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(
-      const c10::VariableVersion& version, bool allow_metadata_change) const override;
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
+                                                         bool allow_metadata_change) const override;
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
                                                          bool allow_metadata_change) const override;
   // `tensor.data = other`. A plain `other` counts as replicated, and is sharded like this tensor.

@@ -33,8 +33,8 @@ class PlainGradientHook final : public torch::autograd::FunctionPreHook {
 };
 
 void keep_gradient_plain(const at::Tensor& tensor) {
-  auto& hooks =
-      tensor.is_leaf() ? torch::autograd::impl::hooks(tensor) : tensor.grad_fn()->tensor_pre_hooks();
+  auto& hooks = tensor.is_leaf() ? torch::autograd::impl::hooks(tensor)
+                                 : tensor.grad_fn()->tensor_pre_hooks();
   const auto index = static_cast<std::size_t>(tensor.output_nr());
   const bool is_installed = std::ranges::any_of(hooks, [&](const auto& hook) {
     const auto* ours = dynamic_cast<const PlainGradientHook*>(hook.get());
@@ -73,8 +73,8 @@ void admit_plain_operands(const Call& call) {
     const at::Tensor& plain = operand.tensor;
     // Not a TypeError, which Python's operators would replace by their own.
     TORCH_CHECK_VALUE(!plain.unsafeGetTensorImpl()->is_python_dispatch(), name_of(call.op()),
-                     " got a shardwise DTensor together with PyTorch's DTensor or another tensor "
-                     "subclass; make one of them a plain tensor with full_tensor()");
+                      " got a shardwise DTensor together with PyTorch's DTensor or another tensor "
+                      "subclass; make one of them a plain tensor with full_tensor()");
     if (is_data_parallel) check_not_an_activation(call, plain);
     if (at::GradMode::is_enabled() && plain.requires_grad()) keep_gradient_plain(plain);
   }

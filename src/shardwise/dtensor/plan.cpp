@@ -35,9 +35,8 @@ Shape result_order(const Call& call, std::span<const Operand> operands, std::siz
   if (format == at::MemoryFormat::ChannelsLast) return {0, 2, 3, 1};
   if (format == at::MemoryFormat::ChannelsLast3d) return {0, 2, 3, 4, 1};
   if (format == at::MemoryFormat::Contiguous || !call.argument("size").isNone()) return {};
-  const auto model = std::ranges::find(operands, rank, [](const Operand& operand) {
-    return operand.tensor.sizes().size();
-  });
+  const auto model = std::ranges::find(
+      operands, rank, [](const Operand& operand) { return operand.tensor.sizes().size(); });
   return model == operands.end() ? Shape() : memory_order(model->tensor);
 }
 
@@ -110,8 +109,8 @@ Plan plan_lanes(const Call& call) {
     for (std::size_t i = 0; i < members.size(); ++i) {
       plan.inputs[members[i]] = {layouts.inputs[i], mesh};
     }
-    plan.outputs.push_back({layouts.outputs[0], mesh, std::nullopt,
-                            result_order(call, lane, rule.outputs[0].size())});
+    plan.outputs.push_back(
+        {layouts.outputs[0], mesh, std::nullopt, result_order(call, lane, rule.outputs[0].size())});
   }
   return plan;
 }

@@ -18,8 +18,9 @@ constexpr std::size_t kAlignment = 64;
 c10::Storage storage_in(const std::shared_ptr<shm::Segment>& segment, std::size_t offset,
                         std::size_t bytes) {
   using Owner = std::shared_ptr<shm::Segment>;
-  at::DataPtr data(segment->data() + offset, new Owner(segment),
-                   [](void* owner) { delete static_cast<Owner*>(owner); }, at::kCPU);
+  at::DataPtr data(
+      segment->data() + offset, new Owner(segment),
+      [](void* owner) { delete static_cast<Owner*>(owner); }, at::kCPU);
   return {c10::Storage::use_byte_size_t(), bytes, std::move(data), c10::GetCPUAllocator(),
           /*resizable=*/false};
 }
@@ -29,7 +30,8 @@ c10::Storage storage_in(const std::shared_ptr<shm::Segment>& segment, std::size_
 std::vector<Pooled> Pooled::create(const comm::Group& group, std::span<const at::Tensor> dtensors) {
   std::vector<std::size_t> offsets{0};
   for (const at::Tensor& tensor : dtensors) {
-    offsets.push_back(offsets.back() + ((tensor.nbytes() + kAlignment - 1) / kAlignment * kAlignment));
+    offsets.push_back(offsets.back() +
+                      ((tensor.nbytes() + kAlignment - 1) / kAlignment * kAlignment));
   }
   const auto segment = group.shared_memory(at::kCPU)->run([&](comm::on_host::Context context) {
     return context.communicator.allocate(offsets.back(), context.options);

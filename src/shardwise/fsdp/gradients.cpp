@@ -47,7 +47,8 @@ Gradients::Pending Gradients::reduce(std::vector<at::Tensor> wholes) {
     }
   }
   owes_reduction_ = !sync;
-  if (contributions.empty()) return [count = wholes.size()] { return std::vector<at::Tensor>(count); };
+  if (contributions.empty())
+    return [count = wholes.size()] { return std::vector<at::Tensor>(count); };
 
   std::string label = "the gradients of " + name_;
   const comm::ScopedLabel labelled(label);

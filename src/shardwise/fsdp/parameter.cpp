@@ -13,10 +13,10 @@ Parameter::Parameter(const at::Tensor& weight, DeviceMesh mesh, bool offload_to_
   TORCH_CHECK_VALUE(mesh_.ndim() <= 2,
                     "fully_shard takes a 1-D mesh, or a 2-D one of (replicate, shard), got ",
                     to_string(mesh_), "; pass a slice of it");
-  TORCH_CHECK_TYPE(!weight.unsafeGetTensorImpl()->is_python_dispatch() &&
-                       weight.layout() == at::kStrided,
-                   "fully_shard takes plain, dense parameters, but one of shape ", weight.sizes(),
-                   " is a DTensor, another subclass or sparse; list it in ignored_params");
+  TORCH_CHECK_TYPE(
+      !weight.unsafeGetTensorImpl()->is_python_dispatch() && weight.layout() == at::kStrided,
+      "fully_shard takes plain, dense parameters, but one of shape ", weight.sizes(),
+      " is a DTensor, another subclass or sparse; list it in ignored_params");
   adopt(weight);
 }
 
@@ -45,7 +45,8 @@ void Parameter::adopt(const at::Tensor& weight) {
     const at::Tensor local =
         dtensor::redistribute_local(contents.local, mesh_, contents.layout, layout);
     adopted.set_data(dtensor::wrap(
-        {(is_misplaced ? local.to(device) : local).clone(at::MemoryFormat::Contiguous), mesh_, layout},
+        {(is_misplaced ? local.to(device) : local).clone(at::MemoryFormat::Contiguous), mesh_,
+         layout},
         dtensor::Geometry::dense(adopted.sizes())));
   }
   contents.is_data_parallel = true;

@@ -10,8 +10,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "shardwise/dtensor/pool.h"
 #include "shardwise/dtensor/device_mesh.h"
+#include "shardwise/dtensor/pool.h"
 #include "shardwise/layout/layout.h"
 
 namespace shardwise::fsdp {

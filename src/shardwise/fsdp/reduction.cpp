@@ -90,7 +90,8 @@ class Bucket {
     std::vector<at::Tensor> shards(shapes_.size());
     for (std::size_t i = 0; i < shards.size(); ++i) {
       if (used_.const_data_ptr<std::int64_t>()[i] == 0) continue;
-      shards[i] = sums[i].narrow(0, 0, c10::multiply_integers(shapes_[i])).view(shapes_[i]) / divisor;
+      shards[i] =
+          sums[i].narrow(0, 0, c10::multiply_integers(shapes_[i])).view(shapes_[i]) / divisor;
     }
     return shards;
   }

@@ -33,7 +33,8 @@ class PooledStrategy final : public Strategy {
       const at::Tensor& tensor = weight->parameter->tensor();
       weight->whole = weight->parameter->pooled.value().whole();
       if (weight->dtype != tensor.scalar_type()) {
-        weight->copy_from(tensor_over(weight->whole, tensor.sizes(), tensor.scalar_type()), at::kCPU);
+        weight->copy_from(tensor_over(weight->whole, tensor.sizes(), tensor.scalar_type()),
+                          at::kCPU);
       }
     }
   }

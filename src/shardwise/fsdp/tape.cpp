@@ -49,7 +49,8 @@ void track(const std::shared_ptr<Unit>& unit, std::span<const at::Tensor> wholes
       [=, count = tensors.size(), on_arrival = std::move(on_arrival)](variable_list arrived) {
         on_arrival();
         variable_list gradients(count);
-        for (std::size_t i = 0; i < tracked.size(); ++i) gradients[tracked[i]] = std::move(arrived[i]);
+        for (std::size_t i = 0; i < tracked.size(); ++i)
+          gradients[tracked[i]] = std::move(arrived[i]);
         *pending = unit->gradients().reduce(std::move(gradients));
         return variable_list{token};
       });
@@ -85,7 +86,8 @@ Tape::Visit Tape::record_entry(const std::shared_ptr<Unit>& unit,
   visits_.push_back({unit, at::sequence_number::peek(), events_.size()});
   events_.push_back({visit, /*is_exit=*/false});
   if (unit->weights().any_requires_grad()) {
-    track(unit, wholes, deliver_at, [tape = shared_from_this(), visit] { tape->reach_entry(visit); });
+    track(unit, wholes, deliver_at,
+          [tape = shared_from_this(), visit] { tape->reach_entry(visit); });
   }
   return visit;
 }

@@ -2,9 +2,10 @@
 
 // Ranks may use different parameters, so their autograd graphs may differ, yet they must make the
 // same collective calls in the same order. The *tape* sees to that. An outermost forward records on
-// it each *visit* to a unit: when it entered and when it left. Backward plays it in reverse, opening
-// a unit where forward left it and reducing its gradients where forward entered it. Autograd's
-// hooks only say how far backward has come; whatever they pass over is played all the same.
+// it each *visit* to a unit: when it entered and when it left. Backward plays it in reverse,
+// opening a unit where forward left it and reducing its gradients where forward entered it.
+// Autograd's hooks only say how far backward has come; whatever they pass over is played all the
+// same.
 
 #include <cstdint>
 #include <memory>

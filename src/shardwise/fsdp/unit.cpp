@@ -20,7 +20,8 @@ class Unit::Forward {
       unit->reshard();
       unit->weights_.refresh();
       const comm::Group& group = shard_group(unit->mesh_);
-      if (unit->weights_.is_pooled() && std::ranges::count(pools, group) == 0) pools.push_back(group);
+      if (unit->weights_.is_pooled() && std::ranges::count(pools, group) == 0)
+        pools.push_back(group);
     }
     for (const auto& unit : units_) unit->weights_.check_materialized();
     if (outermost.last_order_.empty()) {
@@ -151,7 +152,8 @@ void Unit::unshard() {
   const at::NoGradGuard no_grad;
   std::vector<at::Tensor> wholes;
   for (const auto& parameter : weights_.parameters()) {
-    wholes.push_back(autograd::alias_versioned_by(full_tensor(parameter->tensor()), parameter->tensor()));
+    wholes.push_back(
+        autograd::alias_versioned_by(full_tensor(parameter->tensor()), parameter->tensor()));
   }
   weights_.expose(std::move(wholes));
   is_unsharded_by_hand_ = true;

@@ -116,7 +116,8 @@ std::vector<at::Tensor> Weights::unshard() {
     const comm::ScopedLabel label("the weights of " + name_);
     strategy_->unshard(sharded_weights());
     for (Weight& weight : weights_) {
-      if (!weight.parameter->is_sharded()) weight.copy_from(weight.parameter->local(), mesh_.device());
+      if (!weight.parameter->is_sharded())
+        weight.copy_from(weight.parameter->local(), mesh_.device());
     }
     is_current_ = true;
   }
@@ -124,8 +125,8 @@ std::vector<at::Tensor> Weights::unshard() {
   for (const Weight& weight : weights_) {
     // With the parameter's version, autograd notices a step between forward and backward.
     const at::Tensor& tensor = weight.parameter->tensor();
-    wholes.push_back(
-        autograd::alias_versioned_by(tensor_over(weight.whole, tensor.sizes(), weight.dtype), tensor));
+    wholes.push_back(autograd::alias_versioned_by(
+        tensor_over(weight.whole, tensor.sizes(), weight.dtype), tensor));
   }
   return wholes;
 }
@@ -173,12 +174,14 @@ void Weights::keep_writes() {
     if (std::exchange(exposed_versions_[i], version_of(whole)) == version_of(whole)) continue;
     const Parameter& parameter = *parameters_[i];
     if (whole.dtype() != parameter.tensor().dtype()) {
-      raise({"the forward of " + name_ + " wrote to a weight that was cast for mixed precision, "
+      raise({"the forward of " + name_ +
+             " wrote to a weight that was cast for mixed precision, "
              "so the write cannot be kept; leave param_dtype out for this module"});
     }
     const comm::Group& group = shard_group(mesh_);
     const at::Tensor value = whole.detach();
-    const Interval rows = value.dim() > 0 ? chunk(value.size(0), group.size(), group.rank()) : Interval{};
+    const Interval rows =
+        value.dim() > 0 ? chunk(value.size(0), group.size(), group.rank()) : Interval{};
     parameter.local().copy_(value.dim() > 0 ? value.slice(0, rows.start, rows.stop) : value);
   }
 }

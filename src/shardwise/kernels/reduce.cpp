@@ -90,9 +90,7 @@ void reduce(std::byte* output, std::span<const std::byte* const> sources, std::s
   if (dtype == DType::kBool && op == ReduceOp::kSum) op = ReduceOp::kMax;
 
   with_element_type(dtype, [&]<class T>() {
-    const auto run = [&](auto combine) {
-      fold<T>(output, sources, count, divisor, combine);
-    };
+    const auto run = [&](auto combine) { fold<T>(output, sources, count, divisor, combine); };
     if (op == ReduceOp::kSum || op == ReduceOp::kAvg) run(Wrapping<std::plus<>>{});
     if (op == ReduceOp::kProduct) run(Wrapping<std::multiplies<>>{});
     if (op == ReduceOp::kMin) run(Extreme<std::less<>>{});

@@ -112,7 +112,9 @@ const Split* Layout::split_of(std::int64_t dim) const {
   return found == splits().end() ? nullptr : &found->second;
 }
 
-Layout Layout::without_partials() const { return partials().empty() ? *this : Layout(splits(), {}); }
+Layout Layout::without_partials() const {
+  return partials().empty() ? *this : Layout(splits(), {});
+}
 
 std::vector<Placement> Layout::placements(int mesh_rank) const {
   std::vector<Placement> placements(mesh_rank);

@@ -14,7 +14,8 @@ std::int64_t chunk_size(std::int64_t length, std::int64_t count) {
 std::vector<std::int64_t> sizes_by_owner(const Split& split) {
   std::vector<std::int64_t> sizes(split.owner_count());
   std::int64_t start = 0;
-  for (const auto& [stop, owner] : split.blocks()) sizes[owner] += stop - std::exchange(start, stop);
+  for (const auto& [stop, owner] : split.blocks())
+    sizes[owner] += stop - std::exchange(start, stop);
   return sizes;
 }
 

@@ -37,8 +37,9 @@ class Batch {
       if (dtensor::impl_of(copy.original) == nullptr && copy.layout.is_replicated()) {
         copy.original.copy_(copy.shard);
       } else {
-        copy.original.copy_(dtensor::wrap({copy.shard, dtensor::contents_of(copy.model).mesh, copy.layout},
-                                          dtensor::Geometry::dense(copy.original.sizes())));
+        copy.original.copy_(
+            dtensor::wrap({copy.shard, dtensor::contents_of(copy.model).mesh, copy.layout},
+                          dtensor::Geometry::dense(copy.original.sizes())));
       }
     }
   }
@@ -54,7 +55,8 @@ class Batch {
 
   // The fused kernel walks memory and ignores strides.
   static at::Tensor flat(const at::Tensor& shard) {
-    return shard.is_complex() ? at::view_as_real(shard.resolve_conj().contiguous()) : shard.contiguous();
+    return shard.is_complex() ? at::view_as_real(shard.resolve_conj().contiguous())
+                              : shard.contiguous();
   }
 
   at::Tensor writable(const at::Tensor& tensor, const Layout& layout, const at::Tensor& model) {

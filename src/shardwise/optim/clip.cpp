@@ -82,15 +82,17 @@ class Norm {
   };
 
   bool is_max() const { return std::isinf(order_); }
-  at::Tensor combine(const at::Tensor& shares) const { return is_max() ? shares.max() : shares.sum(); }
+  at::Tensor combine(const at::Tensor& shares) const {
+    return is_max() ? shares.max() : shares.sum();
+  }
 
   at::Tensor share_of(const at::Tensor& shard) const {
     const auto dtype = loop_dtype(shard.scalar_type());
     if (order_ == 2 && shard.is_cpu() && dtype && shard.is_non_overlapping_and_dense()) {
       return at::scalar_tensor(sum_of_squares(shard, *dtype), at::kDouble);
     }
-    const at::Tensor norm = at::linalg_vector_norm(shard, order_, {}, false,
-                                                   c10::promoteTypes(shard.scalar_type(), at::kFloat));
+    const at::Tensor norm = at::linalg_vector_norm(
+        shard, order_, {}, false, c10::promoteTypes(shard.scalar_type(), at::kFloat));
     return is_max() ? norm : norm.to(options_).pow(order_);
   }
 
@@ -126,7 +128,8 @@ at::Tensor clip_grad_norm_(std::span<const at::Tensor> parameters, double max_no
   }
   at::Tensor total = norm.total().to(dtype);
   TORCH_CHECK(!error_if_nonfinite || total.isfinite().item<bool>(), "the gradient norm of order ",
-              norm_type, " is non-finite, so it cannot be clipped; pass error_if_nonfinite=False "
+              norm_type,
+              " is non-finite, so it cannot be clipped; pass error_if_nonfinite=False "
               "to scale the gradients by it anyway");
 
   const at::Tensor scale = (total + 1e-6).reciprocal().mul(max_norm).clamp_max(1);

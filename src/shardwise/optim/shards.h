@@ -14,7 +14,8 @@ inline Layout layout_of(const at::Tensor& tensor) {
 }
 
 // This rank's piece of `tensor` under `layout` on `model`'s mesh: an alias, if it lies that way.
-inline at::Tensor shard_of(const at::Tensor& tensor, const Layout& layout, const at::Tensor& model) {
+inline at::Tensor shard_of(const at::Tensor& tensor, const Layout& layout,
+                           const at::Tensor& model) {
   const dtensor::DTensorImpl* impl = dtensor::impl_of(tensor);
   TORCH_CHECK_TYPE(impl != nullptr || !tensor.unsafeGetTensorImpl()->is_python_dispatch(),
                    "expected a plain tensor or a shardwise DTensor, got PyTorch's DTensor or "

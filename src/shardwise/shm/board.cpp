@@ -16,8 +16,8 @@ namespace shardwise::shm {
 namespace {
 
 constexpr std::size_t kCacheLine = 64;
-// Well above the time to wake an idle core. Otherwise a member that was woken is so late for the next
-// round that the others fall asleep in turn, and so on for every round of a long call.
+// Well above the time to wake an idle core. Otherwise a member that was woken is so late for the
+// next round that the others fall asleep in turn, and so on for every round of a long call.
 constexpr auto kSpinTime = std::chrono::microseconds(500);
 // How often a sleeping member looks whether the others are still there.
 constexpr auto kWatchInterval = std::chrono::milliseconds(50);

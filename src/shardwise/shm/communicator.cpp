@@ -147,7 +147,8 @@ void Communicator::gather(const Header& header, std::span<const Output> outputs,
     board_.round(header, options);
     for (int member = 0; member < size(); ++member) {
       const Output part = piece(outputs[member], start, limit, width);
-      copy_bytes(part.data, member == rank() ? mine.data : board_.inbox(member), part.count * width);
+      copy_bytes(part.data, member == rank() ? mine.data : board_.inbox(member),
+                 part.count * width);
     }
   });
 }
@@ -166,7 +167,8 @@ void Communicator::scatter_reduced(const Header& header, std::byte* output,
   for_each_piece(longest(inputs), limit, [&](std::size_t start) {
     for (int member = 0; member < size(); ++member) {
       const Input part = piece(inputs[member], start, limit, width);
-      if (member != rank()) copy_bytes(board_.outbox() + (member * lane), part.data, part.count * width);
+      if (member != rank())
+        copy_bytes(board_.outbox() + (member * lane), part.data, part.count * width);
     }
     board_.round(header, options);
     const Input mine = piece(inputs[rank()], start, limit, width);

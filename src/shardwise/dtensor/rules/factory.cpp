@@ -23,16 +23,16 @@ bool new_empty_strided(Call& call) {
   const at::Tensor& self = call.self();
   const Contents& contents = contents_of(self);
   const Shape size = call.argument("size").toIntVector();
-  const at::Tensor model = at::empty_strided(size, call.argument("stride").toIntVector(),
-                                             at::TensorOptions(at::kMeta));
-  const auto options = self.options()
-                           .merge_in(at::TensorOptions().dtype(call.argument("dtype").toOptional<at::ScalarType>()))
-                           .merge_in(at::TensorOptions().device(
-                               call.argument("device").toOptional<at::Device>()));
+  const at::Tensor model =
+      at::empty_strided(size, call.argument("stride").toIntVector(), at::TensorOptions(at::kMeta));
+  const auto options =
+      self.options()
+          .merge_in(at::TensorOptions().dtype(call.argument("dtype").toOptional<at::ScalarType>()))
+          .merge_in(at::TensorOptions().device(call.argument("device").toOptional<at::Device>()));
   const bool is_alike = self.sizes().equals(size) && model.is_non_overlapping_and_dense();
   const Layout layout = is_alike ? contents.layout.without_partials() : Layout();
-  const Geometry local = is_alike ? Geometry::dense(contents.local.sizes(), memory_order(model))
-                                  : Geometry::of(model);
+  const Geometry local =
+      is_alike ? Geometry::dense(contents.local.sizes(), memory_order(model)) : Geometry::of(model);
   call.finish({wrap({at::empty_strided(local.sizes, local.strides, options), contents.mesh, layout},
                     Geometry::of(model))});
   return true;
@@ -52,8 +52,8 @@ bool random_fill(Call& call) {
   call.replace(call.operands().front(),
                at::empty_strided(geometry.sizes, geometry.strides, self.options()));
   call.op().callBoxed(call.stack());
-  const at::Tensor drawn = shard_whole(torch::jit::pop(call.stack()).toTensor(), contents.mesh,
-                                       contents.layout);
+  const at::Tensor drawn =
+      shard_whole(torch::jit::pop(call.stack()).toTensor(), contents.mesh, contents.layout);
 
   const comm::ScopedLabel label("the replicas of a random DTensor");
   const std::vector<Placement> placements = contents.layout.placements(contents.mesh.ndim());

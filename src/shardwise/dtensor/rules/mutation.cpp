@@ -38,7 +38,8 @@ bool set(Call& call) {
 
 void store(const at::Tensor& out, const at::Tensor& result) {
   TORCH_CHECK(c10::canCast(result.scalar_type(), out.scalar_type()), "result type ",
-              result.scalar_type(), " can't be cast to the desired output type ", out.scalar_type());
+              result.scalar_type(), " can't be cast to the desired output type ",
+              out.scalar_type());
   if (out.sizes() != result.sizes()) {
     if (impl_of(out) != nullptr) {
       become(out, result.to(out.scalar_type()));
@@ -51,7 +52,8 @@ void store(const at::Tensor& out, const at::Tensor& result) {
 
 std::optional<c10::OperatorHandle> functional_twin(const c10::FunctionSchema& schema) {
   const auto& arguments = schema.arguments();
-  const std::span inputs(arguments.begin(), std::ranges::find_if(arguments, &c10::Argument::is_out));
+  const std::span inputs(arguments.begin(),
+                         std::ranges::find_if(arguments, &c10::Argument::is_out));
   const auto is_same = [](const c10::Argument& a, const c10::Argument& b) {
     return a.name() == b.name() && *a.type() == *b.type() && is_written(a) == is_written(b);
   };

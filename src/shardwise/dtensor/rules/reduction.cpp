@@ -62,7 +62,8 @@ at::Tensor vector_norm(const at::Tensor& self, double order, at::IntArrayRef dim
               "a norm needs a floating-point or complex dtype, got ", input);
   const at::ScalarType result = c10::toRealValueType(input);
   const at::Tensor size = self.to(at::toOpMathType(input)).abs();
-  if (std::isinf(order)) return (order > 0 ? size.amax(dims, keep) : size.amin(dims, keep)).to(result);
+  if (std::isinf(order))
+    return (order > 0 ? size.amax(dims, keep) : size.amin(dims, keep)).to(result);
   if (order == 0) return size.ne(0).sum(dims, keep).to(result);
   return size.pow_(order).sum(dims, keep).pow(1 / order).to(result);
 }

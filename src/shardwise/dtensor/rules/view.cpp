@@ -142,7 +142,8 @@ bool check_strided(Call& call) {
 void add_view_rules(Table& table) {
   table.add({"alias", "detach"}, view([](const Call&, Dims&, Dims&) {}));
   table.add({"t"}, view([](const Call&, Dims&, Dims& output) { std::ranges::reverse(output); }));
-  table.add({"view_as_real"}, view([](const Call&, Dims&, Dims& output) { output.emplace_back(); }));
+  table.add({"view_as_real"},
+            view([](const Call&, Dims&, Dims& output) { output.emplace_back(); }));
   table.add({"transpose.int"}, view(transpose));
   table.add({"permute"}, view(permute));
   table.add({"slice.Tensor", "split.Tensor", "split_with_sizes"}, view(cut));

@@ -1,0 +1,77 @@
+#include <gtest/gtest.h>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+
+#include "shardwise/dtensor/dtensor.h"
+#include "shardwise/fsdp/unit.h"
+#include "shardwise/optim/adamw.h"
+#include "shardwise/optim/clip.h"
+#include "threads.h"
+
+namespace shardwise {
+namespace {
+
+void with_meshes(int size, const std::function<void(const DeviceMesh&)>& body) {
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  testing::run_as_ranks(size, [&](const shm::Membership& members) {
+    constexpr auto kCustom = c10d::ProcessGroup::BackendType::CUSTOM;
+    const auto group = c10::make_intrusive<c10d::ProcessGroup>(store, members.rank, size);
+    group->setBackend(at::kCPU, kCustom, c10::make_intrusive<comm::Backend>(*store, members));
+    group->setDefaultBackend(kCustom);
+    body(DeviceMesh(at::kCPU, {comm::Group(group)}, members.job_ranks));
+  });
+}
+
+TEST(Library, DTensorOpsAndGradients) {
+  const at::Tensor whole = at::randn({5, 3});
+  with_meshes(2, [&](const DeviceMesh& mesh) {
+    const at::Tensor x = distribute_tensor(whole, mesh, {Shard{0}}).requires_grad_();
+    const at::Tensor loss = x.square().mean();
+    loss.backward();
+    EXPECT_NEAR(loss.item<float>(), whole.square().mean().item<float>(), 1e-6);
+    EXPECT_EQ(placements_of(x.grad()), Placements{Shard{0}});
+    EXPECT_TRUE(at::allclose(full_tensor(x.grad()), whole * 2 / 15));
+  });
+}
+
+void update(const at::Tensor& weight, const optim::AdamWState& state) {
+  clip_grad_norm_({&weight, 1}, 0.5);
+  optim::adamw_step({&weight, 1}, {&state, 1}, {.lr = 0.1});
+  weight.mutable_grad().reset();
+}
+
+TEST(Library, AUnitTrainsAsOneProcessDoes) {
+  const at::Tensor initial = at::randn({5, 4}, at::kDouble);
+  const at::Tensor batches = at::randn({3, 3, 2, 4}, at::kDouble);  // Step, rank, sample, feature.
+  const auto loss_of = [](const at::Tensor& weight, const at::Tensor& batch) {
+    return at::linear(batch, weight).tanh().square().mean();
+  };
+
+  const at::Tensor expected = initial.clone().requires_grad_();
+  const auto expected_state = optim::AdamWState::initial(expected, false);
+  for (const at::Tensor& batch : batches.unbind()) {
+    loss_of(expected, batch).backward();
+    update(expected, expected_state);
+  }
+
+  for (const bool pooled : {true, false}) {
+    with_meshes(3, [&](const DeviceMesh& mesh) {
+      at::Tensor weight = initial.clone().requires_grad_();
+      const fsdp::Slot slot{std::make_shared<fsdp::Parameter>(weight, mesh), [&] { return weight; },
+                            [&](const at::Tensor& tensor) { weight = tensor; }};
+      const auto unit = std::make_shared<fsdp::Unit>("layer", std::vector{slot}, mesh,
+                                                     fsdp::Options{.pooled = pooled});
+      const auto state = optim::AdamWState::initial(weight, false);
+      for (const at::Tensor& batch : batches.unbind()) {
+        unit->enter();
+        const at::Tensor loss = loss_of(weight, batch[mesh.coordinate()[0]]);
+        unit->leave({&loss, 1});
+        loss.backward();
+        update(weight, state);
+      }
+      EXPECT_TRUE(at::allclose(full_tensor(weight), expected));
+    });
+  }
+}
+
+}  // namespace
+}  // namespace shardwise

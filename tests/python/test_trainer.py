@@ -1,0 +1,289 @@
+import copy
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pydoc_data.topics import topics
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
+
+import shardwise as sw
+from models import assert_same_gradients, language_model, relative_error
+from shardwise._train import run, sharding
+from shardwise._train.batches import IGNORED, pack, shuffled_batches
+from shardwise._train.problems import InputError
+from shardwise._train.recipe import Recipe
+from shardwise._train.recipe_file import load_recipe
+from shardwise._train.source import Source, StoredTensor
+from shardwise._train.steps import Trainer
+from shardwise._train.weights import load_weights
+
+FAMILIES = ["llama", "gpt2", "qwen3", "qwen3_moe"]
+RECIPE = {
+    "model": {"name": "llama", "dtype": "float32"},
+    "data": {"path": "train.jsonl", "eval_path": "eval.txt", "seq_len": 16},
+    "train": {"steps": 4, "global_batch": 7, "micro_batch": 2, "eval_every": 3, "clip": 0.5},
+    "optimizer": {"lr": 1e-3, "warmup": 2, "schedule": "cosine"},
+    "output": "out",
+}
+LEARNING_RATES = [5e-4, 1e-3, 1e-3, 5e-4]
+
+
+@pytest.fixture(scope="module")
+def recipe_path(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    texts = [" ".join(text.split())[:97] for _, text in sorted(topics.items())[:6]]
+    (folder / "train.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts[:4]))
+    (folder / "eval.txt").write_text("\n\n".join(texts[4:]))
+    tokenizer = GPT2Tokenizer().train_new_from_iterator(texts, 300, show_progress=False)
+    for family in FAMILIES:
+        model = language_model(family, vocabulary=303)
+        model.save_pretrained(folder / family, max_shard_size="40KB")
+        tokenizer.save_pretrained(folder / family)
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(RECIPE))
+    return folder / "recipe.yaml"
+
+
+def metrics_of(output):
+    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+
+
+def mean_loss(model, rows):
+    return model(rows.long().clamp(min=0), labels=rows.long()).loss
+
+
+def assert_matches_plain_pytorch(recipe):
+    model = AutoModelForCausalLM.from_pretrained(recipe.model.name)
+    initial = copy.deepcopy(model)
+    tokenizer = AutoTokenizer.from_pretrained(recipe.output / "model")
+    batches = shuffled_batches(pack(recipe.data.path, tokenizer, 16), 7, seed=0)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step, (line, lr) in enumerate(
+        zip(metrics_of(recipe.output), LEARNING_RATES, strict=True), 1
+    ):
+        loss = mean_loss(model, next(batches))
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+        optimizer.zero_grad()
+        expected = {"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": lr}
+        if step >= 3:
+            expected["eval_loss"] = mean_loss(
+                model, pack(recipe.data.eval_path, tokenizer, 16)
+            ).item()
+        assert line.pop("tokens_per_s") > 0
+        assert line.pop("peak_memory") > 2**20
+        assert line == pytest.approx(expected, rel=1e-5)
+
+    exported = AutoModelForCausalLM.from_pretrained(recipe.output / "model")
+    ours, theirs, start = (
+        torch.nn.utils.parameters_to_vector(one.parameters()) for one in (exported, model, initial)
+    )
+    assert relative_error(ours - start, theirs - start) < 1e-3
+
+
+def train(recipe):
+    run.train(recipe, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "overrides"),
+    [
+        *(("llama", size, []) for size in (1, 2, 3, 4)),
+        ("gpt2", 3, ["--train.micro_batch=1"]),
+        ("qwen3", 4, ["--parallel.replicate=2", "--memory.recompute=true"]),
+        ("qwen3_moe", 2, []),
+    ],
+)
+def test_training_matches_plain_pytorch(ranks, recipe_path, tmp_path, family, size, overrides):
+    model = recipe_path.parent / family
+    recipe = load_recipe(recipe_path, [f"--output={tmp_path}", f"--model.name={model}", *overrides])
+    ranks.run(size, train, recipe)
+    assert_matches_plain_pytorch(recipe)
+
+
+def test_bfloat16_stays_close_and_repeats_bit_for_bit(ranks, recipe_path, tmp_path):
+    for name, dtype in [("a", "bfloat16"), ("b", "bf16"), ("full", "float32")]:
+        overrides = [f"--output={tmp_path / name}", f"--model.dtype={dtype}"]
+        ranks.run(2, train, load_recipe(recipe_path, overrides))
+    a, b, full = ([line["loss"] for line in metrics_of(tmp_path / n)] for n in ("a", "b", "full"))
+    assert a == b != full
+    assert a == pytest.approx(full, rel=1e-2)
+    first, second = ((tmp_path / name / "model/model.safetensors").read_bytes() for name in "ab")
+    assert first == second
+
+
+def test_packing_keeps_every_token_and_each_epoch_every_row(recipe_path):
+    tokenizer = AutoTokenizer.from_pretrained(recipe_path.parent / "llama")
+    path = recipe_path.parent / "train.jsonl"
+    rows = pack(path, tokenizer, 16)
+    texts = [
+        json.loads(line)["text"] + tokenizer.eos_token for line in path.read_text().splitlines()
+    ]
+    assert tokenizer.decode(rows[rows != IGNORED]) == "".join(texts)
+    batches = shuffled_batches(rows, len(rows), seed=1)
+    first, second = next(batches).tolist(), next(batches).tolist()
+    assert first != second
+    assert sorted(first) == sorted(second) == sorted(rows.tolist())
+
+
+def check_token_mean(label_counts, micro_batch):
+    reference = language_model("llama")
+    model = copy.deepcopy(reference)
+    sharding.shard(model, sw.init_device_mesh("cpu", (dist.get_world_size(),)), torch.float32)
+    rows = torch.randint(97, (len(label_counts), 5))
+    for row, count in zip(rows, label_counts, strict=True):
+        row[count + 1 :] = IGNORED
+    expected = mean_loss(reference, rows)
+    expected.backward()
+
+    settings = {"train": {"micro_batch": micro_batch, "clip": None}, "data": {"path": "."}}
+    trainer = Trainer(model, Recipe.model_validate(RECIPE | settings), torch.device("cpu"))
+    trainer._optimizer.register_step_pre_hook(lambda *_: assert_same_gradients(model, reference))
+    assert trainer.step(rows, lr=0)[0] == pytest.approx(expected.item(), rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("size", "label_counts"),
+    [(2, [1, 3]), (1, [1, 3]), (2, [0, 3]), (2, [1, 3, 0, 4]), (3, [1, 3])],
+)
+def test_the_loss_is_the_mean_over_all_labelled_tokens(ranks, size, label_counts):
+    ranks.run(size, check_token_mean, label_counts, 1)
+
+
+def fraction_read(name):
+    source = Source.open(name)
+    model = source.build_on_meta()
+    sharding.shard(model, sw.init_device_mesh("cpu", (2,)), torch.float32)
+    model.to_empty(device="cpu")
+    elements = []
+
+    def counting(stored):
+        def read(index):
+            part = stored.read(index)
+            elements.append(part.numel())
+            return part
+
+        return StoredTensor(stored.shape, read)
+
+    load_weights(model, {key: counting(one) for key, one in source.open_weights().items()})
+    tokens = torch.arange(8)[None]
+    assert_close(model(tokens).logits, language_model("llama", 303)(tokens).logits)
+    return sum(elements) / model.num_parameters()
+
+
+def test_each_rank_reads_only_its_rows(ranks, recipe_path):
+    fractions = ranks.run(2, fraction_read, str(recipe_path.parent / "llama"))
+    assert fractions == pytest.approx([0.5, 0.5], abs=0.01)
+
+
+def test_weights_in_pytorchs_own_format(ranks, recipe_path, tmp_path):
+    folder = tmp_path / "model"
+    shutil.copytree(recipe_path.parent / "llama", folder, ignore=shutil.ignore_patterns("model*"))
+    torch.save(language_model("llama", 303).state_dict(), folder / "pytorch_model.bin")
+    assert sum(ranks.run(2, fraction_read, str(folder))) == pytest.approx(1)
+
+
+def refusal(recipe):
+    with pytest.raises(InputError) as caught:
+        train(recipe)
+    return str(caught.value)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+DAMAGES = {
+    "has no config.json": lambda folder: (folder / "config.json").unlink(),
+    "tokenizer": lambda folder: [path.unlink() for path in folder.glob("tokenizer*")],
+    "cannot find the weights": lambda folder: [path.unlink() for path in folder.glob("model*")],
+    "cannot read the weights": lambda folder: next(folder.glob("*.safetensors")).write_text("x"),
+    "lack the weights model.layers.2": lambda folder: edit_config(folder, num_hidden_layers=3),
+    "config.json makes it (72, 30)": lambda folder: edit_config(folder, intermediate_size=72),
+    "takes at most 8": lambda folder: edit_config(folder, max_position_embeddings=8),
+    "has only 20 tokens": lambda folder: edit_config(folder, vocab_size=20),
+    "not a causal language model": lambda folder: edit_config(folder, model_type="vit"),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGES)
+def test_a_damaged_model_is_refused_on_every_rank(ranks, recipe_path, tmp_path, message):
+    folder = shutil.copytree(recipe_path.parent / "llama", tmp_path / "model")
+    DAMAGES[message](folder)
+    recipe = load_recipe(recipe_path, [f"--output={tmp_path / 'out'}", f"--model.name={folder}"])
+    assert [message in text for text in ranks.run(2, refusal, recipe)] == [True, True]
+    assert not recipe.output.exists()
+
+
+SHARDWISE = [sys.executable, "-m", "shardwise", "train"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+
+
+def command(*arguments):
+    return subprocess.run(list(map(str, arguments)), capture_output=True, text=True, timeout=400)
+
+
+@pytest.mark.parametrize("launcher", ["nproc", "torchrun"])
+def test_the_command_trains_and_then_guards_its_result(recipe_path, tmp_path, launcher):
+    start = [*SHARDWISE, "--nproc=2"] if launcher == "nproc" else [*TORCHRUN, *SHARDWISE[1:]]
+    result = command(*start, recipe_path, f"--output={tmp_path}")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("step 4/4  loss") == 1
+    events = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
+    assert [event.value for event in events] == [line["loss"] for line in metrics_of(tmp_path)]
+
+    again = command(*start, recipe_path, f"--output={tmp_path}")
+    assert again.returncode != 0
+    assert again.stderr.count("already holds a trained model") == 1
+    assert_matches_plain_pytorch(load_recipe(recipe_path, [f"--output={tmp_path}"]))
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--train.stepz=1", "did you mean train.steps?"),
+        ("--data.path=absent.jsonl", "absent.jsonl does not exist"),
+        ("--model.name=not a/model name", "cannot load the model 'not a/model name'"),
+        ("--parallel.shard=3", "must equal the number of ranks (2)"),
+    ],
+)
+def test_bad_input_gives_one_line_and_no_traceback(recipe_path, argument, message):
+    result = command(*SHARDWISE, recipe_path, "--nproc=2", argument)
+    assert result.returncode == 2
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    assert message in result.stderr
+
+
+def test_a_dry_run_plans_and_writes_nothing(recipe_path):
+    result = command(*SHARDWISE, recipe_path, "--nproc=6", "--dry-run", "--parallel.replicate=2")
+    assert "replicate 2, shard 3" in result.stdout
+    assert not (recipe_path.parent / "out").exists()
+
+
+def test_a_killed_rank_ends_the_run_with_one_line(recipe_path, tmp_path):
+    arguments = [recipe_path, "--nproc=2", f"--output={tmp_path}", "--train.steps=1000000"]
+    with subprocess.Popen(
+        [*SHARDWISE, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+    ) as launcher:
+        try:
+            while launcher.poll() is None and not (tmp_path / "metrics.jsonl").exists():
+                time.sleep(0.1)
+            children = psutil.Process(launcher.pid).children()
+            max(children, key=lambda child: child.pid).send_signal(signal.SIGKILL)
+            message = launcher.communicate(timeout=120)[1]
+        finally:
+            launcher.terminate()
+    assert launcher.returncode == 1
+    assert message == "shardwise: error: rank 1 was killed by SIGKILL; was it out of memory?\n"
