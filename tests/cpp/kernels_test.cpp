@@ -24,7 +24,7 @@ std::vector<T> reduced(const std::vector<std::vector<T>>& inputs, Reduction redu
 
 // Every value survives the trip through fp32, and every midpoint rounds to the even neighbour.
 template <class Half>
-void check_rounding(std::uint16_t infinity) {
+void check_rounding(int infinity) {
   const auto value = [](int bits) {
     return static_cast<float>(std::bit_cast<Half>(static_cast<std::uint16_t>(bits)));
   };

@@ -106,6 +106,20 @@ def test_a_forward_that_writes_to_a_pooled_weight_raises(ranks):
     ranks.run(2, check_writing_forward)
 
 
+def check_unshard_by_hand():
+    layer = sw.fully_shard(nn.Linear(2, 3))
+    weight = layer.weight
+    layer.unshard()
+    with torch.no_grad():
+        layer.bias.fill_(5)
+        weight.fill_(1)
+    assert layer(torch.ones(2)).tolist() == [7, 7, 7]
+
+
+def test_writes_to_either_form_survive_a_manual_unshard(ranks):
+    ranks.run(2, check_unshard_by_hand)
+
+
 def check_recovery(every, error):
     def fail(*_):
         raise error("on purpose")

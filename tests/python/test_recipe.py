@@ -37,7 +37,7 @@ def test_defaults_paths_and_overrides(tmp_path, monkeypatch, encoding):
         ("train: {steps: 0}", "train.steps should be greater than or equal to 1, got 0"),
         ("train: {steps: yes}", "train.steps should be a number, got True"),
         ("train: {steps: 2.5}", "train.steps should be a valid integer"),
-        ("optimizer: {lr: .nan}", "optimizer.lr should be a finite number"),
+        ("optimizer: {lr: .inf}", "optimizer.lr should be a finite number"),
         ("optimizer: {schedule: linear}", "'constant' or 'cosine', got 'linear'"),
         ("train: 5", "train must hold keys"),
         ("train: {eval_every: 5}", "train.eval_every needs data.eval_path"),

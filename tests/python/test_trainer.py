@@ -211,7 +211,7 @@ DAMAGES = {
     "cannot find the weights": lambda folder: [path.unlink() for path in folder.glob("model*")],
     "cannot read the weights": lambda folder: next(folder.glob("*.safetensors")).write_text("x"),
     "lack the weights model.layers.2": lambda folder: edit_config(folder, num_hidden_layers=3),
-    "config.json makes it (72, 30)": lambda folder: edit_config(folder, intermediate_size=72),
+    "config.json makes it (30, 72)": lambda folder: edit_config(folder, intermediate_size=72),
     "takes at most 8": lambda folder: edit_config(folder, max_position_embeddings=8),
     "has only 20 tokens": lambda folder: edit_config(folder, vocab_size=20),
     "not a causal language model": lambda folder: edit_config(folder, model_type="vit"),

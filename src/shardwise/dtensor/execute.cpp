@@ -27,7 +27,7 @@ class Execution {
       locals_.push_back(local_input(operands[i], plan_.inputs[i]));
       if (!locals_.back().is_same(operands[i].tensor)) call_.replace(operands[i], locals_.back());
     }
-    if (plan_.size) localize_size();
+    if (plan_.size) localize_size(*plan_.size);
 
     call_.op().callBoxed(call_.stack());
 
@@ -61,10 +61,10 @@ class Execution {
     return redistribute_local(operand.local(), mesh, operand.layout(), input.layout);
   }
 
-  void localize_size() {
+  void localize_size(const Shape& size) {
     const Plan::Output& output = plan_.outputs.front();
-    call_.arguments()[*call_.schema().argumentIndexWithName("size")] =
-        output.layout.local_shape(*plan_.size, mesh_of(output.mesh_operand).coordinate());
+    call_.arguments()[call_.schema().argumentIndexWithName("size").value()] =
+        output.layout.local_shape(size, mesh_of(output.mesh_operand).coordinate());
   }
 
   void write_back(const Operand& operand, const Plan::Input& input, const at::Tensor& local) const {

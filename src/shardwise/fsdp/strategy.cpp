@@ -95,7 +95,7 @@ class GatheringStrategy final : public Strategy {
     for (const Weight* weight : weights) {
       const auto width = static_cast<std::int64_t>(c10::elementSize(weight->dtype));
       const std::int64_t bytes = padded_numel(*weight->parameter) * width;
-      offsets.push_back(offsets.back() + ((bytes / kAlignment + 1) * kAlignment));
+      offsets.push_back(offsets.back() + (((bytes / kAlignment) + 1) * kAlignment));
     }
     return offsets;
   }

@@ -152,8 +152,8 @@ void Unit::unshard() {
   const at::NoGradGuard no_grad;
   std::vector<at::Tensor> wholes;
   for (const auto& parameter : weights_.parameters()) {
-    wholes.push_back(
-        autograd::alias_versioned_by(full_tensor(parameter->tensor()), parameter->tensor()));
+    // With a version of its own, so that an optimizer's step does not pass for a write to the copy.
+    wholes.push_back(full_tensor(parameter->tensor()).variable_data());
   }
   weights_.expose(std::move(wholes));
   is_unsharded_by_hand_ = true;

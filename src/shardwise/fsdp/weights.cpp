@@ -74,6 +74,7 @@ void Weights::refresh() {
   is_current_ = false;
 
   std::vector<at::Tensor> latest;
+  latest.reserve(parameters_.size());
   for (const auto& parameter : parameters_) latest.push_back(parameter->tensor());
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     const Parameter& parameter = *slots_[i].parameter;

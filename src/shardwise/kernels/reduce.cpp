@@ -41,6 +41,12 @@ struct Extreme {
   }
 };
 
+template <class A>
+void divide(std::span<A> values, double divisor) {
+  if (!std::is_floating_point_v<A> || divisor == 1) return;
+  for (A& value : values) value /= static_cast<A>(divisor);
+}
+
 template <class T, class Combine>
 void fold(std::byte* output, std::span<const std::byte* const> sources, std::size_t count,
           double divisor, Combine combine) {
@@ -55,11 +61,7 @@ void fold(std::byte* output, std::span<const std::byte* const> sources, std::siz
         const T* next = reinterpret_cast<const T*>(source) + start;
         for (std::size_t i = 0; i < n; ++i) block[i] = combine(block[i], static_cast<A>(next[i]));
       }
-      if constexpr (std::is_floating_point_v<A>) {
-        if (divisor != 1) {
-          for (std::size_t i = 0; i < n; ++i) block[i] /= static_cast<A>(divisor);
-        }
-      }
+      divide(std::span(block).first(n), divisor);
       T* result = reinterpret_cast<T*>(output) + start;
       for (std::size_t i = 0; i < n; ++i) result[i] = static_cast<T>(block[i]);
     }

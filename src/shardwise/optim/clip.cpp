@@ -17,7 +17,7 @@ namespace {
 
 // In blocks of a fixed size, so that the result does not depend on the number of threads.
 double sum_of_squares(const at::Tensor& tensor, kernels::DType dtype) {
-  constexpr std::int64_t kBlock = std::int64_t{1} << 18;
+  constexpr std::int64_t kBlock = 262'144;
   const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
   std::vector<double> sums((tensor.numel() + kBlock - 1) / kBlock);
   at::parallel_for(0, std::ssize(sums), 1, [&](std::int64_t first, std::int64_t last) {

@@ -14,7 +14,7 @@ void become(const at::Tensor& tensor, const at::Tensor& other) {
 }
 
 bool view_in_place(Call& call) {
-  const at::Tensor self = call.self();
+  const at::Tensor& self = call.self();
   c10::OperatorName twin = call.op().operator_name();
   twin.name.pop_back();
   c10::Dispatcher::singleton()
