@@ -78,12 +78,19 @@ class DTensor(torch.Tensor):
         device_mesh: AnyMesh | None = None,
         placements: AnyPlacements | None = None,
         shape: Sequence[int] | None = None,
+        *,
+        run_check: bool = False,
+        stride: Sequence[int] | None = None,
     ) -> "DTensor":
         """A DTensor of which `local_tensor` is this rank's part, with no copy.
 
-        Without the global `shape` the ranks exchange their sizes, which may differ.
+        Without the global `shape` the ranks exchange their sizes, which may differ. With
+        `run_check` they compare them in any case. The strides follow `local_tensor`'s, whatever
+        `stride` says.
         """
         mesh = _mesh(device_mesh)
+        if run_check and shape is not None:
+            _C.from_local(local_tensor, mesh, _placements(placements, mesh), None)
         return _C.from_local(local_tensor, mesh, _placements(placements, mesh), shape)
 
     @property

@@ -106,6 +106,45 @@ def test_a_forward_that_writes_to_a_pooled_weight_raises(ranks):
     ranks.run(2, check_writing_forward)
 
 
+def check_swap_and_restore(every):
+    layer = sw.fully_shard(nn.Linear(2, 3, bias=False), **every)
+    nn.init.ones_(layer.weight)
+    backup = layer.weight.data
+    layer.weight.data = torch.full_like(backup, 7)
+    assert layer(torch.ones(2)).tolist() == [14] * 3
+    layer.weight.data = backup
+    assert layer(torch.ones(2)).tolist() == [2] * 3
+
+
+def test_weights_swapped_out_and_back_keep_their_values(every_way):
+    every_way(2, check_swap_and_restore)
+
+
+class Table(nn.Linear):
+    def forward(self, reassigns=False):
+        if reassigns:
+            self.weight.data = self.weight.data * 2
+        return self.weight[:, 0]
+
+
+def check_returned_view():
+    table = sw.fully_shard(Table(1, 4, bias=False))
+    nn.init.ones_(table.weight)
+    with torch.no_grad():
+        column = table()
+        if dist.get_rank() == 0:
+            table.weight.zero_()
+    dist.barrier()
+    assert column.detach()[:2].tolist() == [1, 1]
+    assert table().tolist() == [0, 0, 1, 1]
+    with pytest.raises(sw.Error, match="pooled=False"):
+        table(reassigns=True)
+
+
+def test_a_returned_view_of_a_pooled_weight_ignores_peers_later_writes(ranks):
+    ranks.run(2, check_returned_view)
+
+
 def check_unshard_by_hand():
     layer = sw.fully_shard(nn.Linear(2, 3))
     weight = layer.weight

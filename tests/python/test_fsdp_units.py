@@ -305,6 +305,37 @@ def test_autograd_grad_and_parameter_hooks(every_way):
     every_way(2, check_hooks_and_functional_gradients)
 
 
+def check_penalties(every):
+    def loss_of(model, batch, rank):
+        batch = batch.clone().requires_grad_()
+        output = model(batch).sum()
+        (slope,) = torch.autograd.grad(output, batch, create_graph=True)
+        return slope.square().mean() + output + model.stem.weight.square().sum() / 9
+
+    reference = Stack()
+    model = sharded_twin(reference, **every)
+    backward_both(reference, model, loss_of)
+    assert_same_gradients(model, reference)
+    with pytest.raises(sw.Error, match="outside the forward"):
+        model(torch.ones(1, 5)).sum() * model.head.bias.exp().sum()
+
+
+def test_penalties_on_gradients_and_weights_work_and_a_weighted_loss_is_refused(every_way):
+    every_way(2, check_penalties)
+
+
+def check_frozen_differently():
+    model = Choice()
+    model.branches["AB"[dist.get_rank()]].requires_grad_(False)
+    sw.fully_shard(model)
+    with pytest.raises(sw.CollectiveMismatchError, match=r"parameters 0, 1, 4, 5"):
+        model(torch.ones(7), "C").sum().backward()
+
+
+def test_ranks_that_freeze_different_parameters_are_told_so(ranks):
+    ranks.run(2, check_frozen_differently)
+
+
 def check_lifetime(every):
     model = sharded_twin(Stack(), **every)
     model(torch.ones(1, 5)).sum().backward()

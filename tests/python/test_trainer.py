@@ -14,7 +14,7 @@ import torch.distributed as dist
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
 
 import shardwise as sw
 from models import assert_same_gradients, language_model, relative_error
@@ -100,7 +100,7 @@ def train(recipe):
     ("family", "size", "overrides"),
     [
         *(("llama", size, []) for size in (1, 2, 3, 4)),
-        ("gpt2", 3, ["--train.micro_batch=1"]),
+        ("gpt2", 3, ["--train.micro_batch=1", "--parallel.pooled=false"]),
         ("qwen3", 4, ["--parallel.replicate=2", "--memory.recompute=true"]),
         ("qwen3_moe", 2, []),
     ],
@@ -194,6 +194,27 @@ def test_weights_in_pytorchs_own_format(ranks, recipe_path, tmp_path):
     assert sum(ranks.run(2, fraction_read, str(folder))) == pytest.approx(1)
 
 
+def check_buffers(family, sizes):
+    config = AutoConfig.for_model(family, vocab_size=50, num_hidden_layers=1, **sizes)
+    expected = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.bfloat16)
+    model = Source(family, config, None, None).build_on_meta(torch.bfloat16)
+    sharding.shard(model, sw.init_device_mesh("cpu", (2,)), torch.bfloat16)
+    model.to_empty(device="cpu")
+    assert_close(dict(model.named_buffers()), dict(expected.named_buffers()))
+    assert {p.dtype for p in model.parameters()} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("xglm", {"hidden_size": 16, "num_attention_heads": 2, "ffn_dim": 8}),
+        ("falcon_h1", {"hidden_size": 64, "intermediate_size": 8}),
+    ],
+)
+def test_buffers_are_those_of_a_normal_build(ranks, family, sizes):
+    ranks.run(2, check_buffers, family, sizes)
+
+
 def refusal(recipe):
     with pytest.raises(InputError) as caught:
         train(recipe)
@@ -213,6 +234,7 @@ DAMAGES = {
     "lack the weights model.layers.2": lambda folder: edit_config(folder, num_hidden_layers=3),
     "config.json makes it (30, 72)": lambda folder: edit_config(folder, intermediate_size=72),
     "takes at most 8": lambda folder: edit_config(folder, max_position_embeddings=8),
+    "layerdrop is 0.1": lambda folder: edit_config(folder, layerdrop=0.1),
     "has only 20 tokens": lambda folder: edit_config(folder, vocab_size=20),
     "not a causal language model": lambda folder: edit_config(folder, model_type="vit"),
 }

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardwise import _C
+from shardwise._dtensor import DTensor
 from shardwise._fsdp.containers import cast_floats, tensors_in
 from shardwise._fsdp.policies import MixedPrecisionPolicy
 from shardwise.errors import Error
@@ -98,9 +99,9 @@ class FSDPModule(nn.Module):
             _recompute_buffers(self, None)
         return self
 
-    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not forward hooks, which Ctrl-C would skip, leaving the wholes in place.
-        return self._fsdp.run(super()._call_impl, args, kwargs)
+        return self._fsdp.run(super().__call__, args, kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         self.reshard()
@@ -114,13 +115,30 @@ class FSDPModule(nn.Module):
 
 
 @torch.no_grad()
-def _recompute_buffers(module: nn.Module, initialise: Callable[[nn.Module], None] | None) -> None:
-    """Runs transformers' initialiser on owners of non-persistent buffers, as its loader does."""
+def _recompute_buffers(module: nn.Module, initialise: Callable[[nn.Module], None] | None) -> bool:
+    """Runs transformers' initialiser, as its loader does, on non-persistent buffers.
+
+    It may fill one from the buffer's owner or from an ancestor. Returns whether `module` is either.
+    """
     initialise = getattr(module, "_init_weights", initialise)
-    if initialise is not None and module._non_persistent_buffers_set:
+    below = [_recompute_buffers(child, initialise) for child in module.children()]
+    own = [module._buffers.get(name) for name in module._non_persistent_buffers_set]
+    if initialise is not None and (own or any(below)):
+        for buffer in own:
+            if buffer is not None and buffer.is_floating_point():
+                buffer.fill_(torch.nan)  # So that one that is overlooked shows.
         initialise(module)
-    for child in module.children():
-        _recompute_buffers(child, initialise)
+    return bool(own) or any(below)
+
+
+def refuse_call_on_shards(name: str, module: nn.Module, _args: object) -> None:
+    """A forward pre-hook for a module within a unit, whose parameter `name` is sharded."""
+    if isinstance(module._parameters.get(name), DTensor):
+        raise Error(
+            f"this {type(module).__name__} was called outside the forward of its unit, where its "
+            "weights are shards. Call the module that fully_shard was given, shard this one too, "
+            "or pass the calling method to register_fsdp_forward_method."
+        )
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
-from shardwise._fsdp.module import FSDPModule, Membership
+from shardwise._fsdp.module import FSDPModule, Membership, refuse_call_on_shards
 from shardwise._fsdp.policies import MixedPrecisionPolicy
 from shardwise._mesh import AnyMesh, native_mesh, world_mesh
 
@@ -78,6 +78,9 @@ def fully_shard(
 
     for owner in owners:
         vars(owner)["_is_fsdp_managed_module"] = True  # transformers keeps `generate` in step.
+        names = [name for table, name, _ in slots if table is owner._parameters]
+        if names and owner not in members:
+            owner.register_forward_pre_hook(functools.partial(refuse_call_on_shards, names[0]))
         for name, buffer in owner._buffers.items():
             if buffer is not None and not buffer.is_meta:
                 owner._buffers[name] = buffer.to(native.device)

@@ -21,7 +21,7 @@ def export(model: PreTrainedModel, source: Source, folder: Path) -> None:
     for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
         whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
         if is_writer:
-            wholes[key] = whole.cpu()
+            wholes[key] = (whole.float() if whole.is_floating_point() else whole).cpu()
 
     with on_every_rank():
         if is_writer:

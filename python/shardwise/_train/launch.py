@@ -38,6 +38,7 @@ class Failure:
     is_consequence: bool = False  # Of another rank's failure.
 
 
+_UNPOOL = "--parallel.pooled=false"
 _INTERRUPTED = Failure("interrupted; no model was saved", 130, is_on_every_rank=True)
 
 
@@ -100,7 +101,8 @@ def _run_rank(request: Request, report_before_leaving: bool = False) -> Failure 
     except KeyboardInterrupt:
         failure = _INTERRUPTED
     except Error as error:
-        failure = Failure(str(error), is_consequence=isinstance(error, RankFailedError))
+        message = str(error).replace("pooled=False to fully_shard for this module", _UNPOOL)
+        failure = Failure(message, is_consequence=isinstance(error, RankFailedError))
     except Exception:
         failure = Failure(f"rank {os.environ.get('RANK', 0)} failed:\n{traceback.format_exc()}")
 

@@ -59,6 +59,7 @@ class Optimizer(Section):
 class Parallel(Section):
     replicate: Count = 1
     shard: Count | Literal["auto"] = "auto"
+    pooled: bool = True  # Where it is possible.
 
     def mesh_shape(self, ranks: int) -> tuple[int, int]:
         """(replicate, shard) for a job of `ranks`."""

@@ -81,7 +81,7 @@ def _parse_override(override: str) -> dict[str, Any]:
         raise InputError(f"cannot understand '{override}'; set a key as --section.key=value")
     try:
         return {key: text if key in _TEXT_KEYS and text != "null" else yaml.safe_load(text)}
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"the value in '{override}' is not valid YAML") from error
 
 
@@ -110,9 +110,13 @@ def _with_absolute_paths(values: dict[str, Any], base: Path) -> dict[str, Any]:
         text = values.get(key)
         if not isinstance(text, str) or not text:
             continue
-        path = base / Path(text).expanduser()
+        try:
+            path = base / Path(text).expanduser()
+            exists = path.exists()
+        except (OSError, RuntimeError) as error:
+            raise InputError(f"{key} is not a usable path: {error}") from error
         # A model's name is a hub's, unless it is, or is written like, a folder.
-        if key in _PATH_KEYS or path.exists() or text.startswith((".", "~")):
+        if key in _PATH_KEYS or exists or text.startswith((".", "~")):
             resolved[key] = str(path)
     return resolved
 

@@ -29,19 +29,24 @@ class Inputs:
 
     source: Source
     model: transformers.PreTrainedModel  # On the meta device at first.
+    dtype: torch.dtype  # What it computes in.
     rows: torch.Tensor
     eval_rows: torch.Tensor | None
 
     @classmethod
-    def open(cls, recipe: Recipe) -> "Inputs":
+    def open(cls, recipe: Recipe, ranks: int, device_type: str) -> "Inputs":
         source = Source.open(recipe.model.name)
         seq_len = recipe.data.seq_len
-        limit = getattr(source.config.get_text_config(), "max_position_embeddings", None)
+        config = source.config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
         if limit is not None and 0 < limit < seq_len:
             raise InputError(
                 f"data.seq_len is {seq_len}, but '{source.name}' takes at most {limit}"
             )
-        model = source.build_on_meta()
+        dtype = sharding.compute_dtype(recipe.model.dtype, device_type)
+        model = source.build_on_meta(dtype)
+        if ranks > 1:
+            sharding.check_no_layer_drop(model)
         if recipe.memory.recompute:
             sharding.enable_recomputation(model)
         vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
@@ -57,15 +62,14 @@ class Inputs:
 
         eval_path = recipe.data.eval_path
         eval_rows = None if eval_path is None else rows_of(eval_path)
-        return cls(source, model, rows_of(recipe.data.path), eval_rows)
+        return cls(source, model, dtype, rows_of(recipe.data.path), eval_rows)
 
     def describe(self, recipe: Recipe, ranks: int, device_type: str) -> str:
         replicate, shard = recipe.parallel.mesh_shape(ranks)
-        dtype = sharding.compute_dtype(recipe.model.dtype, device_type)
         epochs = recipe.train.steps * recipe.train.global_batch / len(self.rows)
         return (
             f"model   {self.source.name}: {self.model.num_parameters():,} parameters, "
-            f"computing in {str(dtype).removeprefix('torch.')}\n"
+            f"computing in {str(self.dtype).removeprefix('torch.')}\n"
             f"data    {int((self.rows != IGNORED).sum()):,} tokens in {len(self.rows):,} rows of "
             f"{recipe.data.seq_len}; {recipe.train.steps} steps are {epochs:.2f} epochs\n"
             f"layout  {ranks} {device_type} rank(s): replicate {replicate}, shard {shard}"
@@ -74,7 +78,7 @@ class Inputs:
 
 def dry_run(recipe: Recipe, ranks: int, device_type: str) -> None:
     with on_every_rank():
-        inputs = Inputs.open(recipe)
+        inputs = Inputs.open(recipe, ranks, device_type)
     if dist.get_rank() == 0:
         print(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
         print(inputs.describe(recipe, ranks, device_type))
@@ -86,17 +90,17 @@ def train(recipe: Recipe, device: torch.device) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
     with on_every_rank():
-        inputs = Inputs.open(recipe)
+        inputs = Inputs.open(recipe, ranks, device.type)
         stored = inputs.source.open_weights()
     transformers.logging.disable_progress_bar()
 
     model = inputs.model
     replicate, shard = recipe.parallel.mesh_shape(ranks)
     mesh = sw.init_device_mesh(device.type, (replicate, shard) if replicate > 1 else (shard,))
-    sharding.shard(model, mesh, sharding.compute_dtype(recipe.model.dtype, device.type))
+    sharding.shard(model, mesh, inputs.dtype, recipe.parallel.pooled)
     model.to_empty(device=device)
     with on_every_rank():
-        load_weights(model, stored)
+        unused = load_weights(model, stored)
     del stored  # Unmaps the files.
 
     report = None
@@ -104,6 +108,8 @@ def train(recipe: Recipe, device: torch.device) -> None:
         with on_every_rank():
             if rank == 0:
                 print(inputs.describe(recipe, ranks, device.type), flush=True)
+                if unused:
+                    print(f"warning the model has no place for the stored weights {unused}")
                 report = Report(recipe.output, recipe.train.steps)
         torch.manual_seed(recipe.train.seed + rank)  # Ranks have their own samples to drop out.
         _run_steps(recipe, inputs, device, report)

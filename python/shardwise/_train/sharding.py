@@ -30,13 +30,28 @@ def enable_recomputation(model: PreTrainedModel) -> None:
     model.gradient_checkpointing_enable({"use_reentrant": False})
 
 
-def shard(model: PreTrainedModel, mesh: sw.DeviceMesh, dtype: torch.dtype) -> None:
+def check_no_layer_drop(model: PreTrainedModel) -> None:
+    for key, rate in model.config.get_text_config().to_dict().items():
+        if key in ("layerdrop", "decoder_layerdrop") and rate:
+            raise InputError(
+                f"the model's {key} is {rate}, so ranks would skip different layers; set it to 0 "
+                "in config.json, or train on one rank"
+            )
+
+
+def shard(
+    model: PreTrainedModel, mesh: sw.DeviceMesh, dtype: torch.dtype, may_pool: bool = True
+) -> None:
     """Makes each block a unit, and the rest one more. Shards stay in fp32."""
     # The model's own code casts between its layers where it means to.
     policy = sw.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in dict.fromkeys([*_blocks(model, set(model._no_split_modules or ())), model]):
         sw.fully_shard(
-            module, mesh=mesh, mp_policy=policy, reshard_after_forward=module is not model
+            module,
+            mesh=mesh,
+            mp_policy=policy,
+            reshard_after_forward=module is not model,
+            pooled=None if may_pool else False,
         )
         assert isinstance(module, sw.FSDPModule)
         # Each rank's loss is already divided by the tokens of the whole batch.

@@ -1,5 +1,6 @@
 """A Hugging Face model as it lies on the hub or in a folder."""
 
+import copy
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -52,16 +53,21 @@ class Source:
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"'{name}' has no tokenizer; save one there with save_pretrained()")
         generation_config = None
-        with suppress(OSError):
+        with _explained(f"cannot load the generation_config.json of '{name}'"), suppress(OSError):
             generation_config = transformers.GenerationConfig.from_pretrained(name)
         return cls(name, config, tokenizer, generation_config)
 
-    def build_on_meta(self) -> transformers.PreTrainedModel:
-        """The model in fp32, with no memory behind it."""
+    def build_on_meta(self, compute: torch.dtype = torch.float32) -> transformers.PreTrainedModel:
+        """The model with no memory behind it: fp32 parameters, and buffers fit for `compute`."""
         with _explained(f"cannot build the model '{self.name}'"), torch.device("meta"):
             model: transformers.PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
-                self.config, dtype=torch.float32
+                copy.deepcopy(self.config), dtype=compute
             )
+        exact = model._keep_in_fp32_modules_strict or ()
+        buffers = [b for name, b in model.named_buffers() if any(part in name for part in exact)]
+        for tensor in [*model.parameters(), *buffers]:
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.float()
         if self.generation_config is not None:
             model.generation_config = self.generation_config
         return model

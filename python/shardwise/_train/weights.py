@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,12 +22,17 @@ from shardwise._train.source import StoredTensor
 
 
 @torch.no_grad()
-def load_weights(model: PreTrainedModel, stored: dict[str, StoredTensor]) -> None:
+def load_weights(model: PreTrainedModel, stored: dict[str, StoredTensor]) -> str:
+    """Returns the names of stored weights that the model does not have, if any."""
+    unused = []
+    expected = [r"rotary_emb\.inv_freq", *(model._keys_to_ignore_on_load_unexpected or ())]
     targets = model.state_dict(keep_vars=True)
     unfilled = {id(target) for target in targets.values()}
     for name, tensor in _under_model_names(model, stored):
         target = targets.get(name)
-        if target is None or id(target) not in unfilled:  # Of no use, or tied to a filled one.
+        if target is None and not any(re.search(pattern, name) for pattern in expected):
+            unused.append(name)
+        if target is None or id(target) not in unfilled:  # Or tied to one that is filled.
             continue
         if tensor.shape != tuple(target.shape):
             raise InputError(
@@ -37,11 +43,17 @@ def load_weights(model: PreTrainedModel, stored: dict[str, StoredTensor]) -> Non
         unfilled.remove(id(target))
 
     if missing := [name for name, target in targets.items() if id(target) in unfilled]:
-        more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
         raise InputError(
-            f"the model's files lack the weights {', '.join(missing[:3])}{more}; "
+            f"the model's files lack the weights {_listed(missing)}; "
             "model.name must be a whole causal language model"
         )
+    if broken := [name for name, buffer in model.named_buffers() if buffer.isnan().any()]:
+        raise InputError(f"neither the model's files nor its initialiser fill {_listed(broken)}")
+    return _listed(unused)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _fill(target: torch.Tensor, tensor: StoredTensor) -> None:

@@ -44,16 +44,19 @@ auto reduce_scatter_flat(ProcessGroup& group, Arguments&&... arguments) {
   }
 }
 
-// Makes reading `storage` raise `reason`, or allows it again. Does nothing on versions that could
-// not allow it again.
+// Makes reading `storage` raise `reason`, or allows it again. Returns false, having done nothing,
+// on versions that could not allow it again.
 template <class Storage>
-void forbid_reading(Storage& storage, std::optional<std::string> reason) {
+bool forbid_reading(Storage& storage, std::optional<std::string> reason) {
   if constexpr (requires { storage.clear_data_ptr_access_error_msg_(); }) {
     if (reason) {
       storage.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(reason));
     } else {
       storage.clear_data_ptr_access_error_msg_();
     }
+    return true;
+  } else {
+    return false;
   }
 }
 

@@ -51,7 +51,7 @@ const c10::Storage& RevocableStorage::grant(std::size_t bytes, at::Device device
   }
   c10::StorageImpl& storage = *storage_.unsafeGetStorageImpl();
   compat::forbid_reading(storage, std::nullopt);
-  if (storage.nbytes() != bytes) {
+  if (storage.nbytes() != bytes || storage.data() == nullptr) {
     const c10::DeviceGuard guard(device);
     storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
     storage.set_nbytes(bytes);
@@ -63,8 +63,8 @@ void RevocableStorage::revoke(const char* reason) {
   if (!storage_ || storage_.nbytes() == 0) return;
   c10::StorageImpl& storage = *storage_.unsafeGetStorageImpl();
   storage.set_data_ptr_noswap(at::DataPtr(nullptr, storage.device()));
-  storage.set_nbytes(0);
-  compat::forbid_reading(storage, reason);
+  // A size of zero is refused too, but by a bounds check that does not say why.
+  if (!compat::forbid_reading(storage, reason)) storage.set_nbytes(0);
 }
 
 }  // namespace shardwise

@@ -112,9 +112,11 @@ class Execution {
 
     Contents contents{local, mesh_of(output.mesh_operand), output.layout};
     const Contents* base = call_.operands().front().contents;
-    if (base != nullptr && (returns_views_ || call_.schema().name() == "aten::_to_copy")) {
-      contents.is_data_parallel = base->is_data_parallel;
-    }
+    contents.is_data_parallel = std::ranges::any_of(call_.operands(), [&](const Operand& operand) {
+      return operand.contents != nullptr && operand.contents->is_data_parallel &&
+             (returns_views_ || call_.schema().name() == "aten::_to_copy" ||
+              at::GradMode::is_enabled());
+    });
     if (!returns_views_) return wrap_new(std::move(contents), output);
 
     contents.mirror = new_mirror_ || base == nullptr ? new_mirror_ : base->mirror;

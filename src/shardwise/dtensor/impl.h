@@ -21,8 +21,8 @@ struct Contents {
   Layout layout;
   // Set in a view that cannot alias its base's shards; see mirror.h.
   std::shared_ptr<const Mirror> mirror{};
-  // Set in a parameter of a data-parallel model, and in its views. Its ranks work on different
-  // samples, so a plain activation beside it must not be taken as replicated.
+  // Set in a parameter of a data-parallel model, its views, and what grad mode computes from it.
+  // Its ranks work on different samples, so a plain activation beside it is not replicated.
   bool is_data_parallel = false;
 };
 

@@ -54,12 +54,16 @@ bool applies_weights(const Call& call) {
 
 void check_not_an_activation(const Call& call, const at::Tensor& plain) {
   const bool has_history = at::GradMode::is_enabled() && !plain.is_leaf();
-  if (plain.dim() == 0 || !(has_history || applies_weights(call))) return;
+  // Adding a penalty on the weights to a loss is right: neither gradient depends on the other term.
+  const std::string& op = call.schema().name();
+  const bool adds_penalty = plain.dim() == 0 && (op == "aten::add" || op == "aten::add_" ||
+                                                 op == "aten::sub" || op == "aten::sub_");
+  if (adds_penalty || !(has_history || applies_weights(call))) return;
   raise({name_of(call.op()) +
          " applies a parameter that fully_shard has sharded to a plain tensor, outside the "
          "forward of the parameter's unit. Each rank has its own samples, so the result would be "
-         "wrong. Call the module that fully_shard was given, shard this submodule too, or pass the "
-         "method to register_fsdp_forward_method."});
+         "wrong. Use the parameter inside that forward, or in a method that you pass to "
+         "register_fsdp_forward_method."});
 }
 
 }  // namespace

@@ -13,16 +13,9 @@ namespace {
 
 constexpr std::size_t kAlignment = 64;
 
-// Each storage keeps the segment mapped, and spans no more than its tensor: saving a shard must not
-// save the pool.
-c10::Storage storage_in(const std::shared_ptr<shm::Segment>& segment, std::size_t offset,
-                        std::size_t bytes) {
-  using Owner = std::shared_ptr<shm::Segment>;
-  at::DataPtr data(
-      segment->data() + offset, new Owner(segment),
-      [](void* owner) { delete static_cast<Owner*>(owner); }, at::kCPU);
-  return {c10::Storage::use_byte_size_t(), bytes, std::move(data), c10::GetCPUAllocator(),
-          /*resizable=*/false};
+// Takes every tensor on `storage` out of the pool, with the values that it has now.
+void move_to_private_memory(const c10::Storage& storage) {
+  storage.set_data_ptr_noswap(c10::GetCPUAllocator()->clone(storage.data(), storage.nbytes()));
 }
 
 }  // namespace
@@ -46,11 +39,13 @@ std::vector<Pooled> Pooled::create(const comm::Group& group, std::span<const at:
     const std::size_t start = chunk(rows, group.size(), group.rank()).start * row_bytes;
 
     Pooled& place = places[i];
+    place.segment_ = segment;
+    place.whole_offset_ = offsets[i];
+    place.own_offset_ = offsets[i] + start;
     place.shape_ = tensor.sizes().vec();
-    place.own_rows_ = tensor_over(storage_in(segment, offsets[i] + start, local.nbytes()),
+    place.own_rows_ = tensor_over(place.storage_at(place.own_offset_, local.nbytes()),
                                   local.sizes(), local.scalar_type());
-    place.whole_ = storage_in(segment, offsets[i], tensor.nbytes());
-    if (tensor.numel() > 0) place.whole_.unsafeGetStorageImpl()->set_throw_on_mutable_data_ptr();
+    place.renew_whole(tensor.nbytes());
     place.hold(tensor);
   }
   return places;
@@ -60,11 +55,38 @@ bool Pooled::fits(const at::Tensor& dtensor) const {
   return dtensor.sizes().equals(shape_) && dtensor.dtype() == own_rows_.dtype();
 }
 
-void Pooled::hold(const at::Tensor& dtensor) const {
+void Pooled::hold(const at::Tensor& dtensor) {
   at::Tensor& local = impl_of(dtensor)->mutable_contents().local;
   if (local.is_alias_of(own_rows_) && local.is_contiguous()) return;
+  if (own_rows_.storage().use_count() > 1 && own_rows_.numel() > 0) {
+    move_to_private_memory(own_rows_.storage());
+    own_rows_ =
+        tensor_over(storage_at(own_offset_, local.nbytes()), local.sizes(), local.scalar_type());
+  }
   const at::AutoDispatchBelowADInplaceOrView untracked;
-  local = own_rows_.copy_(local.is_alias_of(own_rows_) ? local.clone() : local).tensor_data();
+  local = own_rows_.copy_(local).tensor_data();
+}
+
+void Pooled::release_readers() {
+  if (whole_.nbytes() == 0) return;
+  move_to_private_memory(whole_);
+  renew_whole(whole_.nbytes());
+}
+
+// Each storage keeps the segment mapped, and spans no more than its tensor: saving a shard must not
+// save the pool.
+c10::Storage Pooled::storage_at(std::size_t offset, std::size_t bytes) const {
+  using Owner = std::shared_ptr<shm::Segment>;
+  at::DataPtr data(
+      segment_->data() + offset, new Owner(segment_),
+      [](void* owner) { delete static_cast<Owner*>(owner); }, at::kCPU);
+  return {c10::Storage::use_byte_size_t(), bytes, std::move(data), c10::GetCPUAllocator(),
+          /*resizable=*/false};
+}
+
+void Pooled::renew_whole(std::size_t bytes) {
+  whole_ = storage_at(whole_offset_, bytes);
+  if (bytes > 0) whole_.unsafeGetStorageImpl()->set_throw_on_mutable_data_ptr();
 }
 
 Window::Window(std::vector<comm::Group> groups, std::string purpose)

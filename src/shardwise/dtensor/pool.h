@@ -5,6 +5,7 @@
 //
 // A rank writes only its own rows, and reads the others' only inside a *window*.
 
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,13 +24,22 @@ class Pooled {
   static std::vector<Pooled> create(const comm::Group& group, std::span<const at::Tensor> dtensors);
 
   bool fits(const at::Tensor& dtensor) const;
-  // Moves this rank's shard in, unless it is there. Only outside a window.
-  void hold(const at::Tensor& dtensor) const;
+  // Moves this rank's shard in, unless it is there. Aliases of the values that it replaces keep
+  // them. Only outside a window.
+  void hold(const at::Tensor& dtensor);
 
   // All rows. Asking it for a pointer to write through raises.
   const c10::Storage& whole() const { return whole_; }
+  // Gives the tensors that read `whole` a private copy, so that they may outlive the window.
+  void release_readers();
 
  private:
+  c10::Storage storage_at(std::size_t offset, std::size_t bytes) const;
+  void renew_whole(std::size_t bytes);
+
+  std::shared_ptr<shm::Segment> segment_;
+  std::size_t whole_offset_ = 0;
+  std::size_t own_offset_ = 0;
   Shape shape_;
   at::Tensor own_rows_;
   c10::Storage whole_;

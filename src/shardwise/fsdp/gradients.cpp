@@ -51,6 +51,8 @@ Gradients::Pending Gradients::reduce(std::vector<at::Tensor> wholes) {
     return [count = wholes.size()] { return std::vector<at::Tensor>(count); };
 
   std::string label = "the gradients of " + name_;
+  if (trained.size() < parameters_.size())
+    label += " (parameters " + c10::Join(", ", trained) + ")";
   const comm::ScopedLabel labelled(label);
   return [parameters = parameters_, trained = std::move(trained), label,
           pending = start_reduction(std::move(contributions), mesh_, divisor)] {

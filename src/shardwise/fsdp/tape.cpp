@@ -179,7 +179,8 @@ void Tape::open(VisitState& visit, std::size_t event) {
 void Tape::close(VisitState& visit) {
   if (!std::exchange(visit.is_open, false)) return;
   visit.unit->weights().withdraw();
-  visit.unit->weights().reshard();
+  // With create_graph, the graph that this backward has made still needs the weights.
+  if (!at::GradMode::is_enabled()) visit.unit->weights().reshard();
 }
 
 void Tape::reach_entry(Visit visit) {

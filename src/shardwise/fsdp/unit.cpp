@@ -56,7 +56,10 @@ class Unit::Forward {
     }
   }
 
-  void finish() {
+  void finish(std::span<const at::Tensor> outputs) {
+    for (const auto& unit : units_) {
+      for (const at::Tensor& output : outputs) unit->weights_.release(output);
+    }
     outermost_.last_order_ = std::move(order_);
     window_.value().close();
   }
@@ -135,8 +138,8 @@ void Unit::leave(std::span<const at::Tensor> outputs, int member) {
     if (is_over) end_stay();
     own_forward_.reset();
   });
-  if (own_forward_) own_forward_->finish();
-  weights_.keep_writes();
+  if (own_forward_) own_forward_->finish(outputs);
+  weights_.keep_writes(/*is_in_window=*/true);
 }
 
 void Unit::end_stay() {
@@ -162,7 +165,7 @@ void Unit::unshard() {
 void Unit::reshard() {
   if (std::exchange(is_unsharded_by_hand_, false)) {
     const auto restore = c10::make_scope_exit([&] { weights_.withdraw(); });
-    weights_.keep_writes();
+    weights_.keep_writes(/*is_in_window=*/false);
   }
 }
 

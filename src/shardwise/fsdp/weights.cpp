@@ -24,10 +24,6 @@ struct Bookkeeping {
   at::NoGradGuard no_grad;
 };
 
-std::int64_t version_of(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
-}
-
 }  // namespace
 
 Weights::Weights(std::vector<Slot> slots, const DeviceMesh& mesh, const Options& options,
@@ -56,6 +52,10 @@ Weights::Weights(std::vector<Slot> slots, const DeviceMesh& mesh, const Options&
 bool Weights::any_requires_grad() const {
   return std::ranges::any_of(parameters_,
                              [](const auto& one) { return one->tensor().requires_grad(); });
+}
+
+Weights::Stamp Weights::stamp_of(const at::Tensor& whole) {
+  return {whole.is_inference() ? 0 : whole._version(), whole.storage().unsafeGetStorageImpl()};
 }
 
 std::vector<Weight*> Weights::sharded_weights() {
@@ -139,8 +139,7 @@ void Weights::reshard() {
     weight.whole = {};
     weight.copy.revoke(
         "fully_shard has freed this weight, since its unit's forward or backward is over. Return "
-        "every tensor that the loss depends on from the unit's forward, or pass "
-        "reshard_after_forward=False.");
+        "every tensor that the loss depends on from the unit's forward.");
   }
 }
 
@@ -150,11 +149,19 @@ bool Weights::is_aliased_by(const at::Tensor& tensor) const {
          });
 }
 
+void Weights::release(const at::Tensor& output) {
+  if (!output.has_storage()) return;
+  for (const auto& parameter : parameters_) {
+    auto& pooled = parameter->pooled;
+    if (pooled && pooled->whole().is_alias_of(output.storage())) pooled->release_readers();
+  }
+}
+
 void Weights::expose(std::vector<at::Tensor> wholes) {
   if (exposures_++ > 0) return;
   exposed_ = std::move(wholes);
-  exposed_versions_.resize(exposed_.size());
-  std::ranges::transform(exposed_, exposed_versions_.begin(), version_of);
+  exposed_stamps_.resize(exposed_.size());
+  std::ranges::transform(exposed_, exposed_stamps_.begin(), stamp_of);
   for (const auto& parameter : parameters_) ++parameter->exposures;
   for (const Slot& slot : slots_) displaced_.push_back(slot.get());
   for (std::size_t i = 0; i < slots_.size(); ++i) slots_[i].set(exposed_[parameter_of_slot_[i]]);
@@ -168,12 +175,17 @@ void Weights::withdraw() {
   exposed_.clear();
 }
 
-void Weights::keep_writes() {
+void Weights::keep_writes(bool is_in_window) {
   const Bookkeeping guard;
   for (std::size_t i = 0; i < exposed_.size(); ++i) {
     const at::Tensor& whole = exposed_[i];
-    if (std::exchange(exposed_versions_[i], version_of(whole)) == version_of(whole)) continue;
+    if (std::exchange(exposed_stamps_[i], stamp_of(whole)) == stamp_of(whole)) continue;
     const Parameter& parameter = *parameters_[i];
+    if (is_in_window && is_pooled_ && parameter.is_sharded()) {
+      raise({"the forward of " + name_ +
+             " changed a pooled weight, which all ranks read; pass "
+             "pooled=False to fully_shard for this module"});
+    }
     if (whole.dtype() != parameter.tensor().dtype()) {
       raise({"the forward of " + name_ +
              " wrote to a weight that was cast for mixed precision, "

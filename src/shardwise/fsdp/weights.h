@@ -3,6 +3,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "shardwise/fsdp/options.h"
@@ -37,13 +38,20 @@ class Weights {
   // Whether `tensor` is a whole or a view of one.
   bool is_aliased_by(const at::Tensor& tensor) const;
 
+  // Takes `output` out of the pool if it is a view of a pooled whole, since it leaves the window.
+  void release(const at::Tensor& output);
+
   // Puts `wholes` in the slots until the matching `withdraw`. Nested pairs change nothing.
   void expose(std::vector<at::Tensor> wholes);
   void withdraw();
   // Carries this rank's rows back from private copies that were written to while exposed.
-  void keep_writes();
+  void keep_writes(bool is_in_window);
 
  private:
+  // Changes when a whole is written to or its `.data` is assigned.
+  using Stamp = std::pair<std::int64_t, const c10::StorageImpl*>;
+
+  static Stamp stamp_of(const at::Tensor& whole);
   std::vector<Weight*> sharded_weights();
 
   std::vector<Slot> slots_;
@@ -59,7 +67,7 @@ class Weights {
 
   int exposures_ = 0;
   std::vector<at::Tensor> exposed_;
-  std::vector<std::int64_t> exposed_versions_;
+  std::vector<Stamp> exposed_stamps_;
   std::vector<at::Tensor> displaced_;  // What the slots held before.
 };
 
