@@ -10,28 +10,29 @@ CMAKE_DIR := build/cmake
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-CXX_FILES := $(shell find src bindings tests/cpp -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find src bindings bench tests/cpp -name '*.cpp' -o -name '*.h')
 # Folders are listed too, so that removing a file counts as a change.
 BUILD_INPUTS := $(shell find src bindings cmake) CMakeLists.txt
 
-.PHONY: build demo test lint format bench wheel clean cpp-tests
+.PHONY: build demo test lint format bench bench-collectives bench-step wheel clean cpp-tests sanitize
 
 build: $(VENV)/.built
 
 demo: build
 	$(BIN)/python examples/demo.py
 
-test: build cpp-tests $(VENV)/.test-group
+test: build cpp-tests sanitize $(VENV)/.test-group
 	ctest --test-dir $(CMAKE_DIR) --output-on-failure --no-tests=error
 	$(BIN)/pytest
 
-lint: build $(VENV)/.test-group $(VENV)/.lint-group
+lint: build $(VENV)/.test-group $(VENV)/.bench-group $(VENV)/.lint-group
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	cmake -S . -B build/tidy -G Ninja -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
-	  -DSHARDWISE_TESTS=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON --log-level=WARNING
+	  -DSHARDWISE_TESTS=ON -DOPENMPI_ROOT=$(CURDIR)/$(VENV) \
+	  -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON --log-level=WARNING
 	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p build/tidy --quiet
 
 format: $(VENV)/.lint-group
@@ -39,7 +40,14 @@ format: $(VENV)/.lint-group
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-bench: build $(VENV)/.test-group
+bench: bench-collectives bench-step
+
+bench-collectives: build $(VENV)/.bench-group
+	cmake -S . -B $(CMAKE_DIR) -DOPENMPI_ROOT=$(CURDIR)/$(VENV) --log-level=WARNING
+	cmake --build $(CMAKE_DIR) --target collectives_bench
+	$(BIN)/python bench/collectives.py $(CMAKE_DIR)/bench/collectives_bench
+
+bench-step: build $(VENV)/.bench-group
 	$(BIN)/python bench/training_step.py
 
 wheel: $(VENV)/.build-group
@@ -52,6 +60,16 @@ clean:
 cpp-tests: build
 	cmake -S . -B $(CMAKE_DIR) -DSHARDWISE_TESTS=ON --log-level=WARNING
 	cmake --build $(CMAKE_DIR)
+
+# ThreadSanitizer cannot map its memory where addresses are randomised too widely.
+sanitize: $(VENV)/.build-group
+	for kind in thread address,undefined; do \
+	  folder=build/$${kind%,*}-sanitizer; \
+	  cmake -S . -B $$folder -G Ninja -DSHARDWISE_SANITIZER=$$kind -DSHARDWISE_TESTS=ON --log-level=WARNING \
+	  && cmake --build $$folder \
+	  && $$(setarch -R true && echo setarch -R) ctest --test-dir $$folder --output-on-failure --no-tests=error -j 2 \
+	  || exit; \
+	done
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,10 @@
+#include <unistd.h>
+
 #include <torch/csrc/Exceptions.h>
 
 #include "bindings.h"
 #include "shardwise/shm/errors.h"
+#include "shardwise/shm/watch.h"
 
 namespace shardwise::bindings {
 namespace {
@@ -23,10 +26,18 @@ class PythonFailure final : public torch::PyTorchError {
   Failure::Kind kind_;
 };
 
+// Python runs its signal handlers on the main thread, between bytecodes or when asked to.
+void run_signal_handlers() {
+  if (gettid() != getpid() || Py_IsInitialized() == 0) return;
+  const py::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
 }  // namespace
 
 void bind_shm(py::module_& /*module*/) {
   set_thrower([](const Failure& failure) { throw PythonFailure(failure); });
+  shm::set_interrupt_check(run_signal_handlers);
 }
 
 }  // namespace shardwise::bindings

@@ -29,12 +29,16 @@ __all__ = [
     "Shard",
     "StridedShard",
     "clip_grad_norm_",
+    "collectives",
+    "debug",
     "distribute_tensor",
     "fully_shard",
     "init_device_mesh",
     "is_dtensor",
+    "lifecycle",
     "optim",
     "register_fsdp_forward_method",
+    "shmem",
     "to_local",
 ]
 
@@ -51,7 +55,7 @@ except NativeUnavailableError as error:
             raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
 
 else:
-    from shardwise import _backend, optim
+    from shardwise import _backend, _teardown, collectives, debug, lifecycle, optim, shmem
     from shardwise._C import Partial, Replicate, Shard, StridedShard
     from shardwise._clip import clip_grad_norm_
     from shardwise._dtensor import DTensor, distribute_tensor, is_dtensor, to_local
@@ -61,3 +65,4 @@ else:
     from shardwise._mesh import DeviceMesh, init_device_mesh
 
     _backend.register()
+    _teardown.install()

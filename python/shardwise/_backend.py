@@ -1,7 +1,7 @@
 """Registers the c10d backend, and starts the world group for those who have not."""
 
-import atexit
 import os
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -12,16 +12,31 @@ from shardwise import _C
 NAME = "shardwise"
 
 
+def _gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Backend:
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
+def _timeout(given: timedelta) -> timedelta:
+    """SHARDWISE_TIMEOUT replaces torch's default, which also serves groups that meshes create."""
+    setting = os.environ.get("SHARDWISE_TIMEOUT")
+    if not setting or given != dist.constants.default_pg_timeout:
+        return given
+    if not setting.replace(".", "", 1).isdecimal() or float(setting) == 0:
+        raise ValueError(f"SHARDWISE_TIMEOUT must be a positive number of seconds, got {setting!r}")
+    return timedelta(seconds=float(setting))
+
+
 def _create(options: _DistributedBackendOptions, _backend_options: object) -> Backend:
     # torch lists no ranks for the world group.
     job_ranks = options.global_ranks_in_group or list(range(options.group_size))
-    return _C.create_backend(options.store, options.group_rank, job_ranks, options.timeout)
+    between_hosts = _gloo if dist.is_gloo_available() else None
+    return _C.create_backend(
+        options.store, options.group_rank, job_ranks, _timeout(options.timeout), between_hosts
+    )
 
 
 def register() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
-    # A background thread that needs Python's lock during finalisation would abort the process.
-    atexit.register(_C.wait_for_background_calls)
 
 
 def default_device_type() -> str:
@@ -33,12 +48,8 @@ def ensure_world(device_type: str) -> None:
     """Starts the world group from the launcher's environment, or with this process alone."""
     if dist.is_initialized():
         return
-    world_size = os.environ.get("WORLD_SIZE")
-    if device_type != "cpu":
-        backend = dist.get_default_backend_for_device(device_type)
-    else:
-        backend = NAME if os.environ.get("LOCAL_WORLD_SIZE", world_size) == world_size else "gloo"
-    if world_size is None:
-        dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
-    else:
+    backend = NAME if device_type == "cpu" else dist.get_default_backend_for_device(device_type)
+    if "WORLD_SIZE" in os.environ:
         dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)

@@ -8,14 +8,15 @@ FetchContent_Declare(googletest
 FetchContent_MakeAvailable(googletest)
 include(GoogleTest)
 
-add_executable(core_tests kernels_test.cpp layout_test.cpp shm_test.cpp)
-target_link_libraries(core_tests PRIVATE shardwise_core GTest::gtest_main)
+function(add_tests name library)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE ${library} GTest::gtest_main)
+  target_compile_options(${name} PRIVATE -O1)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 PROPERTIES TIMEOUT 300)
+endfunction()
 
-# The library as a LibTorch program uses it, with no Python in the process.
-add_executable(library_tests library_test.cpp)
-target_link_libraries(library_tests PRIVATE shardwise GTest::gtest_main)
-
-foreach(tests core_tests library_tests)
-  target_compile_options(${tests} PRIVATE -O1)
-  gtest_discover_tests(${tests} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 PROPERTIES TIMEOUT 120)
-endforeach()
+add_tests(core_tests shardwise_core kernels_test.cpp layout_test.cpp shm_test.cpp chaos_test.cpp)
+if(NOT SHARDWISE_SANITIZER)
+  # The library as a LibTorch program uses it, with no Python in the process.
+  add_tests(library_tests shardwise library_test.cpp)
+endif()

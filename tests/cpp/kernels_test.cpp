@@ -6,6 +6,7 @@
 
 #include <gtest/gtest.h>
 
+#include "shardwise/kernels/copy.h"
 #include "shardwise/kernels/element.h"
 #include "shardwise/kernels/reduce.h"
 
@@ -61,6 +62,21 @@ TEST(Reduce, ExtremesPropagateNan) {
   for (const ReduceOp op : {ReduceOp::kMin, ReduceOp::kMax}) {
     const auto result = reduced<float>({{nan, 1}, {1, nan}}, {.op = op});
     EXPECT_TRUE(std::isnan(result[0]) && std::isnan(result[1]));
+  }
+}
+
+TEST(Copy, TakesAnyAlignmentAndRefillsWhatItHasRead) {
+  std::vector<std::byte> source(1000);
+  for (std::size_t i = 0; i < source.size(); ++i) source[i] = static_cast<std::byte>(i % 251);
+  for (const std::size_t bytes : {0, 1, 64, 200, 777}) {
+    std::vector<std::byte> lane(source.rbegin(), source.rend());
+    std::vector<std::byte> read(bytes + 1);
+    std::vector<std::byte> uncached(bytes + 3);
+    copy_together({read.data() + 1, lane.data(), bytes}, {lane.data(), source.data() + 5, 300});
+    copy_uncached({uncached.data() + 3, source.data() + 1, bytes});
+    EXPECT_TRUE(std::equal(read.begin() + 1, read.end(), source.rbegin()));
+    EXPECT_TRUE(std::equal(lane.begin(), lane.begin() + 300, source.begin() + 5));
+    EXPECT_TRUE(std::equal(uncached.begin() + 3, uncached.end(), source.begin() + 1));
   }
 }
 

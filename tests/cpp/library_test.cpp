@@ -1,6 +1,8 @@
 #include <gtest/gtest.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 
+#include "shardwise/comm/differentiable.h"
+#include "shardwise/comm/symmetric_heap.h"
 #include "shardwise/dtensor/dtensor.h"
 #include "shardwise/fsdp/unit.h"
 #include "shardwise/optim/adamw.h"
@@ -15,7 +17,7 @@ void with_meshes(int size, const std::function<void(const DeviceMesh&)>& body) {
   testing::run_as_ranks(size, [&](const shm::Membership& members) {
     constexpr auto kCustom = c10d::ProcessGroup::BackendType::CUSTOM;
     const auto group = c10::make_intrusive<c10d::ProcessGroup>(store, members.rank, size);
-    group->setBackend(at::kCPU, kCustom, c10::make_intrusive<comm::Backend>(*store, members));
+    group->setBackend(at::kCPU, kCustom, c10::make_intrusive<comm::Backend>(store, members));
     group->setDefaultBackend(kCustom);
     body(DeviceMesh(at::kCPU, {comm::Group(group)}, members.job_ranks));
   });
@@ -30,6 +32,40 @@ TEST(Library, DTensorOpsAndGradients) {
     EXPECT_NEAR(loss.item<float>(), whole.square().mean().item<float>(), 1e-6);
     EXPECT_EQ(placements_of(x.grad()), Placements{Shard{0}});
     EXPECT_TRUE(at::allclose(full_tensor(x.grad()), whole * 2 / 15));
+  });
+}
+
+TEST(Library, CollectivesAreDifferentiableAndTraced) {
+  std::atomic<int> in_backward = 0;
+  const auto observer = trace::add_observer(
+      [&](const trace::Event& event) { in_backward += event.phase == "backward" ? 1 : 0; });
+  with_meshes(2, [&](const DeviceMesh& mesh) {
+    const at::Tensor x = at::ones({2}).requires_grad_();
+    (collectives::all_gather(x, 0, mesh.group(0)) * at::arange(4)).sum().backward();
+    EXPECT_TRUE(at::equal(x.grad(), (at::arange(2.0) + (2 * mesh.group(0).rank())) * 2));
+  });
+  trace::remove_observer(observer);
+  EXPECT_EQ(in_backward, 2);
+}
+
+TEST(Library, AHeapClosesWhenItsGroupShutsDown) {
+  with_meshes(2, [&](const DeviceMesh& mesh) {
+    const comm::Group& group = mesh.group(0);
+    comm::SymmetricHeap heap(group);
+    const at::Tensor flag = heap.zeros({}, at::kLong);
+    heap.signal(flag, 5, 1 - group.rank(), shm::SignalOp::kAdd);
+    heap.wait(flag, 0, shm::Comparison::kGt);
+    group.process_group()->shutdown();
+    EXPECT_THROW(heap.barrier(), Error);
+    EXPECT_EQ(flag.item<std::int64_t>(), 5);
+  });
+}
+
+TEST(Library, SeveralHostsNeedAFactory) {
+  const auto store = c10::make_intrusive<c10d::HashStore>();
+  testing::run_as_ranks(2, [&](shm::Membership members) {
+    members.hosts = {0, 1};
+    EXPECT_THROW(comm::Backend(store, members), Error);
   });
 }
 

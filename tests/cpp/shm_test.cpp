@@ -1,129 +1,239 @@
 #include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <latch>
-#include <random>
 
 #include <gtest/gtest.h>
 
-#include "shardwise/shm/communicator.h"
-#include "shardwise/shm/free_list.h"
-#include "threads.h"
+#include "job.h"
+#include "random_calls.h"
+#include "shardwise/shm/heap.h"
+#include "shardwise/shm/memory_limit.h"
+#include "shardwise/shm/signals.h"
 
 namespace shardwise::shm {
 namespace {
 
-using Numbers = std::vector<std::int32_t>;
-constexpr kernels::Reduction kSum{.dtype = kernels::DType::kInt32};
+using namespace std::chrono_literals;
+using testing::Hosts;
+using testing::run_as_threads;
 
-void with_communicators(int size, const std::function<void(Communicator&)>& body) {
-  std::promise<std::string> invitation;
-  const auto received = invitation.get_future().share();
-  testing::run_as_ranks(size, [&](const Membership& members) {
-    Communicator communicator(members, [&](const std::string& text) {
-      if (members.rank == 0) invitation.set_value(text);
-      return received.get();
+constexpr kernels::Reduction kSum{kernels::DType::kInt32};
+
+// The message of the `Error` that `call` must throw.
+template <class Error, class Call>
+std::string message_of(const Call& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "nothing was thrown";
+}
+
+#define EXPECT_CONTAINS(text, part) EXPECT_PRED_FORMAT2(::testing::IsSubstring, part, text)
+
+class OnHosts : public ::testing::TestWithParam<Hosts> {};
+
+INSTANTIATE_TEST_SUITE_P(Arrangements, OnHosts,
+                         ::testing::Values(Hosts{0, 0}, Hosts{0, 0, 0}, Hosts(8), Hosts{0, 1},
+                                           Hosts{0, 1, 0, 0}, Hosts{0, 1, 2, 1, 0, 1}));
+
+TEST_P(OnHosts, RandomCallsOfRandomSizes) {
+  for (const char* reads_directly : {"0", "1"}) {
+    setenv("SHARDWISE_DIRECT_READS", reads_directly, /*replace=*/1);
+    run_as_threads(GetParam(), [&](Communicator& group) {
+      testing::RandomCalls calls(group, group.size() + *reads_directly);
+      for (int call = 0; call < 400 / group.size(); ++call) calls.make_one();
     });
-    body(communicator);
+  }
+}
+
+TEST_P(OnHosts, ABufferOfManyPieces) {
+  run_as_threads(GetParam(), [](Communicator& group) {
+    std::vector<int> numbers((5 * kMiB) + 3, group.rank());
+    numbers.back() = 1;
+    group.all_reduce(as_writable_bytes(std::span(numbers)), kSum);
+    EXPECT_EQ(numbers.back(), group.size());
+    EXPECT_EQ(std::count(numbers.begin(), numbers.end() - 1, group.size() * (group.size() - 1) / 2),
+              numbers.size() - 1);
   });
 }
 
-Numbers multiples(int factor, std::size_t count) {
-  Numbers numbers(count);
-  for (std::size_t i = 0; i < count; ++i) numbers[i] = factor * static_cast<int>(i + 1);
-  return numbers;
-}
-
-Output elements(Numbers& numbers) {
-  return {reinterpret_cast<std::byte*>(numbers.data()), numbers.size()};
-}
-
-// Rank r contributes the multiples of r + 1.
-void check_random_call(Communicator& group, std::mt19937& random) {
-  const auto draw_count = [&] { return random() % (std::size_t{1} << (random() % 19)); };
-  const int total = group.size() * (group.size() + 1) / 2;
-  std::vector<Numbers> parts;
-  parts.reserve(group.size());
-  for (int rank = 0; rank < group.size(); ++rank) {
-    parts.push_back(multiples(group.rank() + 1, draw_count()));
-  }
-  Numbers mine = parts[group.rank()];
-
-  switch (random() % 4) {
-    case 0:
-      group.all_reduce(elements(parts[0]), kSum);
-      ASSERT_EQ(parts[0], multiples(total, parts[0].size()));
-      break;
-    case 1: {
-      const int root = static_cast<int>(random() % group.size());
-      group.broadcast(elements(parts[0]), kSum.dtype, root);
-      ASSERT_EQ(parts[0], multiples(root + 1, parts[0].size()));
-      break;
+TEST_P(OnHosts, AnAllToAllMayOverwriteItsInput) {
+  run_as_threads(GetParam(), [](Communicator& group) {
+    constexpr std::size_t kPart = 50'000;
+    std::vector<int> numbers(kPart * group.size(), group.rank());
+    Shares parts(group.size());
+    parts.cut(as_writable_bytes(std::span(numbers)));
+    group.all_to_all(parts.outputs, parts.inputs, kSum.dtype);
+    for (int from = 0; from < group.size(); ++from) {
+      EXPECT_EQ(std::ranges::count(std::span(numbers).subspan(from * kPart, kPart), from), kPart);
     }
-    case 2: {
-      std::vector<Output> outputs(parts.size());
-      std::ranges::transform(parts, outputs.begin(), elements);
-      group.all_gather(outputs, elements(mine).data, kSum.dtype);
-      for (int rank = 0; rank < group.size(); ++rank) {
-        ASSERT_EQ(parts[rank], multiples(rank + 1, parts[rank].size()));
-      }
-      break;
-    }
-    default: {
-      std::vector<Input> inputs;
-      inputs.reserve(parts.size());
-      for (Numbers& part : parts) inputs.push_back({elements(part).data, part.size()});
-      group.reduce_scatter(elements(mine).data, inputs, kSum);
-      ASSERT_EQ(mine, multiples(total, mine.size()));
-    }
-  }
+  });
 }
 
-TEST(Communicator, RandomCallsOfRandomSizes) {
-  for (const int size : {1, 2, 3, 8}) {
-    with_communicators(size, [](Communicator& group) {
-      std::mt19937 random(group.size());
-      for (int call = 0; call < 150; ++call) check_random_call(group, random);
-    });
-  }
+TEST_P(OnHosts, AllLearnOfASizeThatTwoDisagreeOn) {
+  run_as_threads(GetParam(), [](Communicator& group) {
+    std::array<int, 2> sent{};
+    std::array<int, 2> received{};
+    std::vector<Input> inputs(group.size());
+    std::vector<Output> outputs(group.size());
+    if (group.rank() == 0) inputs[1] = as_bytes(std::span(sent));
+    if (group.rank() == 1) outputs[0] = as_writable_bytes(std::span(received).first(1));
+    const std::string message =
+        message_of<CollectiveMismatchError>([&] { group.all_to_all(outputs, inputs, kSum.dtype); });
+    EXPECT_CONTAINS(message, "rank 0: all_to_all(int32) for sending [0, 2");
+    EXPECT_CONTAINS(message, "and expecting [1, 0");
+  });
 }
 
-TEST(Communicator, AllocatesMemoryThatAllSee) {
-  with_communicators(3, [](Communicator& group) {
-    const auto segment = group.allocate(3);
-    segment->data()[group.rank()] = static_cast<std::byte>('a' + group.rank());
+TEST_P(OnHosts, ALongWaitIsReportedWithTheLastCallOfTheMissing) {
+  ::testing::internal::CaptureStderr();
+  const auto body = [&](Communicator& group) {
+    group.barrier({.label = "step 1"});
+    if (group.rank() == 1) std::this_thread::sleep_for(1s);
+    group.barrier({.label = "step 2"});
+  };
+  run_as_threads(GetParam(), body, /*patience=*/200ms);
+  EXPECT_CONTAINS(::testing::internal::GetCapturedStderr(),
+                  "s in barrier() for step 2; still missing: rank 1\n"
+                  "  rank 1 last called barrier() for step 1\n");
+}
+
+TEST_P(OnHosts, ARankThatLeavesEndsTheWaitOfAll) {
+  run_as_threads(GetParam(), [](Communicator& group) {
     group.barrier();
-    EXPECT_EQ(std::string_view(reinterpret_cast<const char*>(segment->data()), 3), "abc");
+    if (group.rank() == 1) return;
+    EXPECT_CONTAINS(message_of<RankFailedError>([&] { group.barrier(); }),
+                    "rank 1 failed: left the process group");
+  });
+}
+
+TEST(Communicator, OneRankIsAnOrdinaryCase) {
+  run_as_threads({0}, [](Communicator& group) {
+    testing::RandomCalls calls(group, 0);
+    for (int call = 0; call < 100; ++call) calls.make_one();
   });
 }
 
 TEST(Communicator, LabelsTellEqualCallsApart) {
-  with_communicators(3, [](Communicator& group) {
-    try {
-      group.barrier({.label = group.rank() == 1 ? "block 2" : "block 1"});
-      ADD_FAILURE() << "the calls passed for the same";
-    } catch (const CollectiveMismatchError& error) {
-      EXPECT_NE(std::string_view(error.what())
-                    .find("rank 0 and rank 2: barrier() for block 1\n"
-                          "  rank 1: barrier() for block 2"),
-                std::string_view::npos);
-    }
+  run_as_threads(Hosts(3), [](Communicator& group) {
+    const CallOptions options{.label = group.rank() == 1 ? "block 2" : "block 1"};
+    EXPECT_CONTAINS(message_of<CollectiveMismatchError>([&] { group.barrier(options); }),
+                    "rank 0 and rank 2: barrier() for block 1\n  rank 1: barrier() for block 2");
   });
 }
 
 TEST(Communicator, AWaitEndsAtTheTimeoutAndTheLateRankLearnsOfIt) {
   std::latch timed_out(1);
-  with_communicators(2, [&](Communicator& group) {
-    try {
-      if (group.rank() == 1) {
-        timed_out.wait();
-        group.barrier();  // Rank 0 did come to this one.
-      }
-      group.barrier({.timeout = std::chrono::milliseconds(100)});
-      ADD_FAILURE() << "the barrier passed";
-    } catch (const RankFailedError& error) {
-      EXPECT_EQ(error.ranks(), std::vector{1 - group.rank()});
+  run_as_threads(Hosts(2), [&](Communicator& group) {
+    if (group.rank() == 1) {
+      timed_out.wait();
+      group.barrier();  // Rank 0 did come to this one.
     }
+    EXPECT_CONTAINS(message_of<RankFailedError>([&] { group.barrier({.timeout = 100ms}); }),
+                    group.rank() == 0 ? "rank 1 failed: did not arrive" : "rank 0 failed: gave up");
     if (group.rank() == 0) timed_out.count_down();
   });
+}
+
+TEST(Communicator, ARequestBeyondTheMemoryRaisesOnAllAndTheGroupGoesOn) {
+  run_as_threads(Hosts(3), [](Communicator& group) {
+    EXPECT_CONTAINS(message_of<Error>([&] { group.allocate(kMiB * kMiB * kKiB); }),
+                    "cannot have 1024.0 TiB of shared memory");
+    const auto segment = group.allocate(3);
+    segment->data()[group.rank()] = static_cast<std::byte>('a' + group.rank());
+    group.barrier();
+    EXPECT_EQ(std::string_view(segment->as<char>(), 3), "abc");
+  });
+}
+
+TEST(Links, LetInOnlyThoseWhoKnowTheSecret) {
+  std::promise<std::string> published;
+  const auto invitation = published.get_future().share();
+  auto first = std::async(std::launch::async, [&] {
+    const Links links(testing::membership(0, 2), [&](const std::string& text) {
+      published.set_value(text);
+      return text;
+    });
+    return Segment::map(links.share_memory(1));
+  });
+  // Any process can list the socket's name, which is how the invitation starts.
+  const Links stranger(testing::membership(1, 2), [&](const std::string& /*nothing*/) {
+    std::string guess = invitation.get();
+    guess.back() = '?';
+    return guess;
+  });
+  EXPECT_THROW(stranger.receive(), RankFailedError);
+  const Links member(testing::membership(1, 2),
+                     [&](const std::string& /*nothing*/) { return invitation.get(); });
+  EXPECT_EQ(Segment::map(member.receive())->id(), first.get()->id());
+}
+
+TEST(Signals, CarryWhatWasWrittenBefore) {
+  struct Mailbox {
+    std::int64_t full;
+    std::int32_t emptied;
+    std::array<int, 100> numbers;
+  };
+  run_as_threads(Hosts(3), [](Communicator& group) {
+    const auto segment = group.allocate(sizeof(Mailbox) * 3);
+    const int next = (group.rank() + 1) % 3;
+    const int previous = (group.rank() + 2) % 3;
+    auto* boxes = segment->as<Mailbox>();
+    Mailbox& mine = boxes[group.rank()];
+    for (int lap = 1; lap <= 200; ++lap) {
+      wait(group.roster(), mine.emptied, Comparison::kGe, lap - 1, 60s);
+      boxes[next].numbers.fill(lap);
+      signal<std::int64_t>(group.roster(), next, boxes[next].full, lap, SignalOp::kSet);
+      wait<std::int64_t>(group.roster(), mine.full, Comparison::kEq, lap, 60s);
+      ASSERT_EQ(std::ranges::count(mine.numbers, lap), 100);
+      signal(group.roster(), previous, boxes[previous].emptied, 1, SignalOp::kAdd);
+    }
+  });
+}
+
+TEST(Heap, GrowsAroundLiveBlocksAndDropsUnusedSegments) {
+  Heap heap;
+  const auto allocate = [&](std::size_t bytes) {
+    if (auto block = heap.allocate(bytes)) return *block;
+    const std::size_t region = heap.prepare_to_grow(bytes, 2);
+    heap.grow(Segment::map(create_memory_file(2 * region)), region);
+    return heap.allocate(bytes).value();
+  };
+  const Heap::Block small = allocate(10);
+  const Heap::Block large = allocate(3 * kMiB);
+  EXPECT_EQ(allocate(1).offset, small.offset + kCacheLine);
+  EXPECT_EQ(heap.statistics().reserved_bytes, 4 * kMiB);
+  heap.release(large);
+  allocate(5 * kMiB);
+  EXPECT_EQ(heap.statistics().reserved_bytes, 6 * kMiB);
+  EXPECT_EQ(heap.statistics().allocated_bytes, (5 * kMiB) + 11);
+  large.on(1).back() = std::byte{1};  // Still mapped.
+}
+
+TEST(MemoryRoom, IsTheLeastOfTheHostAndEachCgroupAround) {
+  const auto root = std::filesystem::path(::testing::TempDir()) / std::to_string(getpid());
+  const auto write = [&](const std::string& name, const std::string& text) {
+    std::filesystem::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << text;
+  };
+  write("proc/meminfo", "MemTotal: 900 kB\nMemAvailable: 100 kB\n");
+  EXPECT_EQ(memory_room(root).bytes, 100 * kKiB);
+
+  write("proc/self/cgroup", "4:memory:/not/mounted\n0::/job/task\n");
+  write("sys/fs/cgroup/job/task/memory.max", "max\n");
+  write("sys/fs/cgroup/job/memory.max", "5000\n");
+  write("sys/fs/cgroup/job/memory.current", "4000\n");
+  write("sys/fs/cgroup/job/memory.stat", "anon 3000\ninactive_file 600\nactive_file 400\n");
+  EXPECT_EQ(memory_room(root).bytes, 2000);
+
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "1000\n");
+  write("sys/fs/cgroup/memory/memory.usage_in_bytes", "300\n");
+  EXPECT_EQ(memory_room(root).bytes, 700);
+  std::filesystem::remove_all(root);
 }
 
 TEST(FreeList, MergesNeighboursAndPicksTheBestFit) {

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import multiprocessing
+import os
 import time
 import traceback
 from datetime import timedelta
@@ -22,9 +23,10 @@ def _serve(connection):
     torch.set_num_threads(1)
     while True:
         try:
-            function, args, port, prefix, rank, size, backend, timeout = connection.recv()
+            function, args, port, prefix, rank, size, backend, timeout, host = connection.recv()
         except EOFError:
             return
+        os.environ["SHARDWISE_HOST_ID"] = host
         try:
             store = dist.PrefixStore(prefix, dist.TCPStore("127.0.0.1", port))
             dist.init_process_group(
@@ -58,18 +60,31 @@ class RankPool:
         self._runs = itertools.count()
         self._workers = []
 
-    def run(self, size, function, *args, backend="shardwise", timeout=60, victim=None, limit=240):
+    def run(self, hosts, function, *args, backend="shardwise", timeout=60, victim=None, limit=240):
         """Returns each rank's result of `function(*args)`.
 
+        `hosts` is a number of ranks, or a letter for the host of each, such as "aab".
         `timeout` is the group's, and `limit` the whole call's. A `victim` is a rank that is meant
         to die or freeze: it is not waited for, and its result is `DIED`.
         """
+        hosts = "a" * hosts if isinstance(hosts, int) else hosts
+        size = len(hosts)
         self._workers += [_Worker() for _ in range(size - len(self._workers))]
         workers = self._workers[:size]
         prefix = f"run{next(self._runs)}"
         for rank, worker in enumerate(workers):
             worker.connection.send(
-                (function, args, self._store.port, prefix, rank, size, backend, timeout)
+                (
+                    function,
+                    args,
+                    self._store.port,
+                    prefix,
+                    rank,
+                    size,
+                    backend,
+                    timeout,
+                    hosts[rank],
+                )
             )
 
         replies = {} if victim is None else {victim: (True, DIED)}

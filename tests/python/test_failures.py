@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -29,6 +30,23 @@ DISAGREEMENTS = {
         "barrier",
     ),
     "root": (lambda rank: dist.broadcast(torch.ones(4), rank), "from rank 0", "from rank 1"),
+    "short send": (
+        lambda rank: dist.recv(torch.ones(8), 0) if rank else dist.send(torch.ones(4), 1),
+        "send(4 x float32, to rank 1, tag 0)",
+        "recv(8 x float32, from rank 0, tag 0)",
+    ),
+    "splits": (
+        lambda rank: dist.all_to_all_single(
+            torch.ones(4), torch.ones(4), [2, 2], [2, 2] if rank else [1, 3]
+        ),
+        "sending [1, 3]",
+        "expecting [2, 2]",
+    ),
+    "coalesced": (
+        lambda rank: dist.group.WORLD.allreduce_coalesced([torch.ones(1)] * (2 + rank)).wait(),
+        "one of 2 tensors",
+        "one of 3 tensors",
+    ),
     "asynchronous": (
         lambda rank: dist.all_reduce(torch.ones(1 + rank), async_op=True).wait(),
         "1 x",
@@ -51,13 +69,14 @@ def disagree(case):
 
 
 @pytest.mark.parametrize("case", DISAGREEMENTS)
-def test_ranks_that_disagree_all_see_both_calls(ranks, case):
-    ranks.run(2, disagree, case)
+@pytest.mark.parametrize("hosts", [2, "ab"])
+def test_ranks_that_disagree_all_see_both_calls(ranks, hosts, case):
+    ranks.run(hosts, disagree, case)
 
 
 def fork_then_die():
     if os.fork() == 0:
-        time.sleep(5)
+        time.sleep(20)
         os._exit(0)
     os.kill(os.getpid(), signal.SIGKILL)
 
@@ -71,46 +90,133 @@ ENDS = {
 }
 
 
-def lose_rank_one(how):
+WAITS = {
+    "collective": lambda: dist.all_reduce(torch.ones(1000)),
+    "future": lambda: dist.barrier(async_op=True).wait(),
+    "message": lambda: dist.send(torch.ones(1), 1),
+    # Rank 2 waits for rank 0, and learns of rank 1 from that.
+    "chain": lambda: dist.recv(torch.ones(1), 0 if dist.get_rank() else 1),
+}
+
+
+def lose_rank_one(how, wait):
     end, cause = ENDS[how]
     dist.barrier()
     if dist.get_rank() == 1:
+        time.sleep(0.1)  # For its last post to reach other hosts.
         end()
         return
     with pytest.raises(sw.RankFailedError, match=f"rank 1 .*{cause}") as caught:
-        dist.all_reduce(torch.ones(1000))
+        WAITS[wait]()
     assert caught.value.ranks == [1]
     with pytest.raises(sw.RankFailedError, match="rank 1"):
         dist.barrier()
 
 
+@pytest.mark.parametrize("hosts", [3, "aab", "aba"])
 @pytest.mark.parametrize("how", ENDS)
-def test_every_survivor_names_the_lost_rank(ranks, how):
-    ranks.run(3, lose_rank_one, how, victim=1, timeout=3 if how == "stopped" else 60)
+def test_every_survivor_names_the_lost_rank(ranks, hosts, how):
+    ranks.run(
+        hosts, lose_rank_one, how, "collective", victim=1, timeout=3 if how == "stopped" else 15
+    )
+
+
+@pytest.mark.parametrize("hosts", [3, "abc"])
+@pytest.mark.parametrize(
+    ("wait", "how"),
+    [("future", "killed"), ("future", "stopped"), ("message", "stopped"), ("chain", "killed")],
+)
+def test_in_other_waits_too(ranks, hosts, wait, how):
+    ranks.run(hosts, lose_rank_one, how, wait, victim=1, timeout=3 if how == "stopped" else 15)
+
+
+def behind_a_stuck_call():
+    dist.barrier(async_op=True)
+    dist.barrier()
+
+
+def interrupt_rank_zero(wait):
+    heap, side = sw.shmem.Heap(), dist.new_group()
+    flag = heap.zeros(1, torch.int64)
+    waits = WAITS | {"signal": lambda: heap.wait(flag, 1), "queue": behind_a_stuck_call}
+    if dist.get_rank() == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            waits[wait]()
+    dist.barrier(side)
+    with pytest.raises(sw.Error, match="rank 0 was interrupted"):
+        dist.recv(torch.ones(1), 1 - dist.get_rank())
+
+
+@pytest.mark.parametrize("wait", ["collective", "future", "message", "signal", "queue"])
+def test_ctrl_c_interrupts_a_wait(ranks, wait):
+    ranks.run(2, interrupt_rank_zero, wait)
+
+
+def destroy_in_a_handler():
+    side = dist.new_group()
+    if dist.get_rank() == 1:
+        with pytest.raises(sw.RankFailedError):
+            dist.barrier(side)
+        return
+    previous = signal.signal(signal.SIGUSR1, lambda *_: dist.destroy_process_group())
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    with pytest.raises(sw.Error, match="destroyed during a collective"):
+        dist.barrier()
+    signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_signal_handler_may_destroy_the_group_that_it_interrupts(ranks):
+    ranks.run(2, destroy_in_a_handler)
 
 
 def fork_a_child_that_exits():
+    total = torch.ones(1)
+    dist.all_reduce(total, async_op=True).wait()
     if (child := os.fork()) == 0:
-        dist.destroy_process_group()
-        os._exit(0)
-    os.waitpid(child, 0)
+        try:
+            with pytest.raises(sw.Error, match="a forked child cannot use"):
+                dist.barrier()
+            dist.destroy_process_group()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
     if dist.get_rank() == 0:
         time.sleep(0.2)
-    total = torch.ones(1)
     dist.all_reduce(total)
     return total.item()
 
 
-def test_a_forked_child_does_not_disturb_the_group(ranks):
-    assert ranks.run(2, fork_a_child_that_exits) == [2, 2]
+@pytest.mark.parametrize("hosts", [2, "ab"])
+def test_a_forked_child_does_not_disturb_the_group(ranks, hosts):
+    assert ranks.run(hosts, fork_a_child_that_exits) == [4, 4]
+
+
+IN_FLIGHT = """
+import os, sys, torch, torch.distributed as dist, shardwise
+
+def end_with_calls_in_flight(store, rank, host):
+    os.environ["SHARDWISE_HOST_ID"] = host
+    dist.init_process_group("shardwise", f"file://{store}", rank=rank, world_size=2)
+    for _ in range(10):
+        work = dist.all_reduce(torch.ones(1 << 14), async_op=True)
+        work.get_future().then(lambda future: future.value())
+    dist.isend(torch.ones(1 << 14), 1 - rank)
+    dist.irecv(torch.ones(1 << 14), 1 - rank)
+    sys.exit()
+
+for run in range(100):
+    for rank in range(2):
+        if os.fork() == 0:  # Each finalises its interpreter, but need not import torch anew.
+            end_with_calls_in_flight(f"{sys.argv[1]}/{run}", rank, "ab"[rank * (run % 4 == 0)])
+    print(os.wait()[1], os.wait()[1])
+"""
 
 
 def test_a_script_may_end_with_calls_in_flight(tmp_path):
-    script = f"""
-import sys, torch, torch.distributed as dist, shardwise
-dist.init_process_group("shardwise", "file://{tmp_path}/store", rank=int(sys.argv[1]), world_size=2)
-for _ in range(50):
-    dist.all_reduce(torch.ones(1 << 20), async_op=True)
-"""
-    processes = [subprocess.Popen([sys.executable, "-c", script, str(rank)]) for rank in range(2)]
-    assert [process.wait(120) for process in processes] == [0, 0]
+    result = subprocess.run(
+        [sys.executable, "-c", IN_FLIGHT, tmp_path], capture_output=True, text=True
+    )
+    assert (result.stdout, result.stderr) == ("0 0\n" * 100, "")

@@ -1,5 +1,7 @@
+import contextlib
 import copy
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -97,18 +99,20 @@ def train(recipe):
 
 
 @pytest.mark.parametrize(
-    ("family", "size", "overrides"),
+    ("family", "hosts", "overrides"),
     [
         *(("llama", size, []) for size in (1, 2, 3, 4)),
         ("gpt2", 3, ["--train.micro_batch=1", "--parallel.pooled=false"]),
         ("qwen3", 4, ["--parallel.replicate=2", "--memory.recompute=true"]),
         ("qwen3_moe", 2, []),
+        ("llama", "aab", []),
+        ("llama", "aabb", ["--parallel.replicate=2"]),
     ],
 )
-def test_training_matches_plain_pytorch(ranks, recipe_path, tmp_path, family, size, overrides):
+def test_training_matches_plain_pytorch(ranks, recipe_path, tmp_path, family, hosts, overrides):
     model = recipe_path.parent / family
     recipe = load_recipe(recipe_path, [f"--output={tmp_path}", f"--model.name={model}", *overrides])
-    ranks.run(size, train, recipe)
+    ranks.run(hosts, train, recipe)
     assert_matches_plain_pytorch(recipe)
 
 
@@ -294,18 +298,74 @@ def test_a_dry_run_plans_and_writes_nothing(recipe_path):
     assert not (recipe_path.parent / "out").exists()
 
 
-def test_a_killed_rank_ends_the_run_with_one_line(recipe_path, tmp_path):
+@pytest.mark.parametrize(
+    ("blow", "verdict"),
+    [
+        (signal.SIGKILL, "rank 1 was killed by SIGKILL; was it out of memory?\n"),
+        (signal.SIGSTOP, "rank 1 failed: did not arrive within the timeout of 15 s"),
+    ],
+)
+def test_the_launcher_blames_the_rank_that_was_hit(recipe_path, tmp_path, blow, verdict):
     arguments = [recipe_path, "--nproc=2", f"--output={tmp_path}", "--train.steps=1000000"]
     with subprocess.Popen(
-        [*SHARDWISE, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        [*SHARDWISE, *arguments],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"SHARDWISE_TIMEOUT": "15"},
     ) as launcher:
         try:
             while launcher.poll() is None and not (tmp_path / "metrics.jsonl").exists():
                 time.sleep(0.1)
             children = psutil.Process(launcher.pid).children()
-            max(children, key=lambda child: child.pid).send_signal(signal.SIGKILL)
+            max(children, key=lambda child: child.pid).send_signal(blow)
             message = launcher.communicate(timeout=120)[1]
         finally:
             launcher.terminate()
     assert launcher.returncode == 1
-    assert message == "shardwise: error: rank 1 was killed by SIGKILL; was it out of memory?\n"
+    assert message.startswith(f"shardwise: error: {verdict}")
+    assert "Traceback" not in message
+
+
+@pytest.fixture
+def two_hosts():
+    """Network namespaces joined by a cable, with the addresses 10.0.0.1 and 10.0.0.2."""
+    names = [f"shardwise-{os.getpid()}-{host}" for host in range(2)]
+
+    def ip(command):
+        subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+    with contextlib.ExitStack() as cleanup:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                cleanup.callback(ip, f"netns delete {name}")
+            ip(f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}")
+        except (FileNotFoundError, subprocess.CalledProcessError):
+            pytest.skip("making network namespaces needs root and iproute2")
+        for host, name in enumerate(names):
+            ip(f"-n {name} address add 10.0.0.{host + 1}/24 dev cable")
+            ip(f"-n {name} link set cable up")
+            ip(f"-n {name} link set lo up")
+        yield names
+
+
+def test_torchrun_trains_across_two_hosts(recipe_path, tmp_path, two_hosts):
+    launchers = [
+        subprocess.Popen(
+            [
+                *f"ip netns exec {name} {sys.executable} -m torch.distributed.run".split(),
+                *f"--nnodes=2 --node-rank={host} --nproc-per-node={2 - host}".split(),
+                *["--master-addr=10.0.0.1", "-m", "shardwise", "train", recipe_path],
+                f"--output={tmp_path}",
+            ],
+            env=os.environ | {"GLOO_SOCKET_IFNAME": "cable"},
+        )
+        for host, name in enumerate(two_hosts)
+    ]
+    try:
+        assert [launcher.wait(240) for launcher in launchers] == [0, 0]
+    finally:
+        for launcher in launchers:
+            launcher.terminate()
+    assert_matches_plain_pytorch(load_recipe(recipe_path, [f"--output={tmp_path}"]))

@@ -1,10 +1,9 @@
 """Starts the ranks of `shardwise train`, and turns their failures into one message."""
 
-import logging
+import functools
 import os
 import sys
 import traceback
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch.distributed as dist
 
 from shardwise import _backend
 from shardwise._train.documents import check_data_file
-from shardwise._train.problems import InputError, on_every_rank
+from shardwise._train.problems import INTERRUPTED, Failure, InputError, on_every_rank
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
 from shardwise.errors import Error, RankFailedError
@@ -30,16 +29,7 @@ class Request:
     dry_run: bool
 
 
-@dataclass(frozen=True)
-class Failure:
-    message: str
-    exit_code: int = 1
-    is_on_every_rank: bool = False
-    is_consequence: bool = False  # Of another rank's failure.
-
-
 _UNPOOL = "--parallel.pooled=false"
-_INTERRUPTED = Failure("interrupted; no model was saved", 130, is_on_every_rank=True)
 
 
 def launch(request: Request) -> int:
@@ -51,7 +41,9 @@ def launch(request: Request) -> int:
         _checked_recipe(request, request.nproc or 0)
     except InputError as error:
         return _report(Failure(str(error), 2))
-    return _report(_spawn(request))
+    from shardwise._train.spawn import spawn  # Slow: it imports PyTorch's launcher.
+
+    return _report(spawn(functools.partial(_run_rank, request), request.nproc or 0))
 
 
 def _report(failure: Failure | None, is_reported: bool = False) -> int:
@@ -99,7 +91,7 @@ def _run_rank(request: Request, report_before_leaving: bool = False) -> Failure 
     except InputError as error:
         failure = Failure(str(error), 2, is_on_every_rank=True)
     except KeyboardInterrupt:
-        failure = _INTERRUPTED
+        failure = INTERRUPTED
     except Error as error:
         message = str(error).replace("pooled=False to fully_shard for this module", _UNPOOL)
         failure = Failure(message, is_consequence=isinstance(error, RankFailedError))
@@ -131,38 +123,3 @@ def _train(request: Request) -> None:
         run.dry_run(recipe, ranks, device.type)
     else:
         run.train(recipe, device)
-
-
-def _spawn(request: Request) -> Failure | None:
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
-
-    ranks = request.nproc or 1
-    threads = str(max(1, len(os.sched_getaffinity(0)) // ranks))
-    for variable in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):
-        os.environ.setdefault(variable, threads)
-    logging.disable(logging.ERROR)  # The launcher would tell each failure in its own words too.
-
-    config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=ranks,
-        run_id=uuid.uuid4().hex,
-        rdzv_backend="c10d",
-        rdzv_endpoint="localhost:0",
-        local_addr="localhost",
-        max_restarts=0,
-    )
-    try:
-        results: dict[int, Failure | None] = elastic_launch(config, _run_rank)(request)
-    except ChildFailedError as error:
-        rank, first = error.get_first_failure()
-        if first.exitcode >= 0:
-            return Failure(f"rank {rank} exited with code {first.exitcode}")
-        hint = "; was it out of memory?" if first.signal_name() == "SIGKILL" else ""
-        return Failure(f"rank {rank} was killed by {first.signal_name()}{hint}")
-    except SignalException:
-        return _INTERRUPTED
-    failures = [failure for _, failure in sorted(results.items()) if failure is not None]
-    return min(failures, key=lambda failure: failure.is_consequence, default=None)

@@ -1,13 +1,27 @@
-"""Mistakes in what the user gave, which end a run with one message and no traceback."""
+"""What ends a run with one message and no traceback, such as a mistake in what the user gave."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-import torch.distributed as dist
+from shardwise import lifecycle
 
 
 class InputError(Exception):
     """Its message names the value at fault and the fix."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """How a rank ended, if not well."""
+
+    message: str
+    exit_code: int = 1
+    is_on_every_rank: bool = False
+    is_consequence: bool = False  # Of another rank's failure.
+
+
+INTERRUPTED = Failure("interrupted; no model was saved", 130, is_on_every_rank=True)
 
 
 def first_line(error: BaseException) -> str:
@@ -22,8 +36,6 @@ def on_every_rank() -> Iterator[None]:
         yield
     except InputError as error:
         problem = str(error)
-    problems: list[str | None] = [None] * dist.get_world_size()
-    dist.all_gather_object(problems, problem)
-    for message in problems:
+    for message in lifecycle.exchange(problem):
         if message is not None:
             raise InputError(message)

@@ -10,77 +10,128 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "shardwise/comm/collectives.h"
+#include "shardwise/comm/network.h"
 #include "shardwise/comm/sequencer.h"
+#include "shardwise/comm/work.h"
 #include "shardwise/shm/communicator.h"
 
 namespace shardwise::comm {
 
-// While it lives, this thread's calls on the shardwise backend carry `label`, which the ranks
-// compare like the rest of a call and which error messages quote.
-class ScopedLabel {
- public:
-  explicit ScopedLabel(std::string label);
-  ScopedLabel(const ScopedLabel&) = delete;
-  ScopedLabel& operator=(const ScopedLabel&) = delete;
-  ~ScopedLabel();
-
-  static const std::string& current();
-
- private:
-  std::string outer_;
-};
-
-// The c10d backend "shardwise": collectives on CPU tensors through shared memory. A synchronous
-// call runs on the caller's thread, and an asynchronous one on the backend's.
+// The c10d backend "shardwise", for CPU tensors: shared memory within a host, and another backend
+// between hosts. A synchronous call runs on the caller's thread, and an asynchronous one on the
+// backend's. Messages are independent of collectives, and may pass them.
 class Backend final : public c10d::Backend {
  public:
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
   using Tensors = std::vector<at::Tensor>;
+  using Splits = std::vector<std::int64_t>;
+  using Context = on_tensors::Context;
 
   static constexpr const char* kName = "shardwise";
 
-  // Collective.
-  Backend(c10d::Store& store, const shm::Membership& members);
+  // Collective. Without `between_hosts` a group on several hosts is refused.
+  Backend(const c10::intrusive_ptr<c10d::Store>& store, const shm::Membership& members,
+          const BackendFactory& between_hosts = {});
+  ~Backend() override;
 
   const std::string getBackendName() const override { return kName; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   void setTimeout(std::chrono::milliseconds timeout) override { options_->timeout = timeout; }
+  std::uint64_t getSequenceNumberForGroup() override { return calls_; }
 
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
+
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override;
+
+  WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
+                 const c10d::GatherOptions& options) override;
+  // NOLINTNEXTLINE(*-use-override): older versions of torch lack it.
+  WorkPtr gather_into_tensor(at::Tensor& output, at::Tensor& input,
+                             const c10d::GatherOptions& options);
+  WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
+                  const c10d::ScatterOptions& options) override;
+
   WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& options) override;
   WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
                           const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override;
+
   WorkPtr reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                          const c10d::ReduceScatterOptions& options) override;
   WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                const c10d::ReduceScatterOptions& options) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override;
 
-  // Finishes the calls in flight and leaves the group, without waiting for other ranks to.
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& options) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, Splits& output_splits,
+                        Splits& input_splits, const c10d::AllToAllOptions& options) override;
+
+  WorkPtr send(Tensors& tensors, int destination, int tag) override;
+  WorkPtr recv(Tensors& tensors, int source, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+
+  // Finishes the collectives in flight, runs the group's release callbacks, and leaves the group
+  // without waiting for other ranks to. If a callback throws, the group stays.
   void shutdown() override;
   // Leaves the group at once. Calls in flight fail.
   void abort() override;
 
-  // Runs `collective(context)` on this thread, after the calls in flight.
+  // For the library's own use.
+
+  shm::Communicator& communicator() const { return *communicator_; }
+  shm::Duration timeout() const { return options_->timeout; }
+
+  // Runs `collective(context)` on this thread, after the calls in flight, as a call of `kind`.
   template <class Collective>
-  auto run(const Collective& collective, std::chrono::milliseconds timeout = c10d::kUnsetTimeout) {
-    const shm::CallOptions options = call_options(timeout);
-    const auto turn = sequencer_.take_turn();
-    return collective(on_host::Context{*communicator_, options});
-  }
+  WorkPtr run(shm::CallKind kind, at::TensorList inputs, at::TensorList outputs,
+              const Collective& collective,
+              std::chrono::milliseconds timeout = c10d::kUnsetTimeout);
+
+  // Once the calls in flight are over, tells the others that this rank has begun its teardown.
+  void begin_leaving();
+  void finish_calls();
 
  private:
-  shm::CallOptions call_options(std::chrono::milliseconds timeout) const;
+  shm::CallOptions call_options(std::chrono::milliseconds timeout);
 
   template <class CallOptions, class Collective>
-  WorkPtr submit(c10d::OpType type, Tensors outputs, const CallOptions& options,
-                 Collective collective);
+  WorkPtr submit(shm::CallKind kind, at::TensorList inputs, at::TensorList outputs,
+                 const CallOptions& options, Collective collective);
 
   c10::intrusive_ptr<Options> options_;
-  std::unique_ptr<shm::Communicator> communicator_;
-  Sequencer sequencer_;  // Last, so that its jobs end before the communicator does.
+  shm::Owner owner_;
+  std::atomic<std::uint64_t> calls_ = 0;
+  std::shared_ptr<shm::Communicator> communicator_;
+  std::unique_ptr<Sequencer> sequencer_ = std::make_unique<Sequencer>();
 };
+
+template <class Collective>
+Backend::WorkPtr Backend::run(shm::CallKind kind, at::TensorList inputs, at::TensorList outputs,
+                              const Collective& collective, std::chrono::milliseconds timeout) {
+  const shm::CallOptions options = call_options(timeout);
+  auto work = c10::make_intrusive<Work>(communicator_, kind, inputs, outputs);
+  try {
+    const Sequencer::Turn turn(*sequencer_, communicator_->roster());
+    work->start();
+    collective(Context{*communicator_, options});
+  } catch (...) {
+    work->complete(std::current_exception());
+    throw;
+  }
+  work->complete(nullptr);
+  return work;
+}
 
 }  // namespace shardwise::comm

@@ -1,118 +1,216 @@
 #include "shardwise/comm/collectives.h"
 
-#include <vector>
+#include <algorithm>
+#include <type_traits>
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/sparse_coo_tensor.h>
+#include <ATen/ops/tensor.h>
 #include <c10/util/SmallVector.h>
+#include <c10/util/accumulate.h>
 
+#include "shardwise/comm/flat.h"
 #include "shardwise/device/memory.h"
 
-namespace shardwise::comm::on_host {
+namespace shardwise::comm::on_tensors {
 namespace {
 
-// Complex numbers travel as pairs of reals, and dtypes that the loops do not know as bytes.
-kernels::DType wire_dtype(const at::Tensor& tensor) {
-  return loop_dtype(c10::toRealValueType(tensor.scalar_type())).value_or(kernels::DType::kUInt8);
-}
-
-kernels::Reduction reduction_of(const at::Tensor& tensor, kernels::ReduceOp op, double divisor) {
-  const bool is_additive = op == kernels::ReduceOp::kSum || op == kernels::ReduceOp::kAvg;
-  TORCH_CHECK_VALUE(loop_dtype(c10::toRealValueType(tensor.scalar_type())) &&
-                        (is_additive || !tensor.is_complex()),
+kernels::Reduction reduction_of(const at::Tensor& tensor, Op op) {
+  const auto dtype = loop_dtype(c10::toRealValueType(tensor.scalar_type()));
+  const bool is_additive = op.kind == kernels::ReduceOp::kSum || op.kind == kernels::ReduceOp::kAvg;
+  TORCH_CHECK_VALUE(dtype && (is_additive || !tensor.is_complex()),
                     "the shardwise backend cannot reduce ", tensor.scalar_type(), " tensors with ",
-                    name_of(op), "; convert them to float32");
-  return {.dtype = wire_dtype(tensor), .op = op, .divisor = divisor};
+                    name_of(op.kind), "; convert them to float32");
+  TORCH_CHECK_VALUE(op.factor == 1 || is_floating(*dtype), "PREMUL_SUM is not defined for ",
+                    name_of(*dtype), "; convert the tensor to a floating-point dtype");
+  return {.dtype = *dtype, .op = op.kind, .divisor = op.divisor};
 }
 
-// A tensor as contiguous elements: its own memory if it can be, or else a copy.
-class Flat {
+// `Bytes` is shm::Input or shm::Output.
+template <class Bytes>
+class FlatParts {
  public:
-  explicit Flat(const at::Tensor& tensor) : tensor_(tensor), flat_(tensor) {
-    TORCH_CHECK_VALUE(tensor.is_cpu() && tensor.layout() == at::kStrided,
-                      "the shardwise backend takes dense CPU tensors, got a ", tensor.layout(),
-                      " tensor on ", tensor.device());
-    if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
-      const at::AutoDispatchBelowADInplaceOrView untracked;
-      flat_ = tensor.resolve_conj().resolve_neg().contiguous();
+  FlatParts() = default;
+
+  // `like` is a tensor on the other side of the call.
+  FlatParts(const Parts& parts, const at::Tensor& like, int ranks) {
+    TORCH_CHECK_VALUE(!parts.is_list || std::ssize(parts.tensors) == ranks,
+                      "expected one tensor for each of ", ranks, " ranks, got ",
+                      parts.tensors.size());
+    for (const at::Tensor& tensor : parts.tensors) {
+      TORCH_CHECK_TYPE(tensor.dtype() == like.dtype(),
+                       "inputs and outputs must have one dtype, got ", like.dtype(), " and ",
+                       tensor.dtype());
+      if constexpr (std::is_same_v<Bytes, shm::Input>) {
+        bytes_.push_back(flats_.emplace_back(tensor, Flat::kRead).input());
+      } else {
+        bytes_.push_back(flats_.emplace_back(tensor, Flat::kWritten).output());
+      }
     }
+    if (!parts.is_list) cut(parts.tensors.front(), parts.splits, ranks);
   }
 
-  shm::Input input() const {
-    return {static_cast<const std::byte*>(flat_.const_data_ptr()), count()};
-  }
-  shm::Output output() const {
-    return {static_cast<std::byte*>(flat_.mutable_data_ptr()), count()};
-  }
+  std::span<const Bytes> bytes() const { return bytes_; }
 
   void write_back() const {
-    const at::AutoDispatchBelowADInplaceOrView untracked;
-    if (!flat_.is_same(tensor_)) tensor_.copy_(flat_);
+    for (const Flat& flat : flats_) flat.write_back();
   }
 
  private:
-  std::size_t count() const { return flat_.nbytes() / size_of(wire_dtype(flat_)); }
+  void cut(const at::Tensor& whole, at::IntArrayRef splits, int ranks) {
+    const std::int64_t rows = whole.dim() == 0 ? 1 : whole.size(0);
+    if (splits.empty()) {
+      TORCH_CHECK_VALUE(whole.numel() % ranks == 0, "a tensor of shape ", whole.sizes(),
+                        " does not divide among ", ranks, " ranks");
+    } else {
+      TORCH_CHECK_VALUE(std::ssize(splits) == ranks && std::ranges::min(splits) >= 0 &&
+                            c10::sum_integers(splits) == rows,
+                        "the split sizes must be ", ranks, " counts that add up to the tensor's ",
+                        rows, " rows, got ", splits);
+    }
+    Bytes rest = bytes_.pop_back_val();
+    const std::size_t share = rest.size() / ranks;
+    const std::size_t row = rows == 0 ? 0 : rest.size() / rows;
+    for (int member = 0; member < ranks; ++member) {
+      bytes_.push_back(rest.first(splits.empty() ? share : splits[member] * row));
+      rest = rest.subspan(bytes_.back().size());
+    }
+  }
 
-  at::Tensor tensor_;
-  at::Tensor flat_;
+  c10::SmallVector<Flat, 1> flats_;
+  c10::SmallVector<Bytes, 8> bytes_;
 };
 
-// The elements that each rank has in `whole`, checked against this rank's `part`.
-template <class Part>
-c10::SmallVector<Part, 8> divide(const shm::Communicator& communicator, at::TensorList whole,
-                                 const at::Tensor& part, const std::vector<Flat>& flats,
-                                 Part (Flat::*elements)() const) {
-  const int size = communicator.size();
-  const bool is_list = std::ssize(whole) == size;
-  TORCH_CHECK_VALUE(is_list || whole.size() == 1, "expected one tensor for each of ", size,
-                    " ranks, got ", whole.size());
-  for (const at::Tensor& tensor : whole) {
-    TORCH_CHECK_TYPE(tensor.dtype() == part.dtype(), "inputs and outputs must have one dtype, got ",
-                     part.dtype(), " and ", tensor.dtype());
+// `whole` as the parts of all ranks, of which this rank's is the size of `part`.
+template <class Bytes>
+FlatParts<Bytes> around(const shm::Communicator& group, const Parts& whole,
+                        const at::Tensor& part) {
+  if (!whole.is_list || std::ssize(whole.tensors) == group.size()) {
+    const std::int64_t expected = part.numel() * (whole.is_list ? 1 : group.size());
+    const std::int64_t found = whole.tensors[whole.is_list ? group.rank() : 0].numel();
+    TORCH_CHECK_VALUE(found == expected, "this rank's part has ", part.numel(), " elements, so ",
+                      whole.is_list ? "its entry in the list" : "the whole tensor", " needs ",
+                      expected, ", but it has ", found);
   }
-  const std::int64_t expected = part.numel() * (is_list ? 1 : size);
-  const std::int64_t found = whole[is_list ? communicator.rank() : 0].numel();
-  TORCH_CHECK_VALUE(found == expected, "this rank's part has ", part.numel(), " elements, so ",
-                    is_list ? "its entry in the list" : "the whole tensor", " needs ", expected,
-                    ", but it has ", found);
+  return {whole, part, group.size()};
+}
 
-  c10::SmallVector<Part, 8> parts;
-  for (int member = 0; member < size; ++member) {
-    const Part all = (flats[is_list ? member : 0].*elements)();
-    parts.push_back(is_list ? all : Part{all.data + (member * part.nbytes()), all.count / size});
-  }
-  return parts;
+// Each rank gathers the entries of all, and adds them up in rank order.
+void all_reduce_sparse(Context context, const at::Tensor& tensor, Op op) {
+  TORCH_CHECK_VALUE(op.kind == kernels::ReduceOp::kSum && op.factor == 1,
+                    "sparse tensors take SUM only, got ", name_of(op.kind));
+  const shm::CallOptions options{
+      c10::str("a sparse tensor of shape ", tensor.sizes(), " ", context.options.label),
+      context.options.timeout};
+  const Context labelled{context.communicator, options};
+  const at::Tensor mine = tensor.coalesce();
+  const at::Tensor counts = at::empty({context.communicator.size()}, at::kLong);
+  all_gather(labelled, Parts::of(counts), at::tensor({mine._nnz()}));
+  const at::IntArrayRef splits(counts.const_data_ptr<std::int64_t>(), counts.numel());
+
+  const auto gather_rows = [&](const at::Tensor& rows) {
+    std::vector<std::int64_t> shape = rows.sizes().vec();
+    shape[0] = c10::sum_integers(splits);
+    at::Tensor all = at::empty(shape, rows.options());
+    all_gather(labelled, {all.split_with_sizes(splits)}, rows);
+    return all;
+  };
+  const at::Tensor indices = gather_rows(mine._indices().t()).t();
+  const at::Tensor values = gather_rows(mine._values());
+  tensor.copy_(
+      at::_sparse_coo_tensor_unsafe(indices, values, tensor.sizes(), tensor.options()).coalesce());
 }
 
 }  // namespace
 
 void broadcast(Context context, const at::Tensor& tensor, int root) {
-  const Flat flat(tensor);
-  context.communicator.broadcast(flat.output(), wire_dtype(tensor), root, context.options);
-  if (context.communicator.rank() != root) flat.write_back();
-}
-
-void all_reduce(Context context, const at::Tensor& tensor, kernels::ReduceOp op) {
-  const Flat flat(tensor);
-  context.communicator.all_reduce(flat.output(), reduction_of(tensor, op, 1), context.options);
+  const bool is_root = context.communicator.rank() == root;
+  const Flat flat(tensor, is_root ? Flat::kRead : Flat::kWritten);
+  // The root's is not written to, and may be a tensor that refuses writers.
+  const shm::Output bytes =
+      is_root ? shm::Output(const_cast<std::byte*>(flat.input().data()), flat.input().size())
+              : flat.output();
+  context.communicator.broadcast(bytes, flat.dtype(), root, context.options);
   flat.write_back();
 }
 
-void all_gather(Context context, at::TensorList whole, const at::Tensor& part) {
-  const Flat input(part);
-  const std::vector<Flat> outputs(whole.begin(), whole.end());
-  const auto parts = divide(context.communicator, whole, part, outputs, &Flat::output);
-  context.communicator.all_gather(parts, input.input().data, wire_dtype(part), context.options);
-  for (const Flat& output : outputs) output.write_back();
+void reduce(Context context, const at::Tensor& tensor, Op op, int root) {
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  const kernels::Reduction reduction = reduction_of(tensor, op);
+  const bool is_root = context.communicator.rank() == root;
+  const at::Tensor scaled = op.factor == 1 ? tensor : tensor * op.factor;
+  const Flat flat(scaled, is_root ? Flat::kUpdated : Flat::kRead);
+  context.communicator.reduce(flat.output(), reduction, root, context.options);
+  flat.write_back();
+  if (is_root && op.factor != 1) tensor.copy_(scaled);
 }
 
-void reduce_scatter(Context context, const at::Tensor& part, at::TensorList whole,
-                    kernels::ReduceOp op, double divisor) {
-  const Flat output(part);
-  const std::vector<Flat> inputs(whole.begin(), whole.end());
-  const auto parts = divide(context.communicator, whole, part, inputs, &Flat::input);
-  context.communicator.reduce_scatter(output.output().data, parts, reduction_of(part, op, divisor),
-                                      context.options);
+void all_reduce(Context context, const at::Tensor& tensor, Op op) {
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  if (tensor.is_sparse()) {
+    all_reduce_sparse(context, tensor, op);
+    return;
+  }
+  const kernels::Reduction reduction = reduction_of(tensor, op);
+  if (op.factor != 1) tensor.mul_(op.factor);
+  const Flat flat(tensor, Flat::kUpdated);
+  context.communicator.all_reduce(flat.output(), reduction, context.options);
+  flat.write_back();
+}
+
+void gather(Context context, const Parts& whole, const at::Tensor& part, int root) {
+  const Flat input(part, Flat::kRead);
+  const auto outputs = context.communicator.rank() == root
+                           ? around<shm::Output>(context.communicator, whole, part)
+                           : FlatParts<shm::Output>();
+  context.communicator.gather(outputs.bytes(), input.input(), input.dtype(), root, context.options);
+  outputs.write_back();
+}
+
+void scatter(Context context, const at::Tensor& part, const Parts& whole, int root) {
+  const Flat output(part, Flat::kWritten);
+  const auto inputs = context.communicator.rank() == root
+                          ? around<shm::Input>(context.communicator, whole, part)
+                          : FlatParts<shm::Input>();
+  context.communicator.scatter(output.output(), inputs.bytes(), output.dtype(), root,
+                               context.options);
   output.write_back();
 }
 
-}  // namespace shardwise::comm::on_host
+void all_gather(Context context, const Parts& whole, const at::Tensor& part) {
+  const Flat input(part, Flat::kRead);
+  const auto outputs = around<shm::Output>(context.communicator, whole, part);
+  context.communicator.all_gather(outputs.bytes(), input.input(), input.dtype(), context.options);
+  outputs.write_back();
+}
+
+void reduce_scatter(Context context, const at::Tensor& part, const Parts& whole, Op op) {
+  const kernels::Reduction reduction = reduction_of(part, op);
+  if (op.factor != 1) {
+    const at::AutoDispatchBelowADInplaceOrView untracked;
+    Parts scaled = whole;
+    for (at::Tensor& tensor : scaled.tensors) tensor = tensor * op.factor;
+    reduce_scatter(context, part, scaled, {op.kind, 1, op.divisor});
+    return;
+  }
+  const Flat output(part, Flat::kWritten);
+  const auto inputs = around<shm::Input>(context.communicator, whole, part);
+  context.communicator.reduce_scatter(output.output(), inputs.bytes(), reduction, context.options);
+  output.write_back();
+}
+
+void all_to_all(Context context, const Parts& outputs, const Parts& inputs) {
+  const int ranks = context.communicator.size();
+  TORCH_CHECK_VALUE(!inputs.tensors.empty(), "expected one tensor for each of ", ranks,
+                    " ranks, got none");
+  const at::Tensor& like = inputs.tensors.front();
+  const FlatParts<shm::Input> sent(inputs, like, ranks);
+  const FlatParts<shm::Output> received(outputs, like, ranks);
+  context.communicator.all_to_all(received.bytes(), sent.bytes(), wire_dtype(like),
+                                  context.options);
+  received.write_back();
+}
+
+}  // namespace shardwise::comm::on_tensors

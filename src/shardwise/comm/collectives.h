@@ -1,11 +1,15 @@
 #pragma once
 
+#include <cstdint>
+#include <vector>
+
 #include <ATen/core/Tensor.h>
 
 #include "shardwise/shm/communicator.h"
 
-// The shared-memory collectives on CPU tensors of any strides.
-namespace shardwise::comm::on_host {
+// A communicator's collectives on CPU tensors of any strides. Bad arguments are refused before
+// anything is sent.
+namespace shardwise::comm::on_tensors {
 
 // One call's communicator and options.
 struct Context {
@@ -13,12 +17,34 @@ struct Context {
   const shm::CallOptions& options;
 };
 
+struct Op {
+  kernels::ReduceOp kind = kernels::ReduceOp::kSum;
+  double factor = 1;   // For this rank's values, before the sum.
+  double divisor = 1;  // For the sum.
+};
+
+// A part for each rank: a tensor each, or the rows of one tensor, in even shares or by `splits`.
+struct Parts {
+  std::vector<at::Tensor> tensors;
+  bool is_list = true;
+  std::vector<std::int64_t> splits{};
+
+  static Parts of(const at::Tensor& whole, std::vector<std::int64_t> splits = {}) {
+    return {{whole}, /*is_list=*/false, std::move(splits)};
+  }
+};
+
 void broadcast(Context context, const at::Tensor& tensor, int root);
-void all_reduce(Context context, const at::Tensor& tensor, kernels::ReduceOp op);
+void reduce(Context context, const at::Tensor& tensor, Op op, int root);
+// The only one that takes sparse tensors too.
+void all_reduce(Context context, const at::Tensor& tensor, Op op);
 
-// `whole` is a tensor for each rank, which may differ in size, or one tensor that divides evenly.
-void all_gather(Context context, at::TensorList whole, const at::Tensor& part);
-void reduce_scatter(Context context, const at::Tensor& part, at::TensorList whole,
-                    kernels::ReduceOp op, double divisor = 1);
+// Only the root's `whole` counts in these two.
+void gather(Context context, const Parts& whole, const at::Tensor& part, int root);
+void scatter(Context context, const at::Tensor& part, const Parts& whole, int root);
 
-}  // namespace shardwise::comm::on_host
+void all_gather(Context context, const Parts& whole, const at::Tensor& part);
+void reduce_scatter(Context context, const at::Tensor& part, const Parts& whole, Op op);
+void all_to_all(Context context, const Parts& outputs, const Parts& inputs);
+
+}  // namespace shardwise::comm::on_tensors

@@ -1,6 +1,7 @@
 #include "shardwise/comm/group.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -9,14 +10,37 @@
 namespace shardwise::comm {
 namespace {
 
-template <class Options>
-Options synchronous() {
-  Options options;
-  options.asyncOp = false;
-  return options;
+using shm::CallKind;
+
+// Other backends take no complex numbers.
+at::Tensor as_real(const at::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
+}
+
+// Where the group's small values go: the CPU if it can take them.
+at::Device home_of(const c10d::ProcessGroup& group) {
+  const std::vector<at::Device> devices = group.getDeviceTypes();
+  return devices.empty() || std::ranges::any_of(devices, &at::Device::is_cpu) ? at::kCPU
+                                                                              : devices.front();
 }
 
 }  // namespace
+
+// A call that nobody waits for, such as a prefetch in vain, is reported when it is dropped.
+Pending::Pending(c10::intrusive_ptr<c10d::Work> work, std::shared_ptr<trace::Span> span)
+    : work_(std::move(work)) {
+  if (span) span_ = {span.get(), [span](trace::Span* /*same*/) { span->close(); }};
+}
+
+void Pending::wait() const {
+  try {
+    if (work_) work_->wait();
+  } catch (...) {
+    if (span_) span_->drop();
+    throw;
+  }
+  if (span_) span_->close();
+}
 
 Group::Group(c10::intrusive_ptr<c10d::ProcessGroup> group)
     : group_(std::move(group)), rank_(group_->getRank()), size_(group_->getSize()) {
@@ -25,19 +49,66 @@ Group::Group(c10::intrusive_ptr<c10d::ProcessGroup> group)
   }
 }
 
+std::vector<int> Group::job_ranks() const {
+  std::vector<int> ranks(size_);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  try {
+    const auto options = group_->getBackend(home_of(*group_).type())->getBackendOptions();
+    // The list is empty for the world group.
+    std::ranges::copy(options->global_ranks_in_group, ranks.begin());
+  } catch (const c10::Error&) {
+    return ranks;  // A backend need not have options.
+  }
+  return ranks;
+}
+
+Backend* Group::shared_memory(at::Device device) const {
+  const bool is_shared = device.is_cpu() && backend_ != nullptr &&
+                         backend_->communicator().members().host_count() == 1;
+  return is_shared ? backend_ : nullptr;
+}
+
+template <class Options, class Call>
+Pending Group::start(CallKind kind, at::TensorList inputs, at::TensorList outputs, bool is_async,
+                     const Call& call) const {
+  std::shared_ptr<trace::Span> span;
+  if (backend_ == nullptr || (!inputs.empty() && !inputs.front().is_cpu())) {
+    span = trace::Span::open(
+        [&] { return trace::Event{name_of(kind), inputs.vec(), outputs.vec(), job_ranks()}; });
+  }
+  Options options;
+  options.asyncOp = is_async;
+  return {call(options), std::move(span)};
+}
+
+void Group::barrier() const {
+  start<c10d::BarrierOptions>(CallKind::kBarrier, {}, {}, /*is_async=*/false, [&](auto options) {
+    options.device = home_of(*group_);
+    return group_->barrier(options);
+  }).wait();
+}
+
 void Group::broadcast(const at::Tensor& tensor, int root) const {
-  auto options = synchronous<c10d::BroadcastOptions>();
-  options.rootRank = root;
-  std::vector tensors{tensor};
-  Pending(group_->broadcast(tensors, options)).wait();
+  std::vector tensors{as_real(tensor)};
+  start<c10d::BroadcastOptions>(CallKind::kBroadcast, tensor, tensor, /*is_async=*/false,
+                                [&](auto options) {
+                                  options.rootRank = root;
+                                  return group_->broadcast(tensors, options);
+                                })
+      .wait();
 }
 
 void Group::all_reduce(const at::Tensor& tensor, Reduction reduction) const {
-  auto options = synchronous<c10d::AllreduceOptions>();
-  if (reduction == Reduction::kMax) options.reduceOp = c10d::ReduceOp::MAX;
-  if (reduction == Reduction::kMin) options.reduceOp = c10d::ReduceOp::MIN;
-  std::vector tensors{tensor.is_complex() ? at::view_as_real(tensor) : tensor};
-  Pending(group_->allreduce(tensors, options)).wait();
+  std::vector tensors{as_real(tensor)};
+  start<c10d::AllreduceOptions>(CallKind::kAllReduce, tensor, tensor, /*is_async=*/false,
+                                [&](auto options) {
+                                  if (reduction == Reduction::kMax)
+                                    options.reduceOp = c10d::ReduceOp::MAX;
+                                  if (reduction == Reduction::kMin)
+                                    options.reduceOp = c10d::ReduceOp::MIN;
+                                  return group_->allreduce(tensors, options);
+                                })
+      .wait();
   if (reduction == Reduction::kAvg) tensor.div_(size_);  // Not every backend has AVG.
 }
 
@@ -45,19 +116,73 @@ at::Tensor Group::all_gather(const at::Tensor& part) const {
   std::vector<std::int64_t> shape = part.sizes().vec();
   shape.insert(shape.begin(), size_);
   const at::Tensor whole = at::empty(shape, part.options());
-  at::Tensor output = whole.view(-1);
-  at::Tensor input = part.contiguous().view(-1);
-  Pending(compat::all_gather_flat(*group_, output, input, synchronous<c10d::AllgatherOptions>()))
-      .wait();
+  start_all_gather(whole.view(-1), part.contiguous().view(-1), /*is_async=*/false).wait();
   return whole;
 }
 
-Pending Group::start_all_gather(at::Tensor whole, at::Tensor part) const {
-  return Pending(compat::all_gather_flat(*group_, whole, part));
+at::Tensor Group::reduce_scatter(const at::Tensor& parts) const {
+  const at::Tensor part = at::empty(parts.sizes().slice(1), parts.options());
+  start_reduce_scatter(part.view(-1), parts.contiguous().view(-1), /*is_async=*/false).wait();
+  return part;
 }
 
-Pending Group::start_reduce_scatter(at::Tensor part, at::Tensor whole) const {
-  return Pending(compat::reduce_scatter_flat(*group_, part, whole));
+void Group::all_to_all(const at::Tensor& output, const at::Tensor& input, Splits output_splits,
+                       Splits input_splits) const {
+  start_all_to_all(output, input, std::move(output_splits), std::move(input_splits),
+                   /*is_async=*/false)
+      .wait();
+}
+
+std::vector<std::string> Group::exchange(const std::string& bytes) const {
+  const at::Device device = home_of(*group_);
+  const at::Tensor lengths = all_gather(at::tensor({std::ssize(bytes)}).to(device)).cpu();
+  const at::Tensor mine = at::zeros({lengths.max().item<std::int64_t>()}, at::kByte);
+  std::vector<std::string> all(size_);
+  if (mine.numel() == 0) return all;
+  bytes.copy(static_cast<char*>(mine.mutable_data_ptr()), bytes.size());
+  const at::Tensor gathered = all_gather(mine.to(device)).cpu();
+  for (int member = 0; member < size_; ++member) {
+    all[member].assign(static_cast<const char*>(gathered[member].const_data_ptr()),
+                       lengths.const_data_ptr<std::int64_t>()[member]);
+  }
+  return all;
+}
+
+std::shared_ptr<shm::Segment> Group::allocate(std::size_t bytes) const {
+  std::shared_ptr<shm::Segment> segment;
+  backend_->run(CallKind::kBarrier, {}, {}, [&](Backend::Context context) {
+    segment = context.communicator.allocate(bytes, context.options);
+  });
+  return segment;
+}
+
+Pending Group::start_all_gather(at::Tensor whole, at::Tensor part, bool is_async) const {
+  return start<c10d::AllgatherOptions>(
+      CallKind::kAllGather, part, whole, is_async, [&](auto options) {
+        whole = as_real(whole);
+        part = as_real(part);
+        return compat::all_gather_flat(*group_, whole, part, options);
+      });
+}
+
+Pending Group::start_reduce_scatter(at::Tensor part, at::Tensor whole, bool is_async) const {
+  return start<c10d::ReduceScatterOptions>(
+      CallKind::kReduceScatter, whole, part, is_async, [&](auto options) {
+        whole = as_real(whole);
+        part = as_real(part);
+        return compat::reduce_scatter_flat(*group_, part, whole, options);
+      });
+}
+
+Pending Group::start_all_to_all(at::Tensor output, at::Tensor input, Splits output_splits,
+                                Splits input_splits, bool is_async) const {
+  return start<c10d::AllToAllOptions>(
+      CallKind::kAllToAll, input, output, is_async, [&](auto options) {
+        output = as_real(output);
+        input = as_real(input);
+        return compat::all_to_all_flat(*group_, output, input, output_splits, input_splits,
+                                       options);
+      });
 }
 
 }  // namespace shardwise::comm

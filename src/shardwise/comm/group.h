@@ -2,11 +2,15 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "shardwise/comm/backend.h"
+#include "shardwise/comm/origin.h"
+#include "shardwise/comm/trace.h"
 #include "shardwise/layout/placement.h"
 
 namespace shardwise::comm {
@@ -15,40 +19,64 @@ namespace shardwise::comm {
 class Pending {
  public:
   Pending() = default;
-  explicit Pending(c10::intrusive_ptr<c10d::Work> work) : work_(std::move(work)) {}
+  Pending(c10::intrusive_ptr<c10d::Work> work, std::shared_ptr<trace::Span> span);
 
-  void wait() const {
-    if (work_) work_->wait();
-  }
+  void wait() const;
 
  private:
   c10::intrusive_ptr<c10d::Work> work_;
+  std::shared_ptr<trace::Span> span_;
 };
 
 // The library's handle on a c10d process group of any backend. None of its calls is differentiable.
 class Group {
  public:
+  using Splits = std::vector<std::int64_t>;
+
   explicit Group(c10::intrusive_ptr<c10d::ProcessGroup> group);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
   const c10::intrusive_ptr<c10d::ProcessGroup>& process_group() const { return group_; }
+  // Each member's rank in the whole job.
+  std::vector<int> job_ranks() const;
 
-  // The shardwise backend, if it is what serves this group on `device`.
-  Backend* shared_memory(at::Device device) const { return device.is_cpu() ? backend_ : nullptr; }
+  // The shardwise backend, if the group has it.
+  Backend* backend() const { return backend_; }
+  // The same, if it serves `device` and all ranks are on one host.
+  Backend* shared_memory(at::Device device) const;
 
+  void barrier() const;
   void broadcast(const at::Tensor& tensor, int root) const;
   void all_reduce(const at::Tensor& tensor, Reduction reduction) const;
-  // One more leading dimension, with an entry for each rank.
+  // These two add and remove a leading dimension, with an entry for each rank.
   at::Tensor all_gather(const at::Tensor& part) const;
+  at::Tensor reduce_scatter(const at::Tensor& parts) const;
+  // On contiguous tensors. The splits count rows; without them the shares are even.
+  void all_to_all(const at::Tensor& output, const at::Tensor& input, Splits output_splits = {},
+                  Splits input_splits = {}) const;
+  // Every rank's bytes, of any length.
+  std::vector<std::string> exchange(const std::string& bytes) const;
+
+  // Zeroed memory that every rank has mapped. Only for a group with `shared_memory`.
+  std::shared_ptr<shm::Segment> allocate(std::size_t bytes) const;
 
   // On flat tensors, with `whole` as long as all ranks' `part` together. The reduction is a sum.
-  [[nodiscard]] Pending start_all_gather(at::Tensor whole, at::Tensor part) const;
-  [[nodiscard]] Pending start_reduce_scatter(at::Tensor part, at::Tensor whole) const;
+  [[nodiscard]] Pending start_all_gather(at::Tensor whole, at::Tensor part,
+                                         bool is_async = true) const;
+  [[nodiscard]] Pending start_reduce_scatter(at::Tensor part, at::Tensor whole,
+                                             bool is_async = true) const;
+  [[nodiscard]] Pending start_all_to_all(at::Tensor output, at::Tensor input, Splits output_splits,
+                                         Splits input_splits, bool is_async = true) const;
 
   bool operator==(const Group& other) const { return group_ == other.group_; }
 
  private:
+  // Traces `call(options)`, unless the backend will.
+  template <class Options, class Call>
+  Pending start(shm::CallKind kind, at::TensorList inputs, at::TensorList outputs, bool is_async,
+                const Call& call) const;
+
   c10::intrusive_ptr<c10d::ProcessGroup> group_;
   Backend* backend_ = nullptr;
   int rank_;

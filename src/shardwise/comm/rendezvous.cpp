@@ -2,8 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
+#include <numeric>
 #include <string>
+#include <thread>
 #include <vector>
+
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 namespace shardwise::comm {
 namespace {
@@ -12,65 +17,96 @@ namespace {
 // so each meeting has keys of its own.
 class Meeting {
  public:
-  Meeting(c10d::Store& store, const shm::Membership& members)
-      : store_(store),
-        members_(members),
-        prefix_("shardwise/" + std::to_string(store.add(
-                                   "shardwise/meetings/" + std::to_string(members.rank), 1))) {}
-
-  void publish(const std::string& topic, const std::string& value) {
-    store_.set(key(topic, members_.rank), std::vector<std::uint8_t>(value.begin(), value.end()));
+  Meeting(const c10::intrusive_ptr<c10d::Store>& store, const shm::Membership& members)
+      : members_(members) {
+    const auto number = store->add("shardwise/meetings/" + std::to_string(members.rank), 1);
+    store_ = c10::make_intrusive<c10d::PrefixStore>("shardwise/" + std::to_string(number), store);
   }
 
-  std::string read(const std::string& topic, int member) {
-    try {
-      store_.wait({key(topic, member)}, members_.timeout);
-      const std::vector<std::uint8_t> value = store_.get(key(topic, member));
-      return {value.begin(), value.end()};
-    } catch (const c10::DistStoreError& error) {
-      raise(Failure::of_ranks(
-          {members_.job_ranks[member]},
-          std::string("did not join the group (") + error.what_without_backtrace() + ")"));
+  const c10::intrusive_ptr<c10d::Store>& store() const { return store_; }
+
+  void publish(const std::string& topic, const std::string& value) {
+    store_->set(key(topic, members_.rank), value);
+  }
+
+  // By polling, since a store's own wait cannot be interrupted and does not say who is missing.
+  std::vector<std::string> read(const std::string& topic, const std::vector<int>& authors) {
+    std::vector<std::string> keys;
+    keys.reserve(authors.size());
+    for (const int author : authors) keys.push_back(key(topic, author));
+    const auto start = shm::Clock::now();
+    while (!store_->check(keys)) {
+      const auto waited = shm::Clock::now() - start;
+      if (waited > members_.timeout) blame_missing(topic, authors);
+      shm::check_interrupt();
+      std::this_thread::sleep_for(std::min<shm::Clock::duration>(waited / 4, shm::kWatchInterval));
     }
+    std::vector<std::string> values;
+    for (const auto& value : store_->multiGet(keys))
+      values.emplace_back(value.begin(), value.end());
+    return values;
   }
 
  private:
-  std::string key(const std::string& topic, int member) const {
-    return prefix_ + "/" + topic + "/" + std::to_string(member);
+  static std::string key(const std::string& topic, int member) {
+    return topic + "/" + std::to_string(member);
   }
 
-  c10d::Store& store_;
+  void blame_missing(const std::string& topic, const std::vector<int>& authors) {
+    std::vector<int> missing;
+    for (const int author : authors) {
+      if (!store_->check({key(topic, author)})) missing.push_back(members_.job_ranks[author]);
+    }
+    if (!missing.empty()) raise(Failure::of_ranks(missing, "did not join the group in time"));
+  }
+
+  c10::intrusive_ptr<c10d::Store> store_;
   const shm::Membership& members_;
-  std::string prefix_;
 };
 
-void check_one_host(Meeting& meeting, const shm::Membership& members) {
+// Numbered in the order of their first members.
+std::vector<int> find_hosts(Meeting& meeting, int size) {
   meeting.publish("host", shm::host_id());
-  const std::string first = meeting.read("host", 0);
-  std::vector<int> elsewhere;
-  for (int member = 1; member < members.size(); ++member) {
-    if (meeting.read("host", member) != first) elsewhere.push_back(members.job_ranks[member]);
+  std::vector<int> everyone(size);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  std::map<std::string, int> numbers;
+  std::vector<int> hosts;
+  for (const std::string& id : meeting.read("host", everyone)) {
+    hosts.push_back(numbers.try_emplace(id, static_cast<int>(numbers.size())).first->second);
   }
-  if (elsewhere.empty()) return;
-  raise({"the shardwise backend needs all ranks of a group on one host, but the host of " +
-         describe_ranks(elsewhere) + " is not that of " + describe_ranks({members.job_ranks[0]}) +
-         "; use the gloo backend for this group"});
+  return hosts;
 }
 
 }  // namespace
 
-std::unique_ptr<shm::Communicator> rendezvous(c10d::Store& store, shm::Membership members) {
+std::shared_ptr<shm::Communicator> rendezvous(const c10::intrusive_ptr<c10d::Store>& store,
+                                              shm::Membership members,
+                                              const BackendFactory& factory) {
   Meeting meeting(store, members);
-  check_one_host(meeting, members);
+  if (members.hosts.empty()) members.hosts = find_hosts(meeting, members.size());
+  const std::vector<int> neighbours = members.neighbours();
+
+  std::unique_ptr<shm::Network> network;
+  if (members.host_count() > 1) {
+    if (!factory) {
+      raise({members.name_of(members.members_on(1).front()) + " is not on the host of " +
+             members.name_of(0) + "; give the backend a factory for Gloo, to join the hosts"});
+    }
+    network =
+        connect_hosts(factory, meeting.store(), members.rank, members.size(), members.timeout);
+  }
 
   // A subgroup shares the cores with the rest of the world group, which was created before it.
   static std::atomic<int> largest_group{0};
-  members.ranks_on_host = largest_group = std::max(largest_group.load(), members.size());
+  largest_group = std::max(largest_group.load(), static_cast<int>(neighbours.size()));
+  members.ranks_on_host = largest_group;
 
-  return std::make_unique<shm::Communicator>(members, [&](const std::string& invitation) {
-    if (members.rank == 0) meeting.publish("invitation", invitation);
-    return meeting.read("invitation", 0);
-  });
+  const auto share = [&](const std::string& invitation) {
+    if (members.rank != neighbours.front()) return meeting.read("invitation", {neighbours[0]})[0];
+    meeting.publish("invitation", invitation);
+    return invitation;
+  };
+  return std::make_shared<shm::Communicator>(members, share, std::move(network));
 }
 
 }  // namespace shardwise::comm

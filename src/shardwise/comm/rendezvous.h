@@ -4,12 +4,15 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "shardwise/comm/network.h"
 #include "shardwise/shm/communicator.h"
 
 namespace shardwise::comm {
 
-// Finds the other members through `store` and connects to them. Collective. Raises on every member
-// if they are not all on one host.
-std::unique_ptr<shm::Communicator> rendezvous(c10d::Store& store, shm::Membership members);
+// Finds the other members and their hosts through `store`, and connects to them. Collective. With
+// no `factory` it raises on every member unless they are all on one host.
+std::shared_ptr<shm::Communicator> rendezvous(const c10::intrusive_ptr<c10d::Store>& store,
+                                              shm::Membership members,
+                                              const BackendFactory& factory);
 
 }  // namespace shardwise::comm

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <sys/types.h>
-
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <exception>
@@ -9,6 +8,8 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+
+#include "shardwise/shm/roster.h"
 
 namespace shardwise::comm {
 
@@ -19,19 +20,33 @@ class Sequencer {
   using Job = std::function<void()>;
   using Completion = std::function<void(std::exception_ptr)>;
 
-  Sequencer();
+  // While it lives, the caller may run its job.
+  class Turn {
+   public:
+    // Waits for the jobs before it. Ctrl-C makes `roster` give up, since one of them is stuck.
+    Turn(Sequencer& sequencer, shm::Roster& roster);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+   private:
+    Sequencer& sequencer_;
+  };
+
+  Sequencer() = default;
   Sequencer(const Sequencer&) = delete;
   Sequencer& operator=(const Sequencer&) = delete;
-  ~Sequencer();
-
-  // Waits for the jobs before it. The caller runs its job while it holds the result.
-  [[nodiscard]] std::unique_lock<std::mutex> take_turn();
+  ~Sequencer() { stop(); }
 
   // `done` gets the job's exception, if any, and may itself give further jobs.
   void post(Job job, Completion done);
 
-  // Waits until no background thread of this process has work, completions included.
-  static void wait_for_all();
+  bool is_idle() const { return state_->unfinished == 0; }
+  // True in a signal handler that runs while this thread waits within its turn.
+  bool is_mid_turn() const { return state_->holder == std::this_thread::get_id(); }
+
+  // Waits for the jobs and their completions, and ends the background thread.
+  void stop();
 
  private:
   struct Task {
@@ -39,22 +54,23 @@ class Sequencer {
     Completion done;
   };
 
+  // Shared with the background thread, where a completion may destroy the sequencer.
   struct State {
+    std::exception_ptr attempt(const Job& job);
+    void work();
+
     std::mutex turn;
-    std::mutex mutex;  // Guards the rest.
+    std::atomic<std::thread::id> holder;
+    std::atomic<int> unfinished = 0;
+    std::mutex mutex;  // Guards the rest, and changes to `unfinished`.
     std::condition_variable changed;
     std::deque<Task> queue;
-    int unfinished = 0;
-    bool stopping = false;
     std::thread worker;
   };
 
   bool is_worker() const;
-  std::exception_ptr attempt(const Job& job);
-  void work();
 
-  std::unique_ptr<State> state_;
-  pid_t owner_;
+  std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
 }  // namespace shardwise::comm

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include <ATen/SequenceNumber.h>
+#include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 namespace shardwise::autograd {
@@ -42,6 +43,17 @@ class CallbackHook final : public torch::autograd::FunctionPreHook {
   std::function<void()> callback_;
 };
 
+template <class Gradient>
+at::Tensor link(const char* name, const at::Tensor& input, at::Tensor output, Gradient gradient) {
+  if (!torch::autograd::compute_requires_grad(input)) return output;
+  auto apply = [gradient = std::move(gradient)](const variable_list& gradients) {
+    return variable_list{gradient(gradients[0])};
+  };
+  torch::autograd::set_history(
+      output, make_node(name, torch::autograd::collect_next_edges(input), std::move(apply)));
+  return output;
+}
+
 }  // namespace
 
 NodePtr make_node(std::string name, torch::autograd::edge_list next, Backward backward,
@@ -53,13 +65,19 @@ NodePtr make_node(std::string name, torch::autograd::edge_list next, Backward ba
 
 at::Tensor connect(const char* name, const at::Tensor& input, at::Tensor output,
                    std::function<at::Tensor(const at::Tensor&)> backward) {
-  if (!torch::autograd::compute_requires_grad(input)) return output;
-  auto apply = [backward = std::move(backward)](const variable_list& gradients) {
-    return variable_list{gradients[0].defined() ? backward(gradients[0]) : at::Tensor()};
+  return link(name, input, std::move(output),
+              [backward = std::move(backward)](const at::Tensor& gradient) {
+                return gradient.defined() ? backward(gradient) : at::Tensor();
+              });
+}
+
+at::Tensor connect_always(const char* name, const at::Tensor& input, at::Tensor output,
+                          std::function<at::Tensor(const at::Tensor&)> backward) {
+  auto or_zeros = [backward = std::move(backward), shape = output.sizes().vec(),
+                   options = output.options()](const at::Tensor& gradient) {
+    return backward(gradient.defined() ? gradient : at::zeros(shape, options));
   };
-  torch::autograd::set_history(
-      output, make_node(name, torch::autograd::collect_next_edges(input), std::move(apply)));
-  return output;
+  return link(name, input, std::move(output), std::move(or_zeros));
 }
 
 void before(torch::autograd::Node& node, std::function<void()> callback) {

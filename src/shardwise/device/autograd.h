@@ -26,6 +26,10 @@ NodePtr make_node(std::string name, torch::autograd::edge_list next, Backward ba
 at::Tensor connect(const char* name, const at::Tensor& input, at::Tensor output,
                    std::function<at::Tensor(const at::Tensor&)> backward);
 
+// The same for a backward that communicates: it runs on zeros where there is no gradient.
+at::Tensor connect_always(const char* name, const at::Tensor& input, at::Tensor output,
+                          std::function<at::Tensor(const at::Tensor&)> backward);
+
 // Calls `callback` whenever backward reaches `node`.
 void before(torch::autograd::Node& node, std::function<void()> callback);
 

@@ -44,6 +44,15 @@ auto reduce_scatter_flat(ProcessGroup& group, Arguments&&... arguments) {
   }
 }
 
+template <class ProcessGroup, class... Arguments>
+auto all_to_all_flat(ProcessGroup& group, Arguments&&... arguments) {
+  if constexpr (requires { &ProcessGroup::all_to_all_single; }) {
+    return group.all_to_all_single(std::forward<Arguments>(arguments)...);
+  } else {
+    return group.alltoall_base(std::forward<Arguments>(arguments)...);
+  }
+}
+
 // Makes reading `storage` raise `reason`, or allows it again. Returns false, having done nothing,
 // on versions that could not allow it again.
 template <class Storage>

@@ -16,6 +16,12 @@ std::optional<kernels::DType> loop_dtype(at::ScalarType dtype) {
       return kBool;
     case at::kByte:
       return kUInt8;
+    case at::kUInt16:
+      return kUInt16;
+    case at::kUInt32:
+      return kUInt32;
+    case at::kUInt64:
+      return kUInt64;
     case at::kChar:
       return kInt8;
     case at::kShort:
@@ -24,6 +30,14 @@ std::optional<kernels::DType> loop_dtype(at::ScalarType dtype) {
       return kInt32;
     case at::kLong:
       return kInt64;
+    case at::kFloat8_e5m2:
+      return kFloat8E5M2;
+    case at::kFloat8_e4m3fn:
+      return kFloat8E4M3Fn;
+    case at::kFloat8_e5m2fnuz:
+      return kFloat8E5M2Fnuz;
+    case at::kFloat8_e4m3fnuz:
+      return kFloat8E4M3Fnuz;
     case at::kHalf:
       return kFloat16;
     case at::kBFloat16:

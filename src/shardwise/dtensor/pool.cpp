@@ -5,6 +5,7 @@
 
 #include <c10/core/CPUAllocator.h>
 
+#include "shardwise/comm/symmetric_heap.h"
 #include "shardwise/device/memory.h"
 #include "shardwise/dtensor/impl.h"
 
@@ -26,9 +27,7 @@ std::vector<Pooled> Pooled::create(const comm::Group& group, std::span<const at:
     offsets.push_back(offsets.back() +
                       ((tensor.nbytes() + kAlignment - 1) / kAlignment * kAlignment));
   }
-  const auto segment = group.shared_memory(at::kCPU)->run([&](comm::on_host::Context context) {
-    return context.communicator.allocate(offsets.back(), context.options);
-  });
+  const auto segment = group.allocate(offsets.back());
 
   std::vector<Pooled> places(dtensors.size());
   for (std::size_t i = 0; i < dtensors.size(); ++i) {
@@ -73,15 +72,9 @@ void Pooled::release_readers() {
   renew_whole(whole_.nbytes());
 }
 
-// Each storage keeps the segment mapped, and spans no more than its tensor: saving a shard must not
-// save the pool.
+// A storage spans no more than its tensor: saving a shard must not save the pool.
 c10::Storage Pooled::storage_at(std::size_t offset, std::size_t bytes) const {
-  using Owner = std::shared_ptr<shm::Segment>;
-  at::DataPtr data(
-      segment_->data() + offset, new Owner(segment_),
-      [](void* owner) { delete static_cast<Owner*>(owner); }, at::kCPU);
-  return {c10::Storage::use_byte_size_t(), bytes, std::move(data), c10::GetCPUAllocator(),
-          /*resizable=*/false};
+  return comm::storage_in(segment_, offset, bytes);
 }
 
 void Pooled::renew_whole(std::size_t bytes) {
@@ -98,10 +91,7 @@ void Window::close() const { fence("the end of "); }
 
 void Window::fence(const char* side) const {
   const comm::ScopedLabel label(side + purpose_);
-  for (const comm::Group& group : groups_) {
-    group.shared_memory(at::kCPU)->run(
-        [](comm::on_host::Context context) { context.communicator.barrier(context.options); });
-  }
+  for (const comm::Group& group : groups_) group.barrier();
 }
 
 }  // namespace shardwise::dtensor

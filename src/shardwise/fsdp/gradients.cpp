@@ -53,11 +53,11 @@ Gradients::Pending Gradients::reduce(std::vector<at::Tensor> wholes) {
   std::string label = "the gradients of " + name_;
   if (trained.size() < parameters_.size())
     label += " (parameters " + c10::Join(", ", trained) + ")";
-  const comm::ScopedLabel labelled(label);
-  return [parameters = parameters_, trained = std::move(trained), label,
+  const auto labelled = label_for(label, name_);
+  return [parameters = parameters_, trained = std::move(trained), label, name = name_,
           pending = start_reduction(std::move(contributions), mesh_, divisor)] {
     const at::NoGradGuard no_grad;
-    const comm::ScopedLabel labelled(label);
+    const auto labelled = label_for(label, name);
     std::vector<at::Tensor> shards = pending();
     std::vector<at::Tensor> gradients(parameters.size());
     for (std::size_t i = 0; i < shards.size(); ++i) {

@@ -58,6 +58,11 @@ at::Tensor Parameter::with_local(at::Tensor local) const {
                        dtensor::Geometry::dense(tensor_.sizes()));
 }
 
+comm::ScopedLabel label_for(std::string label, const std::string& unit) {
+  // An outermost unit is named for its class, with a number.
+  return comm::ScopedLabel(std::move(label), unit.substr(0, unit.find(" #")));
+}
+
 const comm::Group& shard_group(const DeviceMesh& mesh) { return mesh.group(mesh.ndim() - 1); }
 
 const comm::Group* replica_group(const DeviceMesh& mesh) {

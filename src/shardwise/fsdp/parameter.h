@@ -53,6 +53,9 @@ struct Slot {
   std::function<void(const at::Tensor&)> set;
 };
 
+// Labels collectives, and puts them down to the module of `unit`.
+comm::ScopedLabel label_for(std::string label, const std::string& unit);
+
 // The group that shards, and on a 2-D mesh the one that replicates.
 const comm::Group& shard_group(const DeviceMesh& mesh);
 const comm::Group* replica_group(const DeviceMesh& mesh);

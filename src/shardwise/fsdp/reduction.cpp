@@ -44,9 +44,9 @@ std::vector<at::Tensor> reduce_in_shared_memory(std::vector<Contribution> contri
         group.size() == 1 && gradient.use_count() == 1 && gradient.storage().use_count() == 1;
     shards[i] = can_keep ? gradient.variable_data() : at::empty(parameter->local().sizes(), dtype);
     if (!can_keep || divisor != 1) {
-      group.shared_memory(at::kCPU)->run([&](comm::on_host::Context context) {
-        comm::on_host::reduce_scatter(context, shards[i], parts_of(gradient, group.size()),
-                                      kernels::ReduceOp::kSum, divisor);
+      const comm::on_tensors::Parts parts{parts_of(gradient, group.size())};
+      group.backend()->run(shm::CallKind::kReduceScatter, gradient, shards[i], [&](auto context) {
+        comm::on_tensors::reduce_scatter(context, shards[i], parts, {.divisor = divisor});
       });
     }
     if (replicas != nullptr) replicas->all_reduce(shards[i], Reduction::kSum);

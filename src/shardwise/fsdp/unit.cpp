@@ -80,11 +80,18 @@ Unit::Unit(std::string name, std::vector<Slot> slots, const DeviceMesh& mesh,
       weights_(std::move(slots), mesh, options, name_),
       gradients_(weights_.parameters(), mesh, options.precision, name_),
       nested_(std::move(nested)),
-      members_(members) {
+      members_(members),
+      teardown_([this] { release(); }, shard_group(mesh)) {
   if (mesh.device().is_cpu()) cache_cpu_memory();
 }
 
 Unit::~Unit() = default;
+
+// Whatever could only serve another collective. The shards stay, for the user to read or save.
+void Unit::release() {
+  weights_.cancel_prefetch();
+  weights_.reshard();
+}
 
 // This unit and those within it, less any that are already part of a forward.
 void Unit::collect(std::vector<std::shared_ptr<Unit>>& units) {

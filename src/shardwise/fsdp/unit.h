@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "shardwise/comm/lifecycle.h"
 #include "shardwise/fsdp/gradients.h"
 #include "shardwise/fsdp/options.h"
 #include "shardwise/fsdp/tape.h"
@@ -62,6 +63,7 @@ class Unit : public std::enable_shared_from_this<Unit> {
   void collect(std::vector<std::shared_ptr<Unit>>& units);
   void begin_stay();
   void end_stay();
+  void release();
 
   std::string name_;
   DeviceMesh mesh_;
@@ -76,6 +78,7 @@ class Unit : public std::enable_shared_from_this<Unit> {
   std::optional<Stay> stay_;
   int depth_ = 0;
   bool is_unsharded_by_hand_ = false;
+  lifecycle::Registration teardown_;
 };
 
 }  // namespace shardwise::fsdp

@@ -12,9 +12,9 @@ namespace {
 bool decide_pooling(const DeviceMesh& mesh, std::optional<bool> wanted) {
   const bool is_possible = shard_group(mesh).shared_memory(mesh.device()) != nullptr;
   TORCH_CHECK_VALUE(is_possible || !wanted.value_or(false),
-                    "pooled=True needs CPU ranks on the shardwise backend, but ", to_string(mesh),
-                    " uses ", shard_group(mesh).process_group()->getBackendName(),
-                    "; leave `pooled` out to gather the weights instead");
+                    "pooled=True needs CPU ranks of one host on the shardwise backend, which ",
+                    to_string(mesh), " on ", shard_group(mesh).process_group()->getBackendName(),
+                    " are not; leave `pooled` out to gather the weights instead");
   return wanted.value_or(is_possible);
 }
 
@@ -69,7 +69,7 @@ std::vector<Weight*> Weights::sharded_weights() {
 void Weights::refresh() {
   if (is_exposed()) return;
   const Bookkeeping guard;
-  const comm::ScopedLabel label("the parameters of " + name_);
+  const auto label = label_for("the parameters of " + name_, name_);
   cancel_prefetch();
   is_current_ = false;
 
@@ -107,14 +107,14 @@ void Weights::check_materialized() const {
 void Weights::prefetch() {
   if (is_current_) return;
   const Bookkeeping guard;
-  const comm::ScopedLabel label("the weights of " + name_);
+  const auto label = label_for("the weights of " + name_, name_);
   strategy_->prefetch(sharded_weights());
 }
 
 std::vector<at::Tensor> Weights::unshard() {
   const Bookkeeping guard;
   if (!is_current_) {
-    const comm::ScopedLabel label("the weights of " + name_);
+    const auto label = label_for("the weights of " + name_, name_);
     strategy_->unshard(sharded_weights());
     for (Weight& weight : weights_) {
       if (!weight.parameter->is_sharded())

@@ -10,10 +10,17 @@ namespace shardwise::kernels {
 enum class DType : std::uint8_t {
   kBool,
   kUInt8,
+  kUInt16,
+  kUInt32,
+  kUInt64,
   kInt8,
   kInt16,
   kInt32,
   kInt64,
+  kFloat8E5M2,
+  kFloat8E4M3Fn,
+  kFloat8E5M2Fnuz,
+  kFloat8E4M3Fnuz,
   kFloat16,
   kBFloat16,
   kFloat32,
@@ -23,6 +30,6 @@ enum class DType : std::uint8_t {
 std::size_t size_of(DType dtype);
 std::string_view name_of(DType dtype);
 
-constexpr bool is_floating(DType dtype) { return dtype >= DType::kFloat16; }
+constexpr bool is_floating(DType dtype) { return dtype >= DType::kFloat8E5M2; }
 
 }  // namespace shardwise::kernels

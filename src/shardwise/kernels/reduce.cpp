@@ -32,6 +32,8 @@ struct Wrapping {
   }
 };
 
+using Sum = Wrapping<std::plus<>>;
+
 template <class Better>
 struct Extreme {
   template <class A>
@@ -41,31 +43,61 @@ struct Extreme {
   }
 };
 
-template <class A>
-void divide(std::span<A> values, double divisor) {
-  if (!std::is_floating_point_v<A> || divisor == 1) return;
-  for (A& value : values) value /= static_cast<A>(divisor);
+// The last two operands are combined on the way out, so two sources need no accumulators at all.
+template <class T, class First, class Combine>
+void finish(T* result, const First* first, const T* last, std::size_t count, double divisor,
+            Combine combine) {
+  using A = Accumulator<T>;
+  const auto store = [&](auto adjust) {
+#pragma omp simd  // `result` may be an operand, but never overlaps one otherwise.
+    for (std::size_t i = 0; i < count; ++i) {
+      result[i] =
+          static_cast<T>(adjust(combine(static_cast<A>(first[i]), static_cast<A>(last[i]))));
+    }
+  };
+  if constexpr (std::is_floating_point_v<A> && std::is_same_v<Combine, Sum>) {
+    if (divisor != 1) return store([by = static_cast<A>(divisor)](A sum) { return sum / by; });
+  }
+  store([](A value) { return value; });
 }
 
 template <class T, class Combine>
 void fold(std::byte* output, std::span<const std::byte* const> sources, std::size_t count,
           double divisor, Combine combine) {
   using A = Accumulator<T>;
+  auto* result = reinterpret_cast<T*>(output);
+  const auto source = [=](std::size_t index) { return reinterpret_cast<const T*>(sources[index]); };
+  if (sources.size() == 2) {
+    vectorized([=] { finish(result, source(0), source(1), count, divisor, combine); });
+    return;
+  }
   vectorized([=] {
     alignas(64) std::array<A, kBlock> block;  // NOLINT(*-member-init): filled before it is read
+    const std::size_t last = sources.size() - 1;
     for (std::size_t start = 0; start < count; start += kBlock) {
       const std::size_t n = std::min(kBlock, count - start);
-      const T* first = reinterpret_cast<const T*>(sources[0]) + start;
+      const T* first = source(0) + start;
       for (std::size_t i = 0; i < n; ++i) block[i] = static_cast<A>(first[i]);
-      for (const std::byte* source : sources.subspan(1)) {
-        const T* next = reinterpret_cast<const T*>(source) + start;
+      for (std::size_t index = 1; index < last; ++index) {
+        const T* next = source(index) + start;
         for (std::size_t i = 0; i < n; ++i) block[i] = combine(block[i], static_cast<A>(next[i]));
       }
-      divide(std::span(block).first(n), divisor);
-      T* result = reinterpret_cast<T*>(output) + start;
-      for (std::size_t i = 0; i < n; ++i) result[i] = static_cast<T>(block[i]);
+      finish(result + start, block.data(), source(last) + start, n, divisor, combine);
     }
   });
+}
+
+template <class T>
+void divide(T* result, const T* source, std::size_t count, double divisor) {
+  using A = Accumulator<T>;
+  if (std::is_floating_point_v<A> && divisor != 1) {
+    const auto quotient = [by = static_cast<A>(divisor)](T value) {
+      return static_cast<T>(static_cast<A>(value) / by);
+    };
+    std::transform(source, source + count, result, quotient);
+  } else if (result != source) {
+    std::copy_n(source, count, result);
+  }
 }
 
 }  // namespace
@@ -88,12 +120,20 @@ void reduce(std::byte* output, std::span<const std::byte* const> sources, std::s
             Reduction reduction) {
   auto [dtype, op, divisor] = reduction;
   check_reducible(dtype, op);
-  if (op == ReduceOp::kAvg) divisor *= static_cast<double>(sources.size());
+  if (op == ReduceOp::kAvg) {
+    op = ReduceOp::kSum;
+    divisor *= static_cast<double>(sources.size());
+  }
+
   if (dtype == DType::kBool && op == ReduceOp::kSum) op = ReduceOp::kMax;
 
   with_element_type(dtype, [&]<class T>() {
+    if (sources.size() == 1) {
+      divide(reinterpret_cast<T*>(output), reinterpret_cast<const T*>(sources[0]), count, divisor);
+      return;
+    }
     const auto run = [&](auto combine) { fold<T>(output, sources, count, divisor, combine); };
-    if (op == ReduceOp::kSum || op == ReduceOp::kAvg) run(Wrapping<std::plus<>>{});
+    if (op == ReduceOp::kSum) run(Sum{});
     if (op == ReduceOp::kProduct) run(Wrapping<std::multiplies<>>{});
     if (op == ReduceOp::kMin) run(Extreme<std::less<>>{});
     if (op == ReduceOp::kMax) run(Extreme<std::greater<>>{});

@@ -19,10 +19,10 @@ void check_reducible(DType dtype, ReduceOp op);
 struct Reduction {
   DType dtype = DType::kFloat32;
   ReduceOp op = ReduceOp::kSum;
-  double divisor = 1;  // Applied to floats before they are rounded to `dtype`.
+  double divisor = 1;  // Applied to sums of floats before they are rounded to `dtype`.
 };
 
-// output[i] = (sources[0][i] op sources[1][i] op ...) / divisor, from left to right, with 16-bit
+// output[i] = (sources[0][i] op sources[1][i] op ...) / divisor, from left to right, with narrow
 // floats accumulated in fp32. Min and max propagate NaN. `output` may be one of the sources.
 void reduce(std::byte* output, std::span<const std::byte* const> sources, std::size_t count,
             Reduction reduction);

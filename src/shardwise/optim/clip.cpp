@@ -64,6 +64,7 @@ class Norm {
       }
     }
     const comm::ScopedLabel label("the gradient norm");
+    const comm::OptimizerPhase phase;
     for (const comm::Group& group : groups) {
       const at::Tensor reduced = at::stack(sums);
       group.all_reduce(reduced, is_max() ? Reduction::kMax : Reduction::kSum);

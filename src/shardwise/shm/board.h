@@ -1,74 +1,78 @@
 #pragma once
 
-// The board is the shared memory through which the members of a group keep in step.
+// A board is the shared memory through which members keep in step.
 //
-// A collective is a series of *rounds*. In a round each member fills its *outbox*, posts its
-// header, waits until all have posted, and then reads the others' outboxes. Headers and outboxes
-// come in pairs used in alternation: whoever is past round n + 1 knows that everyone has finished
-// reading round n, so one wait a round is enough.
-
-#include <sys/types.h>
+// A collective is a series of *rounds*. In a round each member posts its header and waits until all
+// have posted. Posts come in pairs used in alternation: whoever is past round n + 1 knows that
+// everyone has finished reading round n, so one wait a round is enough.
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
-#include <string>
+#include <functional>
+#include <memory>
 #include <vector>
 
-#include "shardwise/shm/call.h"
-#include "shardwise/shm/links.h"
-#include "shardwise/shm/segment.h"
+#include "shardwise/shm/watch.h"
 
 namespace shardwise::shm {
 
+// What a member tells the others besides its header. Unlike headers, notes may differ.
+struct Note {
+  std::uint64_t longest = 0;  // The bytes in the longest part that it offers.
+  std::uint64_t segment = 0;  // The id of the segment in which its buffers lie, if any.
+  bool is_staged = true;      // The boxes hold those parts, and not their offsets in the segment.
+};
+
+struct Post {
+  Header header;
+  Note note;
+  std::uint64_t balance = 0;
+  Text<3 * kCacheLine> label;  // Read only to word an error.
+};
+
+// Its members are numbered by their *place* on it.
 class Board {
  public:
-  static constexpr std::size_t kOutboxBytes = std::size_t{512} * 1024;
+  // Collective among neighbours. The posts of other hosts' members must be relayed.
+  Board(Roster& roster, const Links& links, std::vector<int> members);
 
-  // Collective.
-  Board(Membership members, const Links& links);
-  Board(const Board&) = delete;
-  Board& operator=(const Board&) = delete;
-  ~Board();
+  int size() const { return static_cast<int>(members_.size()); }
+  int place() const { return place_; }
+  int member_at(int place) const { return members_[place]; }
 
-  // Where to put this member's data for the coming round.
-  std::byte* outbox() const { return outbox_of(members_.rank, round_ + 1); }
+  // Returns when every member has posted the same call. Fails the group if one posts another, dies,
+  // leaves or is late.
+  void round(const Call& call, const Note& note = {});
 
-  // Posts `header` and returns when every member has posted the same. Raises if one posts another,
-  // dies, leaves or is late; after that every round raises at once.
-  void round(const Header& header, const CallOptions& options);
+  // What a member posted for the round just finished.
+  const Note& note(int place) const;
 
-  // What `member` put out for the round just finished.
-  const std::byte* inbox(int member) const { return outbox_of(member, round_); }
+  // Posts for a member of another host. `on_post` gets this member's posts, for its own proxies.
+  void relay(int place, const Post& post);
+  std::function<void(const Post&)> on_post;
 
-  // Tells the others not to wait for this member. Never waits itself; any thread may call it.
-  void leave();
+  // The members that have not posted this one's latest round. Any thread may ask.
+  std::vector<int> latecomers() const;
 
  private:
-  struct Post;
-  struct Seat;
+  struct Slot;
+  struct Desk;
 
-  static std::size_t bytes_for(int members);
-  Seat& seat(int member) const;
-  Post& post(int member) const;
-  std::byte* outbox_of(int member, std::uint32_t round) const;
+  Slot& slot(int place) const;
+  const Post& post(int place) const;
+  std::uint32_t latest_round(int place) const;
 
-  bool has_posted(int member) const;
-  bool posts_soon(int member) const;
-  void await(int member, const CallOptions& options);
-  void check_absentees(std::optional<std::chrono::milliseconds> expired_timeout);
-  std::optional<std::string> why_gone(int member) const;
-  std::string describe_call(int member) const;
+  void post_and_wait(const Call& call, const Note& note);
+  bool has_posted(int place) const;
+  Absentees absentees() const;
   Failure mismatch() const;
-  [[noreturn]] void fail(Failure failure);
 
-  Membership members_;
-  File file_;
-  Segment segment_;
-  pid_t owner_;
-  bool has_a_core_each_ = false;
+  Roster& roster_;
+  std::vector<int> members_;
+  int place_;
+  std::shared_ptr<Segment> segment_;
+  Desk* desks_;
   std::uint32_t round_ = 0;
-  std::optional<Failure> failure_;
 };
 
 }  // namespace shardwise::shm

@@ -1,45 +1,76 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "shardwise/kernels/reduce.h"
+#include "shardwise/shm/membership.h"
 
 namespace shardwise::shm {
 
 enum class CallKind : std::uint8_t {
   kBarrier,
   kBroadcast,
-  kAllGather,
+  kReduce,
   kAllReduce,
+  kGather,
+  kAllGather,
+  kScatter,
   kReduceScatter,
-  kAllocate,
+  kAllToAll,
+  kSend,
+  kReceive,
 };
+
+// As in torch.distributed: "all_reduce", "recv".
+const char* name_of(CallKind kind);
 
 // What every member must agree on for one collective. It travels on the cache line that signals
 // arrival, so comparing it costs nothing.
 struct Header {
+  static constexpr std::int32_t kAnyRank = -1;
+
   CallKind kind = CallKind::kBarrier;
   kernels::DType dtype = kernels::DType::kUInt8;
   kernels::ReduceOp op = kernels::ReduceOp::kSum;
-  std::int32_t root = 0;  // As a rank of the job.
+  bool is_leaving = false;  // The call comes from a release callback.
+  std::int32_t root = 0;    // As a rank of the job. For a message, its other end.
   std::uint64_t count = 0;
-  std::uint64_t split = 0;  // A hash of how `count` is divided among the members.
-  std::uint64_t tag = 0;    // A hash of the label.
+  std::uint64_t tag = 0;  // A hash of the label. For a message, its tag.
 
   bool operator==(const Header&) const = default;
+};
+
+// "all_reduce(4 x float32, SUM) for the gradients of layers.1"
+std::string describe(const Header& header, std::string_view label = {});
+
+// The bytes that one member sends to each, and expects from each. Only the two ends know the size
+// of a part, yet all must notice a disagreement. So each member posts its *balance*, the hashes of
+// what it sends less those of what it expects, and the balances must add up to zero.
+struct Ledger {
+  std::vector<std::size_t> sent;
+  std::vector<std::size_t> expected;
+
+  std::uint64_t balance(int member) const;
+  // "sending [4, 8] and expecting [4, 4] elements"
+  std::string describe(kernels::DType dtype) const;
 };
 
 struct CallOptions {
   // Tells apart calls that look alike, such as the gradients of two equal blocks.
   std::string label{};
-  std::optional<std::chrono::milliseconds> timeout{};
+  std::optional<Duration> timeout{};
 };
 
-// "all_reduce(4 x float32, SUM) for the gradients of layers.1"
-std::string describe(const Header& header, std::string_view label);
+// One member's collective call, for as long as it runs.
+struct Call {
+  Header header;
+  std::string_view label;
+  Duration timeout;
+  const Ledger* ledger = nullptr;  // None if the header tells all sizes.
+};
 
 }  // namespace shardwise::shm

@@ -1,183 +1,253 @@
 #include "shardwise/shm/communicator.h"
 
 #include <algorithm>
-#include <cstring>
 #include <stdexcept>
-#include <string>
+#include <utility>
+
+#include "shardwise/shm/memory_limit.h"
 
 namespace shardwise::shm {
 namespace {
 
-// Up to this size a round's latency outweighs the arithmetic, so every member reduces everything.
-constexpr std::size_t kOneRoundBytes = std::size_t{16} * 1024;
-constexpr std::size_t kAlignment = 64;
-
-// Up to `limit` elements from `start` on: none, once past the end.
-template <class Byte>
-Elements<Byte> piece(Elements<Byte> whole, std::size_t start, std::size_t limit,
-                     std::size_t width) {
-  start = std::min(start, whole.count);
-  return {whole.data + (start * width), std::min(limit, whole.count - start)};
+bool overlap(Input a, Input b) {
+  return !a.empty() && !b.empty() && a.data() < b.data() + b.size() &&
+         b.data() < a.data() + a.size();
 }
 
-void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
-  if (bytes > 0 && to != from) std::memcpy(to, from, bytes);
-}
+// Private copies of the inputs that an output would overwrite before they have been read.
+class Shelter {
+ public:
+  // `harmless` is the output that gets this very input, and so may be the same bytes.
+  Input protect(Input input, Outputs outputs, const Output* harmless) {
+    const bool is_at_risk = std::ranges::any_of(outputs, [&](const Output& output) {
+      return overlap(input, output) && (&output != harmless || output.data() != input.data());
+    });
+    return is_at_risk ? copies_.emplace_back(input.begin(), input.end()) : input;
+  }
 
-// Calls `body(start)` for each piece, and once if there is none: empty calls are compared too.
-template <class Body>
-void for_each_piece(std::size_t count, std::size_t limit, const Body& body) {
-  for (std::size_t start = 0; start == 0 || start < count; start += limit) body(start);
+ private:
+  std::vector<std::vector<std::byte>> copies_;
+};
+
+template <class Part>
+std::size_t elements_in(std::span<const Part> parts, kernels::DType dtype) {
+  std::size_t bytes = 0;
+  for (const Part& part : parts) bytes += part.size();
+  return bytes / size_of(dtype);
 }
 
 template <class Part>
-std::size_t longest(std::span<const Part> parts) {
-  return std::ranges::max(parts, {}, &Part::count).count;
+void sizes_of(std::span<const Part> parts, std::vector<std::size_t>& sizes) {
+  std::ranges::transform(parts, sizes.begin(), &Part::size);
 }
 
+// Makes `parts` empty but for one.
 template <class Part>
-Header with_parts(Header header, std::span<const Part> parts, int members) {
-  if (std::ssize(parts) != members) {
-    throw std::invalid_argument("expected one buffer for each of " + std::to_string(members) +
-                                " ranks, got " + std::to_string(parts.size()));
-  }
-  for (const Part& part : parts) {
-    header.count += part.count;
-    header.split = (header.split * 0x100000001B3U) + part.count;
-  }
-  return header;
+std::span<const Part> only(std::vector<Part>& parts, int member, std::type_identity_t<Part> part) {
+  std::ranges::fill(parts, Part{});
+  parts[member] = part;
+  return parts;
+}
+
+std::unique_ptr<Bridge> bridge_over(std::unique_ptr<Network> network, Roster& roster,
+                                    const Links& links) {
+  if (roster.members().host_count() == 1) return nullptr;
+  if (!network) throw std::invalid_argument("a group on several hosts needs a network");
+  return std::make_unique<Bridge>(roster, links, std::move(network));
 }
 
 }  // namespace
 
-Communicator::Communicator(const Membership& members, const ShareInvitation& share)
-    : members_(members),
-      links_(members, share),
-      board_(members, links_),
-      sources_(members.size()) {}
+Communicator::Communicator(const Membership& members, const ShareInvitation& share,
+                           std::unique_ptr<Network> network)
+    : links_(members, share),
+      roster_(members, links_),
+      host_(roster_, links_),
+      bridge_(bridge_over(std::move(network), roster_, links_)),
+      hierarchy_(bridge_ ? std::make_unique<Hierarchy>(roster_, host_, *bridge_) : nullptr),
+      transport_(hierarchy_ ? static_cast<Transport*>(hierarchy_.get()) : &host_),
+      mailroom_(roster_, links_, bridge_.get()),
+      ledger_{std::vector<std::size_t>(size()), std::vector<std::size_t>(size())},
+      inputs_(size()),
+      outputs_(size()) {}
 
-void Communicator::barrier(const CallOptions& options) { board_.round({}, options); }
-
-void Communicator::broadcast(Output buffer, kernels::DType dtype, int root,
-                             const CallOptions& options) {
-  if (root < 0 || root >= size()) {
-    throw std::invalid_argument("the root of a broadcast must be between 0 and " +
-                                std::to_string(size() - 1) + ", got " + std::to_string(root));
-  }
-  const Header header{.kind = CallKind::kBroadcast,
-                      .dtype = dtype,
-                      .root = members_.job_ranks[root],
-                      .count = buffer.count};
-  const std::size_t width = size_of(dtype);
-  const std::size_t limit = Board::kOutboxBytes / width;
-  for_each_piece(buffer.count, limit, [&](std::size_t start) {
-    const Output part = piece(buffer, start, limit, width);
-    if (rank() == root) copy_bytes(board_.outbox(), part.data, part.count * width);
-    board_.round(header, options);
-    if (rank() != root) copy_bytes(part.data, board_.inbox(root), part.count * width);
-  });
+void Communicator::close() {
+  mailroom_.close();
+  if (bridge_) bridge_->close();
 }
 
-void Communicator::all_gather(std::span<const Output> outputs, const std::byte* input,
-                              kernels::DType dtype, const CallOptions& options) {
-  const Header header{.kind = CallKind::kAllGather, .dtype = dtype};
-  gather(with_parts(header, outputs, size()), outputs, input, options);
+Call Communicator::begin(Header header, const CallOptions& options) {
+  roster_.check();  // Before touching a box that a slower member may still be reading.
+  header.is_leaving = roster_.is_leaving();
+  header.tag = options.label.empty() ? 0 : std::hash<std::string>()(options.label) | 1U;
+  roster_.record_call(rank(), header, options.label);
+  const bool has_parts = header.kind >= CallKind::kGather;
+  return {header, options.label, options.timeout.value_or(members().timeout),
+          has_parts ? &ledger_ : nullptr};
 }
 
-void Communicator::reduce_scatter(std::byte* output, std::span<const Input> inputs,
-                                  kernels::Reduction reduction, const CallOptions& options) {
+Header Communicator::rooted(Header header, int root) const {
+  members().check_member(root, "the root");
+  header.root = members().job_ranks[root];
+  return header;
+}
+
+// An average is over the whole group, in however many steps it is summed.
+kernels::Reduction Communicator::resolve(Reduction reduction) const {
   check_reducible(reduction.dtype, reduction.op);
-  const Header header{
-      .kind = CallKind::kReduceScatter, .dtype = reduction.dtype, .op = reduction.op};
-  scatter_reduced(with_parts(header, inputs, size()), output, inputs, reduction, options);
+  if (reduction.op != kernels::ReduceOp::kAvg) return reduction;
+  return {reduction.dtype, kernels::ReduceOp::kSum, reduction.divisor * size()};
 }
 
-void Communicator::all_reduce(Output buffer, kernels::Reduction reduction,
-                              const CallOptions& options) {
-  check_reducible(reduction.dtype, reduction.op);
+void Communicator::check_list(std::size_t parts) const {
+  if (std::cmp_equal(parts, size())) return;
+  throw std::invalid_argument("expected one buffer for each of " + std::to_string(size()) +
+                              " ranks, got " + std::to_string(parts));
+}
+
+void Communicator::barrier(const CallOptions& options) { transport_->barrier(begin({}, options)); }
+
+void Communicator::broadcast(Output buffer, DType dtype, int root, const CallOptions& options) {
+  const Header header = rooted(
+      {.kind = CallKind::kBroadcast, .dtype = dtype, .count = buffer.size() / size_of(dtype)},
+      root);
+  transport_->all_gather(begin(header, options), only(outputs_, root, buffer),
+                         rank() == root ? buffer : Input{});
+}
+
+void Communicator::reduce(Output buffer, Reduction reduction, int root,
+                          const CallOptions& options) {
+  const Reduction resolved = resolve(reduction);
+  const Header header = rooted({.kind = CallKind::kReduce,
+                                .dtype = reduction.dtype,
+                                .op = reduction.op,
+                                .count = buffer.size() / size_of(reduction.dtype)},
+                               root);
+  transport_->reduce_scatter(begin(header, options), rank() == root ? buffer : Output{},
+                             only(inputs_, root, buffer), resolved);
+}
+
+void Communicator::all_reduce(Output buffer, Reduction reduction, const CallOptions& options) {
+  const Reduction resolved = resolve(reduction);
   const Header header{.kind = CallKind::kAllReduce,
                       .dtype = reduction.dtype,
                       .op = reduction.op,
-                      .count = buffer.count};
-  const std::size_t width = size_of(reduction.dtype);
-  if (buffer.count * width <= kOneRoundBytes) {
-    copy_bytes(board_.outbox(), buffer.data, buffer.count * width);
-    board_.round(header, options);
-    for (int member = 0; member < size(); ++member) sources_[member] = board_.inbox(member);
-    kernels::reduce(buffer.data, sources_, buffer.count, reduction);
-    return;
-  }
+                      .count = buffer.size() / size_of(reduction.dtype)};
+  transport_->all_reduce(begin(header, options), buffer, resolved);
+}
 
-  // Each member reduces its share of a piece, and hands it round while it is still in the cache.
-  std::vector<Input> inputs(size());
-  std::vector<Output> outputs(size());
-  const std::size_t limit = lane_bytes() / width * size();
-  for_each_piece(buffer.count, limit, [&](std::size_t start) {
-    const Output part = piece(buffer, start, limit, width);
-    const std::size_t share = (part.count + size() - 1) / size();
-    for (int member = 0; member < size(); ++member) {
-      outputs[member] = piece(part, member * share, share, width);
-      inputs[member] = {outputs[member].data, outputs[member].count};
-    }
-    scatter_reduced(header, outputs[rank()].data, inputs, reduction, options);
-    gather(header, outputs, outputs[rank()].data, options);
-  });
+void Communicator::all_gather(Outputs outputs, Input input, DType dtype,
+                              const CallOptions& options) {
+  check_list(outputs.size());
+  std::ranges::fill(ledger_.sent, input.size());
+  sizes_of(outputs, ledger_.expected);
+  const Header header{
+      .kind = CallKind::kAllGather, .dtype = dtype, .count = elements_in(outputs, dtype)};
+  Shelter shelter;
+  transport_->all_gather(begin(header, options), outputs,
+                         shelter.protect(input, outputs, &outputs[rank()]));
+}
+
+void Communicator::reduce_scatter(Output output, Inputs inputs, Reduction reduction,
+                                  const CallOptions& options) {
+  const Reduction resolved = resolve(reduction);
+  check_list(inputs.size());
+  sizes_of(inputs, ledger_.sent);
+  std::ranges::fill(ledger_.expected, output.size());
+  const Header header{.kind = CallKind::kReduceScatter,
+                      .dtype = reduction.dtype,
+                      .op = reduction.op,
+                      .count = elements_in(inputs, reduction.dtype)};
+  Shelter shelter;
+  for (int member = 0; member < size(); ++member) {
+    inputs_[member] =
+        shelter.protect(inputs[member], {&output, 1}, member == rank() ? &output : nullptr);
+  }
+  transport_->reduce_scatter(begin(header, options), output, inputs_, resolved);
+}
+
+void Communicator::route(Header header, Outputs outputs, Inputs inputs,
+                         const CallOptions& options) {
+  check_list(outputs.size());
+  check_list(inputs.size());
+  sizes_of(inputs, ledger_.sent);
+  sizes_of(outputs, ledger_.expected);
+  Shelter shelter;
+  for (int member = 0; member < size(); ++member) {
+    inputs_[member] =
+        shelter.protect(inputs[member], outputs, member == rank() ? &outputs[member] : nullptr);
+  }
+  transport_->all_to_all(begin(header, options), outputs, inputs_);
+}
+
+void Communicator::all_to_all(Outputs outputs, Inputs inputs, DType dtype,
+                              const CallOptions& options) {
+  route({.kind = CallKind::kAllToAll, .dtype = dtype}, outputs, inputs, options);
+}
+
+void Communicator::gather(Outputs outputs, Input input, DType dtype, int root,
+                          const CallOptions& options) {
+  const Header header = rooted({.kind = CallKind::kGather, .dtype = dtype}, root);
+  route(header, rank() == root ? outputs : only(outputs_, root, {}), only(inputs_, root, input),
+        options);
+}
+
+void Communicator::scatter(Output output, Inputs inputs, DType dtype, int root,
+                           const CallOptions& options) {
+  const Header header = rooted({.kind = CallKind::kScatter, .dtype = dtype}, root);
+  route(header, only(outputs_, root, output), rank() == root ? inputs : only(inputs_, root, {}),
+        options);
+}
+
+std::vector<std::string> Communicator::exchange(const std::string& text,
+                                                const CallOptions& options) {
+  std::vector<std::size_t> lengths(size());
+  std::vector<Output> places;
+  for (std::size_t& length : lengths) places.push_back(as_writable_bytes(std::span(&length, 1)));
+  all_gather(places, bytes_of(text.size()), DType::kInt64, options);
+
+  std::vector<std::string> texts(size());
+  if (std::ranges::max(lengths) == 0) return texts;
+  for (int member = 0; member < size(); ++member) {
+    texts[member].resize(lengths[member]);
+    places[member] = as_writable_bytes(std::span(texts[member]));
+  }
+  all_gather(places, as_bytes(std::span(text)), DType::kUInt8, options);
+  return texts;
 }
 
 std::shared_ptr<Segment> Communicator::allocate(std::size_t bytes, const CallOptions& options) {
-  // Sent before the round and received after it, so that nobody waits on the socket, where a
-  // mismatch would go unnoticed.
+  if (bridge_) throw std::invalid_argument("ranks on several hosts cannot share memory");
+  const CallOptions labelled{std::to_string(bytes) + " shared bytes" +
+                                 (options.label.empty() ? "" : " for " + options.label),
+                             options.timeout};
+  const auto together = [&](const auto& step) {
+    std::string problem;
+    try {
+      step();
+    } catch (const std::exception& error) {
+      problem = members().name_of(rank()) + " " + error.what();
+    }
+    for (const std::string& reported : exchange(problem, labelled)) {
+      if (!reported.empty()) raise({reported});
+    }
+  };
+
   File file;
-  if (rank() == 0) {
-    file = create_memory_file(bytes);
-    links_.send(file);
-  }
-  board_.round({.kind = CallKind::kAllocate, .count = bytes}, options);
-  if (rank() != 0) file = links_.receive();
-  return std::make_shared<Segment>(file, bytes);
-}
-
-void Communicator::gather(const Header& header, std::span<const Output> outputs,
-                          const std::byte* input, const CallOptions& options) {
-  const std::size_t width = size_of(header.dtype);
-  const std::size_t limit = Board::kOutboxBytes / width;
-  for_each_piece(longest(outputs), limit, [&](std::size_t start) {
-    const Input mine = piece(Input{input, outputs[rank()].count}, start, limit, width);
-    if (size() > 1) copy_bytes(board_.outbox(), mine.data, mine.count * width);
-    board_.round(header, options);
-    for (int member = 0; member < size(); ++member) {
-      const Output part = piece(outputs[member], start, limit, width);
-      copy_bytes(part.data, member == rank() ? mine.data : board_.inbox(member),
-                 part.count * width);
-    }
+  std::shared_ptr<Segment> segment;
+  together([&] { check_room_for(bytes); });
+  // Sent before a round and received after it, so that nobody waits on the socket.
+  together([&] {
+    if (links_.is_first()) file = links_.share_memory(bytes);
   });
-}
-
-// An outbox is cut into one lane for each member that will read from it.
-std::size_t Communicator::lane_bytes() const {
-  return Board::kOutboxBytes / size() / kAlignment * kAlignment;
-}
-
-void Communicator::scatter_reduced(const Header& header, std::byte* output,
-                                   std::span<const Input> inputs, kernels::Reduction reduction,
-                                   const CallOptions& options) {
-  const std::size_t width = size_of(header.dtype);
-  const std::size_t lane = lane_bytes();
-  const std::size_t limit = lane / width;
-  for_each_piece(longest(inputs), limit, [&](std::size_t start) {
-    for (int member = 0; member < size(); ++member) {
-      const Input part = piece(inputs[member], start, limit, width);
-      if (member != rank())
-        copy_bytes(board_.outbox() + (member * lane), part.data, part.count * width);
-    }
-    board_.round(header, options);
-    const Input mine = piece(inputs[rank()], start, limit, width);
-    if (mine.count == 0) return;
-    for (int member = 0; member < size(); ++member) {
-      sources_[member] = member == rank() ? mine.data : board_.inbox(member) + (rank() * lane);
-    }
-    kernels::reduce(output + (start * width), sources_, mine.count, reduction);
+  together([&] {
+    if (!links_.is_first()) file = links_.receive();
+    segment = Segment::map(file);
+    const std::size_t share = round_up(bytes, size() * kPage) / size();
+    const Input mine = piece(Input{segment->data(), bytes}, rank() * share, share);
+    commit(file, mine.data() - segment->data(), mine.size());
   });
+  return segment;
 }
 
 }  // namespace shardwise::shm

@@ -6,12 +6,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <cstring>
-#include <filesystem>
-#include <fstream>
 #include <random>
 #include <utility>
+
+#include "shardwise/shm/segment.h"
+#include "shardwise/shm/watch.h"
 
 namespace shardwise::shm {
 namespace {
@@ -57,6 +57,7 @@ bool becomes_readable(const File& socket, Clock::time_point deadline) {
   pollfd request{.fd = socket.get(), .events = POLLIN, .revents = 0};
   do {
     if (poll(&request, 1, /*timeout=*/100) > 0) return true;
+    check_interrupt();
   } while (Clock::now() < deadline);
   return false;
 }
@@ -78,22 +79,23 @@ struct FileMessage {
 
 }  // namespace
 
-std::string host_id() {
-  const char* chosen = std::getenv("SHARDWISE_HOST_ID");
-  if (chosen != nullptr && *chosen != '\0') return chosen;
-  // Abstract sockets reach as far as the network namespace.
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::error_code ignored;
-  return boot + " " + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
-}
-
-Links::Links(Membership members, const ShareInvitation& share) : members_(std::move(members)) {
-  if (members_.rank == 0) {
+Links::Links(const Membership& members, const ShareInvitation& share)
+    : job_rank_(members.job_ranks[members.rank]), timeout_(members.timeout) {
+  for (const int neighbour : members.neighbours()) {
+    job_ranks_.push_back(members.job_ranks[neighbour]);
+  }
+  if (is_first()) {
     host(share);
   } else {
     join(share(""));
   }
+}
+
+File Links::share_memory(std::size_t bytes) const {
+  if (!is_first()) return receive();
+  File file = create_memory_file(bytes);
+  send(file);
+  return file;
 }
 
 void Links::host(const ShareInvitation& share) {
@@ -106,8 +108,8 @@ void Links::host(const ShareInvitation& share) {
   checked(listen(listener.get(), SOMAXCONN), "listen on a Unix socket");
   share(invitation);
 
-  std::vector<int> missing(members_.job_ranks.begin() + 1, members_.job_ranks.end());
-  const auto deadline = Clock::now() + members_.timeout;
+  std::vector<int> missing(job_ranks_.begin() + 1, job_ranks_.end());
+  const auto deadline = Clock::now() + timeout_;
   while (!missing.empty()) {
     if (!becomes_readable(listener, deadline)) {
       raise(Failure::of_ranks(missing, "did not join the group in time"));
@@ -126,13 +128,13 @@ void Links::host(const ShareInvitation& share) {
 void Links::join(const std::string& invitation) {
   const File& host = sockets_.emplace_back(open_socket());
   const sockaddr_un address = address_of(invitation);
-  const std::string host_name = describe_ranks({members_.job_ranks[0]});
+  const std::string host_name = describe_ranks({job_ranks_[0]});
   checked(TEMP_FAILURE_RETRY(
               connect(host.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address)),
           "reach " + host_name + " on this host");
   if (!is_same_user(host)) raise({host_name + " runs as another user; start all ranks as one"});
 
-  Greeting greeting{.secret = {}, .rank = members_.job_ranks[members_.rank]};
+  Greeting greeting{.secret = {}, .rank = job_rank_};
   invitation.copy(greeting.secret.data(), kTokenLength, kTokenLength);
   checked(::send(host.get(), &greeting, sizeof greeting, MSG_NOSIGNAL), "greet " + host_name);
 }
@@ -154,9 +156,9 @@ void Links::send(const File& file) const {
 File Links::receive() const {
   FileMessage message;
   const File& host = sockets_.front();
-  if (!becomes_readable(host, Clock::now() + members_.timeout) ||
+  if (!becomes_readable(host, Clock::now() + timeout_) ||
       recvmsg(host.get(), &message.header, MSG_CMSG_CLOEXEC) <= 0) {
-    raise(Failure::of_ranks({members_.job_ranks[0]}, "did not send the group's shared memory"));
+    raise(Failure::of_ranks({job_ranks_[0]}, "did not send the group's shared memory"));
   }
   const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   if (rights == nullptr) raise({"too many open files to receive shared memory; raise `ulimit -n`"});

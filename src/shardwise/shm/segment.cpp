@@ -1,30 +1,81 @@
 #include "shardwise/shm/segment.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
+#include <iterator>
+#include <map>
+#include <mutex>
 #include <string>
 
 namespace shardwise::shm {
+namespace {
+
+struct Registry {
+  Registry();
+
+  std::mutex mutex;
+  std::map<std::uint64_t, std::weak_ptr<Segment>> by_id;
+  std::map<const std::byte*, const Segment*> by_address;
+};
+
+Registry& registry() {
+  static Registry& registry = *new Registry;  // Never destroyed: tensors may outlive the statics.
+  return registry;
+}
+
+Registry::Registry() {
+  const auto unlock = [] { registry().mutex.unlock(); };
+  pthread_atfork([] { registry().mutex.lock(); }, unlock, unlock);
+}
+
+}  // namespace
 
 File create_memory_file(std::size_t bytes) {
   File file(checked(memfd_create("shardwise", MFD_CLOEXEC), "create shared memory"));
-  checked(ftruncate(file.get(), static_cast<off_t>(bytes)),
-          "size shared memory to " + std::to_string(bytes) + " bytes");
+  checked(ftruncate(file.get(), static_cast<off_t>(std::max(bytes, kPage))),
+          "size shared memory to " + describe_bytes(bytes));
   return file;
 }
 
-Segment::Segment(const File& file, std::size_t bytes) : size_(bytes) {
-  if (bytes == 0) return;
+std::shared_ptr<Segment> Segment::map(const File& file) {
+  struct stat facts{};
+  checked(fstat(file.get(), &facts), "examine shared memory");
+  const std::uint64_t id = facts.st_ino + 1;
+  const std::scoped_lock lock(registry().mutex);
+  std::shared_ptr<Segment> segment = registry().by_id[id].lock();
+  if (!segment) {
+    segment.reset(new Segment(file, facts.st_size, id));
+    registry().by_id[id] = segment;
+    registry().by_address[segment->data()] = segment.get();
+  }
+  return segment;
+}
+
+const Segment* Segment::containing(Input bytes) {
+  const std::scoped_lock lock(registry().mutex);
+  const auto after = registry().by_address.upper_bound(bytes.data());
+  if (after == registry().by_address.begin()) return nullptr;
+  const Segment* segment = std::prev(after)->second;
+  return bytes.data() + bytes.size() <= segment->data() + segment->size() ? segment : nullptr;
+}
+
+Segment::Segment(const File& file, std::size_t bytes, std::uint64_t id) : size_(bytes), id_(id) {
   void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-  checked(address == MAP_FAILED ? -1 : 0,
-          "map " + std::to_string(bytes) + " bytes of shared memory");
+  checked(address == MAP_FAILED ? -1 : 0, "map " + describe_bytes(bytes) + " of shared memory");
   data_ = static_cast<std::byte*>(address);
   // Only a hint: most systems allow no huge pages for shared memory.
   madvise(data_, bytes, MADV_HUGEPAGE);
 }
 
 Segment::~Segment() {
-  if (data_ != nullptr) munmap(data_, size_);
+  {
+    const std::scoped_lock lock(registry().mutex);
+    registry().by_address.erase(data_);
+    if (registry().by_id[id_].expired()) registry().by_id.erase(id_);
+  }
+  munmap(data_, size_);
 }
 
 }  // namespace shardwise::shm

@@ -1,0 +1,81 @@
+"""Runs the release callbacks wherever a process group's life can end."""
+
+import atexit
+import contextlib
+import functools
+import inspect
+import logging
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from shardwise import _C
+
+_log = logging.getLogger("shardwise")
+
+
+def _all_groups() -> list[_C.Group]:
+    return [_C.Group(group) for group in distributed_c10d._world.pg_map]
+
+
+def _log_failure(raise_again: Callable[[], None]) -> None:
+    try:
+        raise_again()
+    except BaseException:
+        _log.exception("a release callback failed")
+
+
+def _ends_world(group: dist.ProcessGroup, frame: FrameType | None) -> bool:
+    """PyTorch ends the world with its subgroups first, and only its caller's argument tells."""
+    while frame is not None and frame.f_globals is not vars(distributed_c10d):
+        frame = frame.f_back
+    named = group if frame is None else frame.f_locals.get("group", group)
+    return named is None or named is dist.group.WORLD
+
+
+def _wrap_methods() -> None:
+    """On the class, since `destroy_process_group` may have been imported under any name."""
+    shutdown, abort = dist.ProcessGroup.shutdown, dist.ProcessGroup.abort
+
+    @functools.wraps(shutdown)
+    def release_then_shutdown(group: dist.ProcessGroup) -> None:
+        if _ends_world(group, inspect.currentframe()):
+            _C.release_world(_all_groups(), None)
+        else:
+            _C.release(_C.Group(group), None)
+        shutdown(group)
+
+    @functools.wraps(abort)
+    def abort_then_release(group: dist.ProcessGroup) -> None:
+        abort(group)  # First, since it is the way out of a call that is stuck.
+        if group is dist.group.WORLD:
+            _C.release_world([], _log_failure)
+        else:
+            _C.release(_C.Group(group), _log_failure)
+        _C.Group(group).shut_down_own_backend()
+
+    dist.ProcessGroup.shutdown = release_then_shutdown  # type: ignore[method-assign,assignment]
+    dist.ProcessGroup.abort = abort_then_release  # type: ignore[method-assign,assignment]
+
+
+def _release_at_exit() -> None:
+    _C.release_world(_all_groups(), _log_failure)
+
+
+def _leave_at_exit() -> None:
+    """A background thread that needed Python's lock during finalisation would abort the process."""
+    _release_at_exit()
+    for group in _all_groups():
+        group.shut_down_own_backend()
+
+
+def install() -> None:
+    _wrap_methods()
+    # Exit handlers run newest first. The groups outlast the user's, whereas the callbacks must come
+    # before a device package's, whenever that was imported: so theirs is added as the exit begins.
+    atexit.register(_leave_at_exit)
+    with contextlib.suppress(RuntimeError):  # The exit has already begun.
+        threading._register_atexit(atexit.register, _release_at_exit)  # type: ignore[attr-defined]

@@ -1,0 +1,149 @@
+import json
+import os
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch.distributed as dist
+from torch import nn
+
+from shardwise import _C, lifecycle
+from shardwise.debug._origins import origins
+from shardwise.debug._tracer import CollectiveTracer
+
+_Path = str | os.PathLike[str]
+_PHASES = ["forward", "backward", "optimizer"]
+
+
+@dataclass(frozen=True)
+class _Record:
+    """An event without its tensors."""
+
+    name: str
+    module: str
+    phase: str
+    label: str
+    bytes: int
+    dtype: str | None
+    input_shapes: list[list[int]]
+    output_shapes: list[list[int]]
+    ranks: list[int]
+    start: float
+    seconds: float
+
+    @classmethod
+    def of(cls, event: _C.CollectiveEvent) -> Self:
+        return cls(
+            event.name,
+            event.module,
+            event.phase,
+            event.label,
+            event.bytes,
+            None if event.dtype is None else str(event.dtype).removeprefix("torch."),
+            [list(tensor.shape) for tensor in event.inputs],
+            [list(tensor.shape) for tensor in event.outputs],
+            event.ranks,
+            event.start,
+            event.seconds,
+        )
+
+
+class CommDebugMode:
+    """Records this rank's collectives while it is entered. Entering again starts afresh.
+
+    Modules are named by their path in `model`, or else in the outermost module that runs.
+    """
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self._model = model
+        self._records: list[_Record] = []
+        self._tracer = CollectiveTracer(self._record)
+        self._is_paused = False
+
+    def __enter__(self) -> Self:
+        self._records = []
+        self._tracer.install()
+        if self._model is not None:
+            origins.name_modules_in(self._model)
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._tracer.uninstall()
+
+    def get_total_counts(self) -> int:
+        return len(self._records)
+
+    def get_comm_counts(self) -> dict[str, int]:
+        """The number of calls by name, such as "all_reduce"; 0 for a name that never came."""
+        return Counter(record.name for record in self._records)
+
+    def table(self) -> str:
+        """Calls, bytes and time by module, phase and collective."""
+        groups: dict[tuple[str, str, str], list[_Record]] = defaultdict(list)
+        for record in self._records:
+            groups[record.module or "-", record.phase, record.name].append(record)
+        modules = list(dict.fromkeys(module for module, _, _ in groups))
+        order = sorted(groups, key=lambda key: (modules.index(key[0]), _PHASES.index(key[1])))
+
+        rows = [["module", "phase", "collective", "calls", "bytes", "ms"]]
+        rows += [[*key, *_totals(groups[key])] for key in order]
+        rows += [["total", "", "", *_totals(self._records)]]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map("{:{}{}}".format, row, "<<<>>>", widths)) for row in rows)
+
+    def export_json(self, path: _Path) -> None:
+        """Writes this rank's collectives as a list of objects, in the order they began."""
+        records = sorted(self._records, key=lambda record: record.start)
+        Path(path).write_text(json.dumps([asdict(record) for record in records], indent=1))
+
+    def export_chrome_trace(self, path: _Path) -> None:
+        """Rank 0 writes all ranks' collectives, for Perfetto or chrome://tracing. Collective."""
+        self._is_paused = True
+        try:
+            everyones = lifecycle.exchange(self._records)
+
+            def write() -> None:
+                if not dist.is_initialized() or dist.get_rank() == 0:
+                    Path(path).write_text(json.dumps({"traceEvents": _chrome_events(everyones)}))
+
+            lifecycle.collective_call(write, stage="writing the Chrome trace")
+        finally:
+            self._is_paused = False
+
+    def _record(self, event: _C.CollectiveEvent) -> None:
+        if not self._is_paused:
+            self._records.append(_Record.of(event))
+
+
+def _totals(records: list[_Record]) -> list[str]:
+    total_bytes = sum(record.bytes for record in records)
+    milliseconds = 1e3 * sum(record.seconds for record in records)
+    return [f"{len(records):,}", f"{total_bytes:,}", f"{milliseconds:,.2f}"]
+
+
+def _chrome_events(everyones: list[list[_Record]]) -> list[dict[str, Any]]:
+    """A process for each rank. Calls that overlap, which viewers would hide, get rows of their own."""
+    epoch = min((record.start for records in everyones for record in records), default=0.0)
+    events: list[dict[str, Any]] = []
+    for rank, records in enumerate(everyones):
+        name = {"name": f"rank {rank}"}
+        events.append({"name": "process_name", "ph": "M", "pid": rank, "tid": 0, "args": name})
+        busy_until: dict[int, float] = {}
+        for record in sorted(records, key=lambda record: record.start):
+            free = (row for row, end in busy_until.items() if end <= record.start)
+            row = next(free, len(busy_until))
+            busy_until[row] = record.start + record.seconds
+            events.append(
+                {
+                    "name": record.name,
+                    "cat": record.phase,
+                    "ph": "X",
+                    "pid": rank,
+                    "tid": row,
+                    "ts": 1e6 * (record.start - epoch),
+                    "dur": 1e6 * record.seconds,
+                    "args": asdict(record),
+                }
+            )
+    return events

@@ -1,0 +1,81 @@
+"""Tells the core which module or optimizer is running, for as long as any tracer is installed."""
+
+import threading
+import weakref
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils.hooks import RemovableHandle
+
+from shardwise import _C
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.modules: list[nn.Module] = []
+
+
+class Origins:
+    """A module is named by its path in the outermost one, and that by its class."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._hooks: list[RemovableHandle] = []
+        self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._running = _Running()
+
+    def acquire(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users > 1:
+                return
+            self._forget()
+            self._hooks = [
+                register_module_forward_pre_hook(self._enter),
+                register_module_forward_hook(self._leave, always_call=True),
+                register_optimizer_step_pre_hook(lambda *_: self._set_optimizing(True)),
+                register_optimizer_step_post_hook(lambda *_: self._set_optimizing(False)),
+            ]
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users > 0:
+                return
+            for hook in self._hooks:
+                hook.remove()
+            self._forget()
+
+    def name_modules_in(self, model: nn.Module) -> None:
+        for path, module in model.named_modules():
+            self._names[module] = path or type(module).__name__
+
+    def _forget(self) -> None:
+        self._names.clear()
+        self._running = _Running()
+        _C.enter_module("")
+        _C.set_optimizing(False)
+
+    @staticmethod
+    def _set_optimizing(is_optimizing: bool) -> None:
+        _C.set_optimizing(is_optimizing)
+
+    def _enter(self, module: nn.Module, _args: object) -> None:
+        if module not in self._names:
+            self.name_modules_in(module)
+        self._running.modules.append(module)
+        _C.enter_module(self._names[module])
+
+    def _leave(self, module: nn.Module, _args: object, _output: object) -> None:
+        running = self._running.modules
+        if running and running[-1] is module:  # Unless it began before the first tracer.
+            running.pop()
+        _C.enter_module(self._names.get(running[-1], "") if running else "")
+
+
+origins = Origins()

@@ -1,0 +1,29 @@
+#pragma once
+
+// Shared memory is handed out on credit: a page that cannot be found when it is first touched kills
+// the process. So a request is checked beforehand, and its pages are taken at once.
+
+#include <cstddef>
+#include <filesystem>
+#include <string>
+
+#include "shardwise/shm/file.h"
+
+namespace shardwise::shm {
+
+struct Room {
+  std::size_t bytes;
+  std::string bound;  // What sets it.
+};
+
+// The least of the host's available memory and what each enclosing cgroup has left, counting page
+// cache as free. `root` holds proc/ and sys/.
+Room memory_room(const std::filesystem::path& root = "/");
+
+// Raises unless there is room for `bytes`, and a little to spare.
+void check_room_for(std::size_t bytes);
+
+// Takes the pages of part of a memory file.
+void commit(const File& file, std::size_t offset, std::size_t bytes);
+
+}  // namespace shardwise::shm
