@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -77,7 +78,7 @@ def seconds_a_call(call: Callable[[], object], calls: int) -> float:
 def run_python_rank() -> None:
     """Prints a line of JSON for each collective and size, as the C++ program does."""
     dist.init_process_group("shardwise")
-    groups = {"python": dist.new_group(), "gloo": dist.new_group(backend="gloo")}
+    groups: dict[str, Any] = {"python": dist.new_group(), "gloo": dist.new_group(backend="gloo")}
     for name in COLLECTIVES:
         for size in SIZES:
             calls = {key: call_of(name, size, group) for key, group in groups.items()}

@@ -5,14 +5,14 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend, HashStore, _DistributedBackendOptions
+from torch._C._distributed_c10d import Backend, HashStore, Store, _DistributedBackendOptions
 
 from shardwise import _C
 
 NAME = "shardwise"
 
 
-def _gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Backend:
+def _gloo(store: Store, rank: int, size: int, timeout: timedelta) -> Backend:
     return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 

@@ -76,7 +76,7 @@ class Heap:
         self._native.barrier()
 
     def stats(self) -> dict[str, int]:
-        """This rank's allocations, allocated_bytes, peak_allocated_bytes, reserved_bytes, segments."""
+        """Counts of this rank's allocations, bytes and segments."""
         return self._native.stats()
 
     def close(self) -> None:

@@ -15,7 +15,11 @@ function(add_tests name library)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 PROPERTIES TIMEOUT 300)
 endfunction()
 
-add_tests(core_tests shardwise_core kernels_test.cpp layout_test.cpp shm_test.cpp chaos_test.cpp)
+add_tests(core_tests shardwise_core kernels_test.cpp layout_test.cpp shm_test.cpp)
+# ThreadSanitizer cannot see an order that is kept by way of another process.
+if(NOT SHARDWISE_SANITIZER STREQUAL "thread")
+  target_sources(core_tests PRIVATE chaos_test.cpp)
+endif()
 if(NOT SHARDWISE_SANITIZER)
   # The library as a LibTorch program uses it, with no Python in the process.
   add_tests(library_tests shardwise library_test.cpp)

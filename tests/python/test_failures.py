@@ -146,7 +146,7 @@ def interrupt_rank_zero(wait):
             waits[wait]()
     dist.barrier(side)
     with pytest.raises(sw.Error, match="rank 0 was interrupted"):
-        dist.recv(torch.ones(1), 1 - dist.get_rank())
+        dist.recv(torch.ones(1), 1 - dist.get_rank(), tag=1)
 
 
 @pytest.mark.parametrize("wait", ["collective", "future", "message", "signal", "queue"])

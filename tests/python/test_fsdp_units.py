@@ -359,7 +359,7 @@ def check_misuse():
     with pytest.raises(ValueError, match="1-D mesh, or a 2-D one"):
         sw.fully_shard(Stack(), mesh=sw.init_device_mesh("cpu", (1, 1, 2)))
     gloo = dist.DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu")
-    with pytest.raises(ValueError, match="uses gloo"):
+    with pytest.raises(ValueError, match="on gloo are not"):
         sw.fully_shard(Stack(), mesh=gloo, pooled=True)
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(model)

@@ -123,7 +123,7 @@ def _totals(records: list[_Record]) -> list[str]:
 
 
 def _chrome_events(everyones: list[list[_Record]]) -> list[dict[str, Any]]:
-    """A process for each rank. Calls that overlap, which viewers would hide, get rows of their own."""
+    """A process for each rank. Calls that overlap get rows of their own, or viewers hide them."""
     epoch = min((record.start for records in everyones for record in records), default=0.0)
     events: list[dict[str, Any]] = []
     for rank, records in enumerate(everyones):
