@@ -18,13 +18,14 @@ void bind_backend(py::module_& module) {
   module.def(
       "create_backend",
       [](const c10::intrusive_ptr<c10d::Store>& store, int rank, std::vector<int> job_ranks,
-         std::chrono::milliseconds timeout,
-         const comm::BackendFactory& between_hosts) -> c10::intrusive_ptr<c10d::Backend> {
+         std::chrono::milliseconds timeout, const comm::BackendFactory& between_hosts,
+         const Group* world) -> c10::intrusive_ptr<c10d::Backend> {
         return c10::make_intrusive<comm::Backend>(
-            store, shm::Membership{rank, std::move(job_ranks), timeout}, between_hosts);
+            store, shm::Membership{rank, std::move(job_ranks), timeout}, between_hosts,
+            world == nullptr ? nullptr : world->backend());
       },
       py::arg("store"), py::arg("rank"), py::arg("job_ranks"), py::arg("timeout"),
-      py::arg("between_hosts"), WithoutGil(),
+      py::arg("between_hosts"), py::arg("world"), WithoutGil(),
       "Joins the other ranks of a group, and returns this rank's c10d backend.");
 
   py::class_<Group>(module, "Group", "The library's handle on a process group of any backend.")
@@ -41,6 +42,10 @@ void bind_backend(py::module_& module) {
             return std::vector<py::bytes>(all.begin(), all.end());
           },
           py::arg("payload"), py::arg("label"))
+      .def("abandon_calls",
+           [](const Group& self) {
+             if (self.backend() != nullptr) self.backend()->abandon_calls();
+           })
       .def(
           "shut_down_own_backend",
           [](const Group& self) {

@@ -30,8 +30,10 @@ def _create(options: _DistributedBackendOptions, _backend_options: object) -> Ba
     # torch lists no ranks for the world group.
     job_ranks = options.global_ranks_in_group or list(range(options.group_size))
     between_hosts = _gloo if dist.is_gloo_available() else None
+    world = None if dist.group.WORLD is None else _C.Group(dist.group.WORLD)
+    timeout = _timeout(options.timeout)
     return _C.create_backend(
-        options.store, options.group_rank, job_ranks, _timeout(options.timeout), between_hosts
+        options.store, options.group_rank, job_ranks, timeout, between_hosts, world
     )
 
 

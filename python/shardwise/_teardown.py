@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -62,6 +63,10 @@ def _wrap_methods() -> None:
 
 
 def _release_at_exit() -> None:
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        # An exception ends the script, so the calls in flight may never be met.
+        for group in _all_groups():
+            group.abandon_calls()
     _C.release_world(_all_groups(), _log_failure)
 
 

@@ -54,7 +54,11 @@ def exchange(value: _T, group: AnyGroup = None) -> list[_T]:
     problems = {rank: text for rank, text in payloads.items() if not text.startswith(pickle.PROTO)}
     if problems:
         raise _joint_error("pickling the value to exchange", problems) from cause
-    return [pickle.loads(payload) for payload in payloads.values()]
+    return collective_call(
+        lambda: [pickle.loads(payload) for payload in payloads.values()],
+        "unpickling the exchanged values",
+        group,
+    )
 
 
 def collective_call(
@@ -69,7 +73,7 @@ def collective_call(
     cause = None
     try:
         result = fn()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         cause = error
     summaries = _gather(b"" if cause is None else _summary(cause), f"the end of {stage}", group)
     if problems := {rank: summary for rank, summary in summaries.items() if summary}:

@@ -11,9 +11,11 @@ from shardwise._groups import AnyGroup, native_group
 
 __all__ = ["Heap"]
 
+_FOREVER = 1e9  # Seconds; a timedelta takes no infinity.
+
 
 def _sizes(shape: int | Sequence[int]) -> list[int]:
-    return [shape] if isinstance(shape, int) else list(shape)
+    return list(shape) if isinstance(shape, Sequence) else [shape]
 
 
 class Heap:
@@ -68,7 +70,8 @@ class Heap:
 
         Returns the flag's value. `timeout` is in seconds, and by default the group's.
         """
-        limit = timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        limit = None if seconds is None else timedelta(seconds=min(seconds, _FOREVER))
         return self._native.wait(flag, value, cmp, limit)
 
     def barrier(self) -> None:

@@ -18,7 +18,7 @@ namespace shardwise::testing {
 
 class RandomCalls {
  public:
-  static constexpr std::size_t kLargestPart = 1U << 17U;  // Elements.
+  static constexpr std::size_t kLargestPart = std::size_t{1} << 17U;  // Elements.
 
   RandomCalls(shm::Communicator& group, unsigned seed)
       : group_(group), random_(seed), delays_(seed + group.rank() + 1) {
@@ -62,7 +62,7 @@ class RandomCalls {
   // Element `index` of what `from` has for `to`. From kAll, the sum of those.
   Number value(int from, int to, std::size_t index) const {
     const Number weight = from == kAll ? size() * (size() + 1) / 2 : from + 1;
-    return weight * static_cast<Number>((index * 2654435761U) + (to * 40503U) + call_);
+    return weight * static_cast<Number>((index * 2654435761U) + (to * std::size_t{40503}) + call_);
   }
 
   std::span<Number> room(std::size_t count) {

@@ -279,6 +279,16 @@ def check_asynchronous():
     assert [tensor[-1].item() for tensor in tensors] == [0, 2, 4, 6, 8, 10]
     assert doubled.wait()[0] == 16
 
+    for _ in range(300):
+        work = dist.all_reduce(tensors[0][:1], async_op=True)
+        future = work.get_future()
+        work.wait()
+        assert future.done()
+
+    time.sleep(0.2 * dist.get_rank())  # Rank 0 adds its callback while both calls are queued.
+    first, second = (dist.barrier(async_op=True) for _ in range(2))
+    assert first.get_future().then(lambda _: second.wait() and first.wait()).wait()
+
 
 @pytest.mark.parametrize("hosts", [2, "ab"])
 def test_asynchronous_and_synchronous_calls_keep_their_order(ranks, hosts):
@@ -316,6 +326,11 @@ def check_bad_arguments():
         dist.all_reduce(torch.ones(1).expand(3))
     with pytest.raises(ValueError, match="from 0 to 1, got rank 2"):
         dist.isend(torch.ones(1), group_dst=2)
+    with pytest.raises(ValueError, match=r"rows of a tensor of shape \[3, 2\] do not divide"):
+        dist.all_to_all_single(torch.empty(3, 2), torch.ones(3, 2))
+    if dist.get_rank() == 1:
+        with pytest.raises(ValueError, match="needs 4, but it has 3"):
+            dist.all_gather_single(torch.empty(3), torch.ones(2), async_op=True)
     survivor = torch.ones(1)
     dist.all_reduce(survivor)
     assert survivor == 2

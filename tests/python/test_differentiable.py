@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import shardwise as sw
@@ -103,6 +103,17 @@ def test_values_and_gradients(ranks, backend, check, name):
     ranks.run(RANKS, check, name, backend=backend)
 
 
+def average_halves():
+    large = torch.full((2,), 40000, dtype=torch.half)
+    assert torch.equal(collectives.all_reduce(large, None, "avg"), large)
+    assert torch.equal(collectives.reduce_scatter(large, 0, None, "avg"), large[:1])
+
+
+@pytest.mark.parametrize("backend", ["shardwise", "gloo"])
+def test_an_average_of_halves_does_not_overflow(ranks, backend):
+    ranks.run(2, average_halves, backend=backend)
+
+
 def bad_arguments():
     x = torch.ones(3, 2)
     mesh = sw.init_device_mesh("cpu", (2,))
@@ -116,6 +127,8 @@ def bad_arguments():
     for message, call in refused.items():
         with pytest.raises(ValueError, match=message):
             call()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        collectives.all_reduce(forward_ad.make_dual(x, x), mesh)
     with pytest.raises(TypeError, match="to_local"):
         collectives.all_reduce(sw.distribute_tensor(x, mesh, [sw.Replicate()]), mesh)
     with pytest.raises(sw.CollectiveMismatchError, match=r"\[3, 2\].*\n.*\[2, 3\]"):

@@ -103,7 +103,6 @@ def lose_rank_one(how, wait):
     end, cause = ENDS[how]
     dist.barrier()
     if dist.get_rank() == 1:
-        time.sleep(0.1)  # For its last post to reach other hosts.
         end()
         return
     with pytest.raises(sw.RankFailedError, match=f"rank 1 .*{cause}") as caught:
@@ -128,6 +127,50 @@ def test_every_survivor_names_the_lost_rank(ranks, hosts, how):
 )
 def test_in_other_waits_too(ranks, hosts, wait, how):
     ranks.run(hosts, lose_rank_one, how, wait, victim=1, timeout=3 if how == "stopped" else 15)
+
+
+def die_before_a_new_group():
+    dist.barrier()
+    if dist.get_rank() == 1:
+        os._exit(0)
+    with pytest.raises(sw.RankFailedError, match=r"rank 1 failed: exited.* in new_group"):
+        dist.new_group()
+
+
+@pytest.mark.parametrize("hosts", [3, "aba"])
+def test_a_death_ends_the_making_of_a_group(ranks, hosts):
+    ranks.run(hosts, die_before_a_new_group, victim=1)
+
+
+def leave_with_an_unmet_call():
+    if dist.get_rank() == 1:
+        dist.barrier(async_op=True)
+        dist.destroy_process_group()
+        return
+    with pytest.raises(sw.RankFailedError, match="rank 1 failed: left"):
+        dist.recv(torch.ones(1), 1)
+
+
+def test_a_call_in_flight_does_not_hide_a_teardown(ranks):
+    ranks.run(2, leave_with_an_unmet_call)
+
+
+def vanish_after(call):
+    message = torch.full((2**22,), float(dist.get_rank()))
+    calls = {
+        "all_reduce": lambda: dist.all_reduce(message),
+        "send": lambda: dist.send(message, 0) if dist.get_rank() else dist.recv(message, 1),
+        "recv": lambda: dist.recv(message, 0) if dist.get_rank() else dist.send(message + 1, 1),
+    }
+    calls[call]()
+    if dist.get_rank() == 1:
+        os._exit(0)
+    return message.sum().item()
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "send", "recv"])
+def test_a_rank_on_another_host_may_vanish_once_its_call_returns(ranks, call):
+    assert ranks.run("ab", vanish_after, call, victim=1)[0] == (0 if call == "recv" else 2**22)
 
 
 def behind_a_stuck_call():

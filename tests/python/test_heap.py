@@ -129,10 +129,17 @@ def mistakes():
     for message, call in refused.items():
         with pytest.raises(ValueError, match=message):
             call()
-    with pytest.raises(sw.CollectiveMismatchError, match=r"\[4\], float\)\n.*\[5\], float\)"):
+    with pytest.raises(sw.CollectiveMismatchError, match=r"\[4\], float\).*\n.*\[5\], float\)"):
         heap.empty(4 + rank)
     with pytest.raises(sw.CollectiveMismatchError, match=r"allocation 0.*\n.*allocation 3"):
         heap.free([kept, reused][rank])
+    other = sw.shmem.Heap()
+    with pytest.raises(sw.CollectiveMismatchError, match="on heap"):
+        [heap, other][rank].empty(4)
+    if rank == 1:
+        other.close()
+    with pytest.raises(ValueError, match="on rank 1, this heap is closed"):
+        other.empty(4)
     for shape in [(2**42,), (2**40, 2**40)]:
         with pytest.raises(sw.Error, match=r"cannot have .* TiB of shared memory .* is free"):
             heap.empty(shape)

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import shardwise as sw
 from models import Stack, sharded_twin
@@ -105,6 +106,24 @@ def nesting():
 
 def test_tracers_nest_and_a_callback_cannot_break_the_collective(ranks):
     assert ranks.run(2, nesting)[0] == (["outer", "inner", "inner", "inner"], 2)
+
+
+def beside_stock_pytorch():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+    phases = []
+    with CollectiveTracer(lambda event: phases.append(event.phase)):
+        torch.compile(model, backend="eager", fullgraph=True)(torch.ones(2)).sum().backward()
+        optimizer.step()
+        assert phases == ["optimizer"] * 4
+        for count in range(6, 400, 2):
+            dist.all_reduce(torch.ones(1), async_op=True)
+            dist.barrier()
+            assert len(phases) == count
+
+
+def test_compiled_modules_nested_optimizers_and_calls_that_nobody_waits_for(ranks):
+    ranks.run(2, beside_stock_pytorch)
 
 
 def outputs(folder):

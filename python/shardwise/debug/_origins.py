@@ -1,8 +1,8 @@
 """Tells the core which module or optimizer is running, for as long as any tracer is installed."""
 
 import threading
-import weakref
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import (
@@ -10,6 +10,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
 
@@ -17,6 +18,7 @@ from shardwise import _C
 class _Running(threading.local):
     def __init__(self) -> None:
         self.modules: list[nn.Module] = []
+        self.optimizers: list[object] = []
 
 
 class Origins:
@@ -26,7 +28,7 @@ class Origins:
         self._lock = threading.RLock()
         self._users = 0
         self._hooks: list[RemovableHandle] = []
-        self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._names = WeakIdKeyDictionary()
         self._running = _Running()
 
     def acquire(self) -> None:
@@ -38,8 +40,8 @@ class Origins:
             self._hooks = [
                 register_module_forward_pre_hook(self._enter),
                 register_module_forward_hook(self._leave, always_call=True),
-                register_optimizer_step_pre_hook(lambda *_: self._set_optimizing(True)),
-                register_optimizer_step_post_hook(lambda *_: self._set_optimizing(False)),
+                register_optimizer_step_pre_hook(self._begin_step),
+                register_optimizer_step_post_hook(self._end_step),
             ]
 
     def release(self) -> None:
@@ -61,17 +63,34 @@ class Origins:
         _C.enter_module("")
         _C.set_optimizing(False)
 
-    @staticmethod
-    def _set_optimizing(is_optimizing: bool) -> None:
-        _C.set_optimizing(is_optimizing)
+    def _begin_step(self, optimizer: object, _args: object, _kwargs: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        running = self._running.optimizers
+        if optimizer in running:  # Its last step raised.
+            del running[running.index(optimizer) :]
+        running.append(optimizer)
+        _C.set_optimizing(True)
+
+    def _end_step(self, optimizer: object, _args: object, _kwargs: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        running = self._running.optimizers
+        if optimizer in running:
+            del running[running.index(optimizer) :]
+        _C.set_optimizing(bool(running))
 
     def _enter(self, module: nn.Module, _args: object) -> None:
+        if torch.compiler.is_compiling():  # A compiled region counts as the module around it.
+            return
         if module not in self._names:
             self.name_modules_in(module)
         self._running.modules.append(module)
         _C.enter_module(self._names[module])
 
     def _leave(self, module: nn.Module, _args: object, _output: object) -> None:
+        if torch.compiler.is_compiling():
+            return
         running = self._running.modules
         if running and running[-1] is module:  # Unless it began before the first tracer.
             running.pop()

@@ -61,18 +61,20 @@ auto coalesced(std::size_t inputs, std::size_t outputs, Collective collective) {
     shm::CallOptions options = context.options;
     if (count != 1)
       options.label += c10::str(options.label.empty() ? "" : ", ", "one of ", count, " tensors");
-    if (count == 0) context.communicator.barrier(options);
-    for (std::size_t i = 0; i < count; ++i) collective({context.communicator, options}, i);
+    const Context counted{context.communicator, options, context.is_rehearsal};
+    if (count == 0) on_tensors::barrier(counted);
+    for (std::size_t i = 0; i < count; ++i) collective(counted, i);
   };
 }
 
 }  // namespace
 
 Backend::Backend(const c10::intrusive_ptr<c10d::Store>& store, const shm::Membership& members,
-                 const BackendFactory& between_hosts)
+                 const BackendFactory& between_hosts, const Backend* world)
     : c10d::Backend(members.rank, members.size()),
       options_(c10::make_intrusive<Options>(kName, members.timeout)),
-      communicator_(rendezvous(store, members, between_hosts)) {
+      communicator_(rendezvous(store, members, between_hosts,
+                               world == nullptr ? nullptr : &world->communicator().roster())) {
   options_->global_ranks_in_group.assign(members.job_ranks.begin(), members.job_ranks.end());
   init();
 }
@@ -83,8 +85,7 @@ Backend::~Backend() {
     communicator_->close();
   } else {
     // A forked child has none of the threads that these would wait for.
-    [[maybe_unused]] const auto* leaked =
-        new std::pair(std::move(communicator_), std::move(sequencer_));
+    new (std::nothrow) std::pair(std::move(communicator_), std::move(sequencer_));
   }
 }
 
@@ -99,20 +100,27 @@ Backend::WorkPtr Backend::submit(CallKind kind, at::TensorList inputs, at::Tenso
                                  const CallOptions& options, Collective collective) {
   if (!options.asyncOp) return run(kind, inputs, outputs, collective, options.timeout);
   communicator_->roster().check();
+  collective({*communicator_, {}, /*is_rehearsal=*/true});
   auto work = c10::make_intrusive<Work>(communicator_, kind, inputs, outputs);
   auto job = [communicator = communicator_, work, collective = std::move(collective),
               call = call_options(options.timeout)] {
     work->start();
-    collective({*communicator, call});
+    try {
+      collective({*communicator, call});
+    } catch (const std::exception& error) {
+      // The caller has gone on, and its next call must not meet the others' part of this one.
+      communicator->roster().give_up({error.what()});
+      throw;
+    }
   };
-  sequencer_->post(std::move(job),
-                   [work](const std::exception_ptr& error) { work->complete(error); });
+  sequencer_->post({.job = std::move(job),
+                    .on_success = [work] { work->report(); },
+                    .done = [work](const std::exception_ptr& error) { work->complete(error); }});
   return work;
 }
 
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
-  return submit(CallKind::kBarrier, {}, {}, options,
-                [](Context context) { context.communicator.barrier(context.options); });
+  return submit(CallKind::kBarrier, {}, {}, options, on_tensors::barrier);
 }
 
 // Every barrier here names all the ranks that are late.
@@ -287,24 +295,30 @@ void Backend::begin_leaving() {
   if (!owner_.is_this_process()) return;
   if (sequencer_->is_mid_turn()) {
     communicator_->roster().give_up({"its process group was destroyed during a collective"});
-  } else if (sequencer_->is_idle()) {
-    communicator_->roster().begin_leaving();
+    return;
+  }
+  shm::Roster& roster = communicator_->roster();
+  roster.begin_teardown();
+  if (sequencer_->is_idle()) {
+    roster.begin_leaving();
   } else {
-    sequencer_->post([communicator = communicator_] { communicator->roster().begin_leaving(); },
-                     [](const std::exception_ptr& /*error*/) {});
+    sequencer_->post(
+        {.job = [communicator = communicator_] { communicator->roster().begin_leaving(); }});
   }
 }
 
 void Backend::finish_calls() {
-  if (!owner_.is_this_process() || sequencer_->is_mid_turn()) return;
-  const Sequencer::Turn turn(*sequencer_, communicator_->roster());
+  if (owner_.is_this_process() && !sequencer_->is_mid_turn())
+    sequencer_->drain(communicator_->roster());
 }
 
 void Backend::shutdown() {
   if (!owner_.is_this_process()) return;
   lifecycle::release(*this);
   communicator_->close();
-  if (!sequencer_->is_mid_turn()) sequencer_->stop();
+  if (sequencer_->is_mid_turn()) return;
+  sequencer_->stop();
+  const Sequencer::Turn last(*sequencer_, communicator_->roster());  // Another thread's call fails.
 }
 
 void Backend::abort() {

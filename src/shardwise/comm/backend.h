@@ -29,9 +29,10 @@ class Backend final : public c10d::Backend {
 
   static constexpr const char* kName = "shardwise";
 
-  // Collective. Without `between_hosts` a group on several hosts is refused.
+  // Collective. Without `between_hosts` a group on several hosts is refused. A subgroup learns
+  // from `world` of a rank that dies before it joins, and of how many share the cores.
   Backend(const c10::intrusive_ptr<c10d::Store>& store, const shm::Membership& members,
-          const BackendFactory& between_hosts = {});
+          const BackendFactory& between_hosts = {}, const Backend* world = nullptr);
   ~Backend() override;
 
   const std::string getBackendName() const override { return kName; }
@@ -51,7 +52,7 @@ class Backend final : public c10d::Backend {
 
   WorkPtr gather(std::vector<Tensors>& outputs, Tensors& inputs,
                  const c10d::GatherOptions& options) override;
-  // NOLINTNEXTLINE(*-use-override): older versions of torch lack it.
+  // NOLINTNEXTLINE(*-override): older versions of torch lack it.
   WorkPtr gather_into_tensor(at::Tensor& output, at::Tensor& input,
                              const c10d::GatherOptions& options);
   WorkPtr scatter(Tensors& outputs, std::vector<Tensors>& inputs,
@@ -99,9 +100,13 @@ class Backend final : public c10d::Backend {
               const Collective& collective,
               std::chrono::milliseconds timeout = c10d::kUnsetTimeout);
 
-  // Once the calls in flight are over, tells the others that this rank has begun its teardown.
+  // Tells the others that this rank makes no ordinary call beyond those in flight.
   void begin_leaving();
   void finish_calls();
+  // Leaves the group if it has calls in flight.
+  void abandon_calls() {
+    if (!sequencer_->is_idle()) abort();
+  }
 
  private:
   shm::CallOptions call_options(std::chrono::milliseconds timeout);
@@ -130,6 +135,7 @@ Backend::WorkPtr Backend::run(shm::CallKind kind, at::TensorList inputs, at::Ten
     work->complete(std::current_exception());
     throw;
   }
+  work->report();
   work->complete(nullptr);
   return work;
 }

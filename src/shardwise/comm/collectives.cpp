@@ -4,9 +4,9 @@
 #include <type_traits>
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/sparse_coo_tensor.h>
 #include <ATen/ops/tensor.h>
 #include <c10/util/SmallVector.h>
 #include <c10/util/accumulate.h>
@@ -25,7 +25,13 @@ kernels::Reduction reduction_of(const at::Tensor& tensor, Op op) {
                     name_of(op.kind), "; convert them to float32");
   TORCH_CHECK_VALUE(op.factor == 1 || is_floating(*dtype), "PREMUL_SUM is not defined for ",
                     name_of(*dtype), "; convert the tensor to a floating-point dtype");
+  check_reducible(*dtype, op.kind);
   return {.dtype = *dtype, .op = op.kind, .divisor = op.divisor};
+}
+
+bool is_root_of(Context context, int root) {
+  context.communicator.members().check_member(root, "the root");
+  return context.communicator.rank() == root;
 }
 
 // `Bytes` is shm::Input or shm::Output.
@@ -35,7 +41,8 @@ class FlatParts {
   FlatParts() = default;
 
   // `like` is a tensor on the other side of the call.
-  FlatParts(const Parts& parts, const at::Tensor& like, int ranks) {
+  FlatParts(Context context, const Parts& parts, const at::Tensor& like) {
+    const int ranks = context.communicator.size();
     TORCH_CHECK_VALUE(!parts.is_list || std::ssize(parts.tensors) == ranks,
                       "expected one tensor for each of ", ranks, " ranks, got ",
                       parts.tensors.size());
@@ -44,9 +51,10 @@ class FlatParts {
                        "inputs and outputs must have one dtype, got ", like.dtype(), " and ",
                        tensor.dtype());
       if constexpr (std::is_same_v<Bytes, shm::Input>) {
-        bytes_.push_back(flats_.emplace_back(tensor, Flat::kRead).input());
+        bytes_.push_back(flats_.emplace_back(tensor, Flat::kRead, context.is_rehearsal).input());
       } else {
-        bytes_.push_back(flats_.emplace_back(tensor, Flat::kWritten).output());
+        bytes_.push_back(
+            flats_.emplace_back(tensor, Flat::kWritten, context.is_rehearsal).output());
       }
     }
     if (!parts.is_list) cut(parts.tensors.front(), parts.splits, ranks);
@@ -61,10 +69,7 @@ class FlatParts {
  private:
   void cut(const at::Tensor& whole, at::IntArrayRef splits, int ranks) {
     const std::int64_t rows = whole.dim() == 0 ? 1 : whole.size(0);
-    if (splits.empty()) {
-      TORCH_CHECK_VALUE(whole.numel() % ranks == 0, "a tensor of shape ", whole.sizes(),
-                        " does not divide among ", ranks, " ranks");
-    } else {
+    if (!splits.empty()) {
       TORCH_CHECK_VALUE(std::ssize(splits) == ranks && std::ranges::min(splits) >= 0 &&
                             c10::sum_integers(splits) == rows,
                         "the split sizes must be ", ranks, " counts that add up to the tensor's ",
@@ -85,8 +90,8 @@ class FlatParts {
 
 // `whole` as the parts of all ranks, of which this rank's is the size of `part`.
 template <class Bytes>
-FlatParts<Bytes> around(const shm::Communicator& group, const Parts& whole,
-                        const at::Tensor& part) {
+FlatParts<Bytes> around(Context context, const Parts& whole, const at::Tensor& part) {
+  const shm::Communicator& group = context.communicator;
   if (!whole.is_list || std::ssize(whole.tensors) == group.size()) {
     const std::int64_t expected = part.numel() * (whole.is_list ? 1 : group.size());
     const std::int64_t found = whole.tensors[whole.is_list ? group.rank() : 0].numel();
@@ -94,13 +99,14 @@ FlatParts<Bytes> around(const shm::Communicator& group, const Parts& whole,
                       whole.is_list ? "its entry in the list" : "the whole tensor", " needs ",
                       expected, ", but it has ", found);
   }
-  return {whole, part, group.size()};
+  return {context, whole, part};
 }
 
 // Each rank gathers the entries of all, and adds them up in rank order.
 void all_reduce_sparse(Context context, const at::Tensor& tensor, Op op) {
   TORCH_CHECK_VALUE(op.kind == kernels::ReduceOp::kSum && op.factor == 1,
                     "sparse tensors take SUM only, got ", name_of(op.kind));
+  if (context.is_rehearsal) return;
   const shm::CallOptions options{
       c10::str("a sparse tensor of shape ", tensor.sizes(), " ", context.options.label),
       context.options.timeout};
@@ -125,9 +131,14 @@ void all_reduce_sparse(Context context, const at::Tensor& tensor, Op op) {
 
 }  // namespace
 
+void barrier(Context context) {
+  if (!context.is_rehearsal) context.communicator.barrier(context.options);
+}
+
 void broadcast(Context context, const at::Tensor& tensor, int root) {
-  const bool is_root = context.communicator.rank() == root;
-  const Flat flat(tensor, is_root ? Flat::kRead : Flat::kWritten);
+  const bool is_root = is_root_of(context, root);
+  const Flat flat(tensor, is_root ? Flat::kRead : Flat::kWritten, context.is_rehearsal);
+  if (context.is_rehearsal) return;
   // The root's is not written to, and may be a tensor that refuses writers.
   const shm::Output bytes =
       is_root ? shm::Output(const_cast<std::byte*>(flat.input().data()), flat.input().size())
@@ -139,9 +150,10 @@ void broadcast(Context context, const at::Tensor& tensor, int root) {
 void reduce(Context context, const at::Tensor& tensor, Op op, int root) {
   const at::AutoDispatchBelowADInplaceOrView untracked;
   const kernels::Reduction reduction = reduction_of(tensor, op);
-  const bool is_root = context.communicator.rank() == root;
-  const at::Tensor scaled = op.factor == 1 ? tensor : tensor * op.factor;
-  const Flat flat(scaled, is_root ? Flat::kUpdated : Flat::kRead);
+  const bool is_root = is_root_of(context, root);
+  const at::Tensor scaled = op.factor == 1 || context.is_rehearsal ? tensor : tensor.mul(op.factor);
+  const Flat flat(scaled, is_root ? Flat::kUpdated : Flat::kRead, context.is_rehearsal);
+  if (context.is_rehearsal) return;
   context.communicator.reduce(flat.output(), reduction, root, context.options);
   flat.write_back();
   if (is_root && op.factor != 1) tensor.copy_(scaled);
@@ -154,49 +166,52 @@ void all_reduce(Context context, const at::Tensor& tensor, Op op) {
     return;
   }
   const kernels::Reduction reduction = reduction_of(tensor, op);
-  if (op.factor != 1) tensor.mul_(op.factor);
-  const Flat flat(tensor, Flat::kUpdated);
+  if (op.factor != 1 && !context.is_rehearsal) tensor.mul_(op.factor);
+  const Flat flat(tensor, Flat::kUpdated, context.is_rehearsal);
+  if (context.is_rehearsal) return;
   context.communicator.all_reduce(flat.output(), reduction, context.options);
   flat.write_back();
 }
 
 void gather(Context context, const Parts& whole, const at::Tensor& part, int root) {
-  const Flat input(part, Flat::kRead);
-  const auto outputs = context.communicator.rank() == root
-                           ? around<shm::Output>(context.communicator, whole, part)
-                           : FlatParts<shm::Output>();
+  const Flat input(part, Flat::kRead, context.is_rehearsal);
+  const auto outputs = is_root_of(context, root) ? around<shm::Output>(context, whole, part)
+                                                 : FlatParts<shm::Output>();
+  if (context.is_rehearsal) return;
   context.communicator.gather(outputs.bytes(), input.input(), input.dtype(), root, context.options);
   outputs.write_back();
 }
 
 void scatter(Context context, const at::Tensor& part, const Parts& whole, int root) {
-  const Flat output(part, Flat::kWritten);
-  const auto inputs = context.communicator.rank() == root
-                          ? around<shm::Input>(context.communicator, whole, part)
-                          : FlatParts<shm::Input>();
+  const Flat output(part, Flat::kWritten, context.is_rehearsal);
+  const auto inputs = is_root_of(context, root) ? around<shm::Input>(context, whole, part)
+                                                : FlatParts<shm::Input>();
+  if (context.is_rehearsal) return;
   context.communicator.scatter(output.output(), inputs.bytes(), output.dtype(), root,
                                context.options);
   output.write_back();
 }
 
 void all_gather(Context context, const Parts& whole, const at::Tensor& part) {
-  const Flat input(part, Flat::kRead);
-  const auto outputs = around<shm::Output>(context.communicator, whole, part);
+  const Flat input(part, Flat::kRead, context.is_rehearsal);
+  const auto outputs = around<shm::Output>(context, whole, part);
+  if (context.is_rehearsal) return;
   context.communicator.all_gather(outputs.bytes(), input.input(), input.dtype(), context.options);
   outputs.write_back();
 }
 
 void reduce_scatter(Context context, const at::Tensor& part, const Parts& whole, Op op) {
   const kernels::Reduction reduction = reduction_of(part, op);
-  if (op.factor != 1) {
+  if (op.factor != 1 && !context.is_rehearsal) {
     const at::AutoDispatchBelowADInplaceOrView untracked;
     Parts scaled = whole;
-    for (at::Tensor& tensor : scaled.tensors) tensor = tensor * op.factor;
+    for (at::Tensor& tensor : scaled.tensors) tensor = tensor.mul(op.factor);
     reduce_scatter(context, part, scaled, {op.kind, 1, op.divisor});
     return;
   }
-  const Flat output(part, Flat::kWritten);
-  const auto inputs = around<shm::Input>(context.communicator, whole, part);
+  const Flat output(part, Flat::kWritten, context.is_rehearsal);
+  const auto inputs = around<shm::Input>(context, whole, part);
+  if (context.is_rehearsal) return;
   context.communicator.reduce_scatter(output.output(), inputs.bytes(), reduction, context.options);
   output.write_back();
 }
@@ -205,9 +220,16 @@ void all_to_all(Context context, const Parts& outputs, const Parts& inputs) {
   const int ranks = context.communicator.size();
   TORCH_CHECK_VALUE(!inputs.tensors.empty(), "expected one tensor for each of ", ranks,
                     " ranks, got none");
+  for (const Parts* side : {&inputs, &outputs}) {
+    if (side->is_list || !side->splits.empty()) continue;
+    const at::IntArrayRef shape = side->tensors.front().sizes();
+    TORCH_CHECK_VALUE((shape.empty() ? 1 : shape[0]) % ranks == 0, "the rows of a tensor of shape ",
+                      shape, " do not divide among ", ranks, " ranks; give split sizes");
+  }
   const at::Tensor& like = inputs.tensors.front();
-  const FlatParts<shm::Input> sent(inputs, like, ranks);
-  const FlatParts<shm::Output> received(outputs, like, ranks);
+  const FlatParts<shm::Input> sent(context, inputs, like);
+  const FlatParts<shm::Output> received(context, outputs, like);
+  if (context.is_rehearsal) return;
   context.communicator.all_to_all(received.bytes(), sent.bytes(), wire_dtype(like),
                                   context.options);
   received.write_back();

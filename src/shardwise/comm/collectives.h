@@ -15,6 +15,8 @@ namespace shardwise::comm::on_tensors {
 struct Context {
   shm::Communicator& communicator;
   const shm::CallOptions& options;
+  // Only checks the arguments: for a call that is about to be queued.
+  bool is_rehearsal = false;
 };
 
 struct Op {
@@ -34,6 +36,7 @@ struct Parts {
   }
 };
 
+void barrier(Context context);
 void broadcast(Context context, const at::Tensor& tensor, int root);
 void reduce(Context context, const at::Tensor& tensor, Op op, int root);
 // The only one that takes sparse tensors too.

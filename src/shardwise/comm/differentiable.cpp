@@ -162,11 +162,12 @@ at::Tensor reduce_scatter(const at::Tensor& tensor, std::int64_t dim, const Grou
     return deal(whole, dim, group)[group.rank()].clone(at::MemoryFormat::Contiguous);
   }
   check_averageable(tensor, op);
-  const at::Tensor sum = differentiable(
+  return differentiable(
       "ReduceScatterBackward", tensor, shaped(tensor, ", along ", dim, ", ", name_of(op)),
-      [&] { return group.reduce_scatter(dense(deal(tensor, dim, group))); },
-      [dim, group](const at::Tensor& gradient) { return all_gather(gradient, dim, group); });
-  return op == Reduction::kAvg ? sum / group.size() : sum;
+      [&] { return group.reduce_scatter(dense(deal(tensor, dim, group)), op); },
+      [dim, group, op](const at::Tensor& gradient) {
+        return all_gather(op == Reduction::kAvg ? gradient / group.size() : gradient, dim, group);
+      });
 }
 
 at::Tensor all_to_all(const at::Tensor& tensor, std::int64_t split_dim, std::int64_t concat_dim,

@@ -27,7 +27,7 @@ at::Device home_of(const c10d::ProcessGroup& group) {
 }  // namespace
 
 // A call that nobody waits for, such as a prefetch in vain, is reported when it is dropped.
-Pending::Pending(c10::intrusive_ptr<c10d::Work> work, std::shared_ptr<trace::Span> span)
+Pending::Pending(c10::intrusive_ptr<c10d::Work> work, const std::shared_ptr<trace::Span>& span)
     : work_(std::move(work)) {
   if (span) span_ = {span.get(), [span](trace::Span* /*same*/) { span->close(); }};
 }
@@ -78,11 +78,11 @@ Pending Group::start(CallKind kind, at::TensorList inputs, at::TensorList output
   }
   Options options;
   options.asyncOp = is_async;
-  return {call(options), std::move(span)};
+  return {call(options), span};
 }
 
 void Group::barrier() const {
-  start<c10d::BarrierOptions>(CallKind::kBarrier, {}, {}, /*is_async=*/false, [&](auto options) {
+  start<c10d::BarrierOptions>(CallKind::kBarrier, {}, {}, /*is_async=*/false, [&](auto& options) {
     options.device = home_of(*group_);
     return group_->barrier(options);
   }).wait();
@@ -91,25 +91,38 @@ void Group::barrier() const {
 void Group::broadcast(const at::Tensor& tensor, int root) const {
   std::vector tensors{as_real(tensor)};
   start<c10d::BroadcastOptions>(CallKind::kBroadcast, tensor, tensor, /*is_async=*/false,
-                                [&](auto options) {
+                                [&](auto& options) {
                                   options.rootRank = root;
                                   return group_->broadcast(tensors, options);
                                 })
       .wait();
 }
 
+template <class Reduce>
+at::Tensor Group::reduced(const at::Tensor& input, Reduction reduction,
+                          const Reduce& reduce) const {
+  using enum c10d::ReduceOp::RedOpType;
+  if (reduction == Reduction::kMax) return reduce(input, MAX);
+  if (reduction == Reduction::kMin) return reduce(input, MIN);
+  if (reduction == Reduction::kSum) return reduce(input, SUM);
+  if (is_served(input)) return reduce(input, AVG);
+  // Not every backend has AVG, and a sum of halves may overflow where their mean does not.
+  return input.dtype() == at::kHalf ? reduce(input.div(size_), SUM)
+                                    : reduce(input, SUM).div_(size_);
+}
+
 void Group::all_reduce(const at::Tensor& tensor, Reduction reduction) const {
-  std::vector tensors{as_real(tensor)};
-  start<c10d::AllreduceOptions>(CallKind::kAllReduce, tensor, tensor, /*is_async=*/false,
-                                [&](auto options) {
-                                  if (reduction == Reduction::kMax)
-                                    options.reduceOp = c10d::ReduceOp::MAX;
-                                  if (reduction == Reduction::kMin)
-                                    options.reduceOp = c10d::ReduceOp::MIN;
-                                  return group_->allreduce(tensors, options);
-                                })
-      .wait();
-  if (reduction == Reduction::kAvg) tensor.div_(size_);  // Not every backend has AVG.
+  const at::Tensor result = reduced(tensor, reduction, [&](const at::Tensor& input, auto op) {
+    std::vector tensors{as_real(input)};
+    const auto call = [&](auto& options) {
+      options.reduceOp = op;
+      return group_->allreduce(tensors, options);
+    };
+    start<c10d::AllreduceOptions>(CallKind::kAllReduce, input, input, /*is_async=*/false, call)
+        .wait();
+    return input;
+  });
+  if (!result.is_same(tensor)) tensor.copy_(result);
 }
 
 at::Tensor Group::all_gather(const at::Tensor& part) const {
@@ -120,10 +133,12 @@ at::Tensor Group::all_gather(const at::Tensor& part) const {
   return whole;
 }
 
-at::Tensor Group::reduce_scatter(const at::Tensor& parts) const {
-  const at::Tensor part = at::empty(parts.sizes().slice(1), parts.options());
-  start_reduce_scatter(part.view(-1), parts.contiguous().view(-1), /*is_async=*/false).wait();
-  return part;
+at::Tensor Group::reduce_scatter(const at::Tensor& parts, Reduction reduction) const {
+  return reduced(parts, reduction, [&](const at::Tensor& input, auto op) {
+    const at::Tensor part = at::empty(input.sizes().slice(1), input.options());
+    start_reduce_scatter(part.view(-1), input.contiguous().view(-1), op, /*is_async=*/false).wait();
+    return part;
+  });
 }
 
 void Group::all_to_all(const at::Tensor& output, const at::Tensor& input, Splits output_splits,
@@ -158,18 +173,20 @@ std::shared_ptr<shm::Segment> Group::allocate(std::size_t bytes) const {
 
 Pending Group::start_all_gather(at::Tensor whole, at::Tensor part, bool is_async) const {
   return start<c10d::AllgatherOptions>(
-      CallKind::kAllGather, part, whole, is_async, [&](auto options) {
+      CallKind::kAllGather, part, whole, is_async, [&](auto& options) {
         whole = as_real(whole);
         part = as_real(part);
         return compat::all_gather_flat(*group_, whole, part, options);
       });
 }
 
-Pending Group::start_reduce_scatter(at::Tensor part, at::Tensor whole, bool is_async) const {
+Pending Group::start_reduce_scatter(at::Tensor part, at::Tensor whole, c10d::ReduceOp::RedOpType op,
+                                    bool is_async) const {
   return start<c10d::ReduceScatterOptions>(
-      CallKind::kReduceScatter, whole, part, is_async, [&](auto options) {
+      CallKind::kReduceScatter, whole, part, is_async, [&](auto& options) {
         whole = as_real(whole);
         part = as_real(part);
+        options.reduceOp = op;
         return compat::reduce_scatter_flat(*group_, part, whole, options);
       });
 }
@@ -177,7 +194,7 @@ Pending Group::start_reduce_scatter(at::Tensor part, at::Tensor whole, bool is_a
 Pending Group::start_all_to_all(at::Tensor output, at::Tensor input, Splits output_splits,
                                 Splits input_splits, bool is_async) const {
   return start<c10d::AllToAllOptions>(
-      CallKind::kAllToAll, input, output, is_async, [&](auto options) {
+      CallKind::kAllToAll, input, output, is_async, [&](auto& options) {
         output = as_real(output);
         input = as_real(input);
         return compat::all_to_all_flat(*group_, output, input, output_splits, input_splits,

@@ -19,7 +19,7 @@ namespace shardwise::comm {
 class Pending {
  public:
   Pending() = default;
-  Pending(c10::intrusive_ptr<c10d::Work> work, std::shared_ptr<trace::Span> span);
+  Pending(c10::intrusive_ptr<c10d::Work> work, const std::shared_ptr<trace::Span>& span);
 
   void wait() const;
 
@@ -51,7 +51,7 @@ class Group {
   void all_reduce(const at::Tensor& tensor, Reduction reduction) const;
   // These two add and remove a leading dimension, with an entry for each rank.
   at::Tensor all_gather(const at::Tensor& part) const;
-  at::Tensor reduce_scatter(const at::Tensor& parts) const;
+  at::Tensor reduce_scatter(const at::Tensor& parts, Reduction reduction) const;
   // On contiguous tensors. The splits count rows; without them the shares are even.
   void all_to_all(const at::Tensor& output, const at::Tensor& input, Splits output_splits = {},
                   Splits input_splits = {}) const;
@@ -61,10 +61,11 @@ class Group {
   // Zeroed memory that every rank has mapped. Only for a group with `shared_memory`.
   std::shared_ptr<shm::Segment> allocate(std::size_t bytes) const;
 
-  // On flat tensors, with `whole` as long as all ranks' `part` together. The reduction is a sum.
+  // On flat tensors, with `whole` as long as all ranks' `part` together.
   [[nodiscard]] Pending start_all_gather(at::Tensor whole, at::Tensor part,
                                          bool is_async = true) const;
   [[nodiscard]] Pending start_reduce_scatter(at::Tensor part, at::Tensor whole,
+                                             c10d::ReduceOp::RedOpType op = c10d::ReduceOp::SUM,
                                              bool is_async = true) const;
   [[nodiscard]] Pending start_all_to_all(at::Tensor output, at::Tensor input, Splits output_splits,
                                          Splits input_splits, bool is_async = true) const;
@@ -72,6 +73,11 @@ class Group {
   bool operator==(const Group& other) const { return group_ == other.group_; }
 
  private:
+  bool is_served(const at::Tensor& tensor) const { return backend_ != nullptr && tensor.is_cpu(); }
+  // Runs `reduce(input, op)`, which returns its result, with an op that the backend has.
+  template <class Reduce>
+  at::Tensor reduced(const at::Tensor& input, Reduction reduction, const Reduce& reduce) const;
+
   // Traces `call(options)`, unless the backend will.
   template <class Options, class Call>
   Pending start(shm::CallKind kind, at::TensorList inputs, at::TensorList outputs, bool is_async,

@@ -1,7 +1,6 @@
 #include "shardwise/comm/rendezvous.h"
 
 #include <algorithm>
-#include <atomic>
 #include <map>
 #include <numeric>
 #include <string>
@@ -17,8 +16,9 @@ namespace {
 // so each meeting has keys of its own.
 class Meeting {
  public:
-  Meeting(const c10::intrusive_ptr<c10d::Store>& store, const shm::Membership& members)
-      : members_(members) {
+  Meeting(const c10::intrusive_ptr<c10d::Store>& store, const shm::Membership& members,
+          const shm::Roster* world)
+      : members_(members), world_(world) {
     const auto number = store->add("shardwise/meetings/" + std::to_string(members.rank), 1);
     store_ = c10::make_intrusive<c10d::PrefixStore>("shardwise/" + std::to_string(number), store);
   }
@@ -35,9 +35,14 @@ class Meeting {
     keys.reserve(authors.size());
     for (const int author : authors) keys.push_back(key(topic, author));
     const auto start = shm::Clock::now();
+    shm::Watch watch(members_.timeout);
     while (!store_->check(keys)) {
       const auto waited = shm::Clock::now() - start;
-      if (waited > members_.timeout) blame_missing(topic, authors);
+      if (world_ != nullptr && waited > shm::kWatchInterval) {
+        look_in_world(watch, missing(topic, authors));
+      } else if (waited > members_.timeout) {
+        raise(Failure::of_ranks(missing(topic, authors), "did not join the group in time"));
+      }
       shm::check_interrupt();
       std::this_thread::sleep_for(std::min<shm::Clock::duration>(waited / 4, shm::kWatchInterval));
     }
@@ -52,16 +57,30 @@ class Meeting {
     return topic + "/" + std::to_string(member);
   }
 
-  void blame_missing(const std::string& topic, const std::vector<int>& authors) {
-    std::vector<int> missing;
+  // As ranks of the job.
+  std::vector<int> missing(const std::string& topic, const std::vector<int>& authors) {
+    std::vector<int> ranks;
     for (const int author : authors) {
-      if (!store_->check({key(topic, author)})) missing.push_back(members_.job_ranks[author]);
+      if (!store_->check({key(topic, author)})) ranks.push_back(members_.job_ranks[author]);
     }
-    if (!missing.empty()) raise(Failure::of_ranks(missing, "did not join the group in time"));
+    return ranks;
+  }
+
+  void look_in_world(shm::Watch& watch, const std::vector<int>& ranks) const {
+    shm::Absentees absentees;
+    for (const int rank : ranks) {
+      const shm::Status status = world_->status(rank);
+      // A rank that has given up on the world group may still join another.
+      absentees.push_back(
+          {rank, status.presence == shm::Presence::kFailed ? shm::Status{} : status});
+    }
+    if (absentees.empty()) return;
+    if (const auto failure = watch.look(*world_, absentees, "new_group()")) raise(*failure);
   }
 
   c10::intrusive_ptr<c10d::Store> store_;
   const shm::Membership& members_;
+  const shm::Roster* world_;
 };
 
 // Numbered in the order of their first members.
@@ -81,8 +100,9 @@ std::vector<int> find_hosts(Meeting& meeting, int size) {
 
 std::shared_ptr<shm::Communicator> rendezvous(const c10::intrusive_ptr<c10d::Store>& store,
                                               shm::Membership members,
-                                              const BackendFactory& factory) {
-  Meeting meeting(store, members);
+                                              const BackendFactory& factory,
+                                              const shm::Roster* world) {
+  Meeting meeting(store, members, world);
   if (members.hosts.empty()) members.hosts = find_hosts(meeting, members.size());
   const std::vector<int> neighbours = members.neighbours();
 
@@ -96,10 +116,8 @@ std::shared_ptr<shm::Communicator> rendezvous(const c10::intrusive_ptr<c10d::Sto
         connect_hosts(factory, meeting.store(), members.rank, members.size(), members.timeout);
   }
 
-  // A subgroup shares the cores with the rest of the world group, which was created before it.
-  static std::atomic<int> largest_group{0};
-  largest_group = std::max(largest_group.load(), static_cast<int>(neighbours.size()));
-  members.ranks_on_host = largest_group;
+  if (world != nullptr)
+    members.ranks_on_host = static_cast<int>(world->members().neighbours().size());
 
   const auto share = [&](const std::string& invitation) {
     if (members.rank != neighbours.front()) return meeting.read("invitation", {neighbours[0]})[0];

@@ -10,9 +10,10 @@
 namespace shardwise::comm {
 
 // Finds the other members and their hosts through `store`, and connects to them. Collective. With
-// no `factory` it raises on every member unless they are all on one host.
+// no `factory` it raises on every member unless they are all on one host. `world` may be null.
 std::shared_ptr<shm::Communicator> rendezvous(const c10::intrusive_ptr<c10d::Store>& store,
                                               shm::Membership members,
-                                              const BackendFactory& factory);
+                                              const BackendFactory& factory,
+                                              const shm::Roster* world);
 
 }  // namespace shardwise::comm

@@ -7,24 +7,15 @@
 #include "shardwise/shm/watch.h"
 
 namespace shardwise::comm {
-namespace {
 
-thread_local const void* served_by_this_thread = nullptr;
-
-}  // namespace
+thread_local Sequencer::State* Sequencer::served = nullptr;
 
 Sequencer::Turn::Turn(Sequencer& sequencer, shm::Roster& roster) : sequencer_(sequencer) {
   State& state = *sequencer.state_;
   if (sequencer.is_mid_turn()) {
     raise({"a signal handler cannot call a collective on a group whose call it has interrupted"});
   }
-  while (!sequencer.is_idle() && !sequencer.is_worker()) {
-    std::unique_lock lock(state.mutex);
-    if (state.changed.wait_for(lock, shm::kWatchInterval, [&] { return sequencer.is_idle(); }))
-      break;
-    lock.unlock();
-    shm::check_interrupt(roster);
-  }
+  sequencer.drain(roster);
   state.turn.lock();
   state.holder.store(std::this_thread::get_id(), std::memory_order_relaxed);
 }
@@ -34,17 +25,27 @@ Sequencer::Turn::~Turn() {
   sequencer_.state_->turn.unlock();
 }
 
-bool Sequencer::is_worker() const { return served_by_this_thread == state_.get(); }
+void Sequencer::drain(shm::Roster& roster) {
+  while (!is_idle() && !is_worker()) {
+    std::unique_lock lock(state_->mutex);
+    if (state_->changed.wait_for(lock, shm::kWatchInterval, [&] { return is_idle(); })) break;
+    lock.unlock();
+    shm::check_interrupt(roster);
+  }
+}
 
-void Sequencer::post(Job job, Completion done) {
+bool Sequencer::help() { return served != nullptr && served->run_next(); }
+
+void Sequencer::post(Task task) {
   if (is_worker()) {
     // A completion that waited for a queued job would wait for itself.
-    done(state_->attempt(job));
+    const std::exception_ptr error = state_->attempt(task);
+    if (task.done) task.done(error);
     return;
   }
   const std::scoped_lock lock(state_->mutex);
   if (!state_->worker.joinable()) state_->worker = std::thread([state = state_] { state->work(); });
-  state_->queue.push_back({std::move(job), std::move(done)});
+  state_->queue.push_back(std::move(task));
   ++state_->unfinished;
   state_->changed.notify_all();
 }
@@ -62,37 +63,41 @@ void Sequencer::stop() {
   }
 }
 
-std::exception_ptr Sequencer::State::attempt(const Job& job) {
-  const std::scoped_lock lock(turn);
+std::exception_ptr Sequencer::State::attempt(const Task& task) {
   try {
-    job();
-    return nullptr;
+    const std::scoped_lock lock(turn);
+    task.job();
   } catch (...) {
     return std::current_exception();
   }
+  if (task.on_success) task.on_success();
+  return nullptr;
+}
+
+bool Sequencer::State::run_next() {
+  std::unique_lock lock(mutex);
+  if (queue.empty()) return false;
+  const Task task = std::move(queue.front());
+  queue.pop_front();
+  lock.unlock();
+
+  const std::exception_ptr error = attempt(task);
+  lock.lock();
+  --unfinished;
+  lock.unlock();
+  changed.notify_all();
+  if (task.done) task.done(error);
+  return true;
 }
 
 void Sequencer::State::work() {
-  served_by_this_thread = this;
+  served = this;
   pthread_setname_np(pthread_self(), "shardwise");
-  while (true) {
+  do {
     std::unique_lock lock(mutex);
     const auto is_dismissed = [&] { return worker.get_id() != std::this_thread::get_id(); };
     changed.wait(lock, [&] { return is_dismissed() || !queue.empty(); });
-    if (queue.empty()) return;
-    const Task task = std::move(queue.front());
-    queue.pop_front();
-    lock.unlock();
-
-    const std::exception_ptr error = attempt(task.job);
-    lock.lock();
-    --unfinished;
-    lock.unlock();
-    changed.notify_all();
-
-    // This may need Python's lock, so nobody who holds it may still be waiting for a turn.
-    task.done(error);
-  }
+  } while (run_next());
 }
 
 }  // namespace shardwise::comm

@@ -17,13 +17,17 @@ namespace shardwise::comm {
 // background thread that starts when it is first needed.
 class Sequencer {
  public:
-  using Job = std::function<void()>;
-  using Completion = std::function<void(std::exception_ptr)>;
+  struct Task {
+    std::function<void()> job;
+    // These two may give further jobs. The first ends before any later job begins.
+    std::function<void()> on_success{};
+    std::function<void(std::exception_ptr)> done{};
+  };
 
   // While it lives, the caller may run its job.
   class Turn {
    public:
-    // Waits for the jobs before it. Ctrl-C makes `roster` give up, since one of them is stuck.
+    // Drains first.
     Turn(Sequencer& sequencer, shm::Roster& roster);
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
@@ -38,8 +42,11 @@ class Sequencer {
   Sequencer& operator=(const Sequencer&) = delete;
   ~Sequencer() { stop(); }
 
-  // `done` gets the job's exception, if any, and may itself give further jobs.
-  void post(Job job, Completion done);
+  void post(Task task);
+  // Waits for the posted jobs. Ctrl-C makes `roster` give up, since one of them is stuck.
+  void drain(shm::Roster& roster);
+  // On a background thread, runs its next task if it has one: a completion may wait for that.
+  static bool help();
 
   bool is_idle() const { return state_->unfinished == 0; }
   // True in a signal handler that runs while this thread waits within its turn.
@@ -49,14 +56,10 @@ class Sequencer {
   void stop();
 
  private:
-  struct Task {
-    Job job;
-    Completion done;
-  };
-
   // Shared with the background thread, where a completion may destroy the sequencer.
   struct State {
-    std::exception_ptr attempt(const Job& job);
+    std::exception_ptr attempt(const Task& task);
+    bool run_next();
     void work();
 
     std::mutex turn;
@@ -68,7 +71,9 @@ class Sequencer {
     std::thread worker;
   };
 
-  bool is_worker() const;
+  bool is_worker() const { return served == state_.get(); }
+
+  static thread_local State* served;  // By this thread.
 
   std::shared_ptr<State> state_ = std::make_shared<State>();
 };

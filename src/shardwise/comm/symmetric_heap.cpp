@@ -21,6 +21,7 @@ void require(bool condition, const auto&... message) {
 std::size_t bytes_for(at::IntArrayRef shape, at::ScalarType dtype) {
   require(std::ranges::all_of(shape, [](std::int64_t size) { return size >= 0; }),
           "a shape cannot have a negative size, got ", shape);
+  require(!c10::isQIntType(dtype), "a heap holds no quantized tensors, got ", dtype);
   std::vector<std::uint64_t> factors(shape.begin(), shape.end());
   factors.push_back(c10::elementSize(dtype));
   std::uint64_t bytes = 0;
@@ -81,15 +82,22 @@ Backend& SymmetricHeap::backend() const {
 template <class Describe>
 void SymmetricHeap::agree(const char* action, const Describe& describe) {
   constexpr char kRefusal = '!';
+  Backend& own = *group_.backend();
+  if (own.communicator().roster().failure()) backend();  // Its error says more, if it is closed.
   std::string mine;
   try {
-    mine = describe();
+    std::unique_lock lock(mutex_);
+    require(!is_closed_, "this heap is closed; make a new one");
+    if (!id_) id_ = own.getSequenceNumberForGroup();
+    const std::uint64_t id = *id_;
+    lock.unlock();
+    mine = c10::str(describe(), ") on heap ", id);
   } catch (const std::invalid_argument& error) {
     mine = kRefusal + std::string(error.what());
   }
   std::vector<std::string> all;
   const ScopedLabel label(std::string("Heap.") + action);
-  backend().run(shm::CallKind::kBarrier, {}, {}, [&](Backend::Context context) {
+  own.run(shm::CallKind::kBarrier, {}, {}, [&](Backend::Context context) {
     all = context.communicator.exchange(mine, context.options);
   });
 
@@ -98,7 +106,7 @@ void SymmetricHeap::agree(const char* action, const Describe& describe) {
   for (int member = 0; member < members.size(); ++member) {
     require(!all[member].starts_with(kRefusal), "on ", members.name_of(member), ", ",
             all[member].substr(1));
-    calls += c10::str("\n  ", members.name_of(member), ": ", action, "(", all[member], ")");
+    calls += c10::str("\n  ", members.name_of(member), ": ", action, "(", all[member]);
   }
   if (std::ranges::count(all, mine) == members.size()) return;
   raise({"the ranks made different calls on a heap:" + calls +
@@ -169,6 +177,8 @@ SymmetricHeap::Allocation SymmetricHeap::allocation_of(const at::Tensor& tensor)
       allocations_.find(is_plain ? tensor.storage().unsafeGetStorageImpl() : nullptr);
   require(found != allocations_.end(), "this tensor of shape ", tensor.sizes(),
           " is not from this heap's empty(), or has already been freed");
+  require(tensor.storage().data() == found->second.block.on(group_.rank()).data(),
+          "this tensor has been moved out of the heap, as share_memory_() does");
   return found->second;
 }
 

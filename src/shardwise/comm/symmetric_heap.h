@@ -53,7 +53,7 @@ class SymmetricHeap {
 
  private:
   struct Allocation {
-    std::uint64_t number;  // The same on every rank.
+    std::uint64_t number = 0;  // The same on every rank.
     c10::Storage storage;
     shm::Heap::Block block;
   };
@@ -68,6 +68,7 @@ class SymmetricHeap {
   mutable std::mutex mutex_;  // Guards the rest.
   shm::Heap heap_;
   std::map<const c10::StorageImpl*, Allocation> allocations_;
+  std::optional<std::uint64_t> id_;  // How many calls the group had seen before this heap's first.
   std::uint64_t next_number_ = 0;
   bool is_closed_ = false;
 

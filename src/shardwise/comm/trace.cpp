@@ -5,6 +5,8 @@
 #include <mutex>
 #include <utility>
 
+#include <c10/util/Logging.h>
+
 #include "shardwise/comm/origin.h"
 
 namespace shardwise::trace {
@@ -31,7 +33,10 @@ thread_local bool is_observing = false;
 
 std::size_t bytes_in(const std::vector<at::Tensor>& tensors) {
   std::size_t bytes = 0;
-  for (const at::Tensor& tensor : tensors) bytes += tensor.numel() * tensor.element_size();
+  for (const at::Tensor& tensor : tensors) {
+    bytes += tensor.is_sparse() ? tensor._values().nbytes() + tensor._indices().nbytes()
+                                : tensor.numel() * tensor.element_size();
+  }
   return bytes;
 }
 

@@ -9,6 +9,7 @@
 #include <ATen/record_function.h>
 
 #include "shardwise/comm/flat.h"
+#include "shardwise/comm/sequencer.h"
 
 namespace shardwise::comm {
 namespace {
@@ -54,17 +55,21 @@ void Work::start() {
   if (span_) span_->restart();
 }
 
+void Work::report() {
+  if (const auto span = std::move(span_)) span->close();
+}
+
 void Work::complete(const std::exception_ptr& error) {
-  if (const auto span = std::move(span_); span && !error) span->close();
-  finish(error);
   std::unique_lock lock(mutex_);
-  is_settled_ = true;
+  outcome_ = error;
   const auto future = future_;
   lock.unlock();
+  finish(error);  // First, for a callback of the future that waits for this work.
   if (future) settle(*future, error);
 }
 
 bool Work::wait(std::chrono::milliseconds timeout) {
+  while (!c10d::Work::isCompleted() && Sequencer::help()) continue;
   const bool is_limited = timeout > kNoTimeout;
   std::unique_lock lock(mutex_);
   for (shm::Duration waited{}; !completed_;) {
@@ -81,7 +86,9 @@ bool Work::wait(std::chrono::milliseconds timeout) {
     }
     lock.lock();
   }
+  const auto future = future_;
   lock.unlock();
+  if (future) future->wait();
   return c10d::Work::wait(kNoTimeout);
 }
 
@@ -89,7 +96,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   const std::scoped_lock lock(mutex_);
   if (!future_) {
     future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-    if (is_settled_) settle(*future_, exception_);
+    if (outcome_) settle(*future_, *outcome_);
   }
   return future_;
 }
@@ -121,6 +128,7 @@ c10::intrusive_ptr<MessageWork> MessageWork::begin(
       error = std::current_exception();
     }
     work->peer_ = other;
+    if (!error) work->report();
     work->complete(error);
   };
   shm::Mailroom& mailroom = communicator->mailroom();

@@ -20,6 +20,8 @@ class Work : public c10d::Work {
 
   // The call leaves the queue.
   void start();
+  // It has succeeded: tells the tracers.
+  void report();
   void complete(const std::exception_ptr& error);
 
   // When `timeout` runs out this raises, and the call goes on.
@@ -38,7 +40,7 @@ class Work : public c10d::Work {
   std::vector<at::Tensor> outputs_;
   std::shared_ptr<trace::Span> span_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;  // Made on request: most callers never ask.
-  bool is_settled_ = false;
+  std::optional<std::exception_ptr> outcome_;
 };
 
 // A send or a receive. Its clock starts when it is first waited for or asked about.

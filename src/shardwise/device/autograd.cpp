@@ -45,6 +45,8 @@ class CallbackHook final : public torch::autograd::FunctionPreHook {
 
 template <class Gradient>
 at::Tensor link(const char* name, const at::Tensor& input, at::Tensor output, Gradient gradient) {
+  TORCH_CHECK_NOT_IMPLEMENTED(!input._fw_grad(/*level=*/0).defined(), name,
+                              " has no forward-mode derivative; use reverse mode");
   if (!torch::autograd::compute_requires_grad(input)) return output;
   auto apply = [gradient = std::move(gradient)](const variable_list& gradients) {
     return variable_list{gradient(gradients[0])};

@@ -93,7 +93,7 @@ Absentees Board::absentees() const {
   Absentees missing;
   for (int place = 0; place < size(); ++place) {
     if (has_posted(place)) continue;
-    Absentee absentee{members_[place], roster_.status(members_[place])};
+    Absentee absentee{members_[place], roster_.status(members_[place]).for_collectives()};
     // Of a member on another host we know only what its proxy has passed on.
     const int proxy = group.proxy_of(absentee.member, group.host_of(group.rank));
     if (proxy != absentee.member && absentee.status.presence < Presence::kLeaving) {

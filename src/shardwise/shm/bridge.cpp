@@ -138,8 +138,8 @@ void Bridge::close() {
                         [&] { return !peer.wire || peer.needs_no_more; });
   }
   is_closed_ = true;
-  std::vector<std::unique_ptr<Wire>> wires;
-  for (Peer& peer : peers_) wires.push_back(std::move(peer.wire));
+  std::vector<std::unique_ptr<Wire>> wires(peers_.size());
+  for (std::size_t i = 0; i < wires.size(); ++i) wires[i] = std::move(peers_[i].wire);
   lock.unlock();
   network_->close();
   wires.clear();

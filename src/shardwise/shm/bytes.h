@@ -43,7 +43,7 @@ Input bytes_of(const T& value) {
 
 template <class T>
 T read_as(Input bytes) {
-  T value;
+  T value{};
   std::memcpy(&value, bytes.data(), sizeof value);
   return value;
 }

@@ -85,6 +85,10 @@ class WireChannel final : public Channel {
 
   void pop() override { oldest_.reset(); }
 
+  bool is_flushed() override {
+    return bridge_.backlog(member_) == 0 || status().presence >= Presence::kDraining;
+  }
+
   Status status() override { return bridge_.status(member_); }
 
  private:

@@ -38,6 +38,8 @@ class Channel {
   virtual std::size_t capacity() const = 0;
   // False if there is no room for now.
   virtual bool write(const Letter& letter, Input enclosed) = 0;
+  // Whether all that was written would arrive if this process ended now, or is of no more use.
+  virtual bool is_flushed() { return true; }
   // The oldest letter, which stays valid until `pop`.
   virtual std::optional<Delivery> peek() = 0;
   virtual void pop() = 0;

@@ -202,8 +202,10 @@ void Communicator::scatter(Output output, Inputs inputs, DType dtype, int root,
 std::vector<std::string> Communicator::exchange(const std::string& text,
                                                 const CallOptions& options) {
   std::vector<std::size_t> lengths(size());
-  std::vector<Output> places;
-  for (std::size_t& length : lengths) places.push_back(as_writable_bytes(std::span(&length, 1)));
+  std::vector<Output> places(size());
+  for (int member = 0; member < size(); ++member) {
+    places[member] = as_writable_bytes(std::span(&lengths[member], 1));
+  }
   all_gather(places, bytes_of(text.size()), DType::kInt64, options);
 
   std::vector<std::string> texts(size());

@@ -84,6 +84,7 @@ void Hierarchy::in_pieces(const Call& call, Inputs offered, const Send& send,
     }
     finish(start);
   }
+  flush(call);
 }
 
 template <class Part>
@@ -96,21 +97,42 @@ std::vector<Part> Hierarchy::pieces(std::span<const Part> parts, const Shift& me
   return chosen;
 }
 
-Parcel Hierarchy::await(const Call& call, int member) {
-  std::optional<Parcel> parcel;
-  const auto has_come = [&] {
-    if (!parcel) parcel = bridge_.take(member, Topic::kData);
-    return parcel.has_value();
-  };
+template <class Ready>
+void Hierarchy::wait_for(const Call& call, int member, const Ready& is_ready) {
   // Those who wait for the true culprit time out first, and pass the blame on.
   Watch watch(call.timeout + std::chrono::seconds(1));
-  wait_until(roster_, has_come, [&] {
-    const Absentee sender{member, bridge_.status(member)};
-    if (has_come()) return;
-    const auto failure = watch.look(roster_, {sender}, describe(call.header, call.label));
+  wait_until(roster_, is_ready, [&] {
+    const Absentee other{member, bridge_.status(member).for_collectives()};
+    if (is_ready()) return;
+    const auto failure = watch.look(roster_, {other}, describe(call.header, call.label));
     if (failure) roster_.fail(*failure);
   });
+}
+
+Parcel Hierarchy::await(const Call& call, int member) {
+  std::optional<Parcel> parcel;
+  wait_for(call, member, [&] {
+    if (!parcel) parcel = bridge_.take(member, Topic::kData);
+    return parcel.has_value();
+  });
   return std::move(parcel).value();
+}
+
+// A process may end at once after a call, and the others must still get its part.
+void Hierarchy::flush(const Call& call) {
+  const auto flush_to = [&](int member) {
+    if (member == kNobody || member == roster_.rank()) return;
+    wait_for(call, member, [&] {
+      return bridge_.backlog(member) == 0 || bridge_.status(member).presence >= Presence::kLeft;
+    });
+  };
+  std::ranges::for_each(proxies_, flush_to);
+  for (const Shift& shift : shifts_) flush_to(shift[place_]);
+}
+
+void Hierarchy::barrier(const Call& call) {
+  bridge_.board().round(call);
+  flush(call);
 }
 
 void Hierarchy::all_gather(const Call& call, Outputs outputs, Input input) {

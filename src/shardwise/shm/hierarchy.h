@@ -17,7 +17,7 @@ class Hierarchy final : public Transport {
  public:
   Hierarchy(Roster& roster, Host& host, Bridge& bridge);
 
-  void barrier(const Call& call) override { bridge_.board().round(call); }
+  void barrier(const Call& call) override;
   void all_gather(const Call& call, Outputs outputs, Input input) override;
   void all_to_all(const Call& call, Outputs outputs, Inputs inputs) override;
   void reduce_scatter(const Call& call, Output output, Inputs inputs,
@@ -36,7 +36,10 @@ class Hierarchy final : public Transport {
   template <class Part>
   std::vector<Part> pieces(std::span<const Part> parts, const Shift& members,
                            std::size_t start) const;
+  template <class Ready>
+  void wait_for(const Call& call, int member, const Ready& is_ready);
   Parcel await(const Call& call, int member);
+  void flush(const Call& call);
 
   Roster& roster_;
   Host& host_;

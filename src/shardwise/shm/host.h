@@ -33,8 +33,8 @@ class Host final : public Transport {
  private:
   // The bytes of each part that `sources_` lead to.
   struct Stretch {
-    std::size_t start;
-    std::size_t limit;
+    std::size_t start = 0;
+    std::size_t limit = 0;
     bool is_all_mapped = false;
   };
 

@@ -52,7 +52,10 @@ void Mailroom::advance(const Step& step) {
     roster_.give_up({error.what()});
   }
   if (const std::optional<Failure> failure = roster_.failure()) {
-    for (Peer& peer : peers_) peer.outgoing.clear();
+    for (Peer& peer : peers_) {
+      peer.outgoing.clear();
+      peer.ending.clear();
+    }
     while (!transfers_.empty()) end(Handle(transfers_.front()), failure);
   }
   listen_if_needed();
@@ -75,7 +78,7 @@ Mailroom::Handle Mailroom::begin(CallKind kind, Output bytes, kernels::DType dty
       .count = bytes.size() / size_of(dtype),
       .tag = static_cast<std::uint64_t>(std::int64_t{tag})};
   roster_.record_call(roster_.rank(), header, {});
-  Handle transfer(new Transfer{header, bytes, peer, std::move(done)});
+  auto transfer = std::make_shared<Transfer>(header, bytes, peer, std::move(done));
 
   const std::scoped_lock lock(mutex_);
   for (int member = 0; member < std::ssize(peers_); ++member) {
@@ -137,18 +140,18 @@ void Mailroom::read(int from, const Letter& letter, Input enclosed) {
     offers_.push_back({from, letter, {enclosed.begin(), enclosed.end()}});
     return;
   }
-  const Handle transfer = *found;
+  const Handle transfer = *found;  // NOLINT(performance-*): `end` erases the original
   switch (letter.kind) {
     case Kind::kOffer:
       accept(transfer, from, letter, enclosed);
       break;
     case Kind::kRequest:
-      peers_[from].outgoing.push_back({{Kind::kPiece, letter.id}, transfer->bytes, transfer});
+      peers_[from].outgoing.push_back({{Kind::kPiece, letter.id}, transfer->bytes});
       break;
     case Kind::kPiece:
       copy(transfer->bytes.data() + transfer->received, enclosed);
       transfer->received += enclosed.size();
-      if (transfer->received == transfer->bytes.size()) end(transfer);
+      if (transfer->received == transfer->bytes.size()) send_receipt(transfer);
       break;
     case Kind::kReceipt:
       end(transfer);
@@ -177,20 +180,26 @@ void Mailroom::accept(const Handle& receive, int from, const Letter& offer, Inpu
     peers_[from].outgoing.push_back({{Kind::kRequest, offer.id}});
     return;
   }
-  // Not over before the receipt is out, or this member might leave without sending it.
-  peers_[from].outgoing.push_back({{Kind::kReceipt, offer.id}, {}, receive});
+  send_receipt(receive);
+}
+
+// A receive is not over before its receipt is out, or this member might leave without sending it.
+void Mailroom::send_receipt(const Handle& receive) {
+  peers_[receive->peer].outgoing.push_back({{Kind::kReceipt, receive->id.value()}, {}, receive});
 }
 
 void Mailroom::flush(Peer& peer) {
   while (!peer.outgoing.empty()) {
     Outgoing& next = peer.outgoing.front();
     const Input enclosed = piece(next.enclosed, 0, peer.channel->capacity());
-    if (!peer.channel->write(next.letter, enclosed)) return;
+    if (!peer.channel->write(next.letter, enclosed)) break;
     next.enclosed = next.enclosed.subspan(enclosed.size());
     if (!next.enclosed.empty()) continue;
-    if (next.ends) end(next.ends);
+    if (next.ends) peer.ending.push_back(next.ends);
     peer.outgoing.pop_front();
   }
+  if (peer.ending.empty() || !peer.channel->is_flushed()) return;
+  for (const Handle& receive : std::exchange(peer.ending, {})) end(receive);
 }
 
 void Mailroom::end(const Handle& transfer, const std::optional<Failure>& failure) {
@@ -222,10 +231,11 @@ void Mailroom::inspect() {
   for (const int member : open_) statuses[member] = peers_[member].channel->status();
   exchange_letters();
   for (const Handle& transfer : transfers_) {
-    if (!transfer->watch) continue;
+    std::optional<Watch>& watch = transfer->watch;
+    if (!watch) continue;
     Absentees absentees;
     for (const int member : candidates(*transfer)) absentees.push_back({member, statuses[member]});
-    const auto failure = transfer->watch->look(roster_, absentees, describe(transfer->header));
+    const auto failure = watch->look(roster_, absentees, describe(transfer->header));
     if (failure) roster_.fail(*failure);
   }
 }

@@ -58,12 +58,13 @@ class Mailroom {
   struct Outgoing {
     Letter letter;
     Input enclosed{};
-    Handle ends{};  // The transfer that is over once this has been written.
+    Handle ends{};  // The receive that is over once this is on its way.
   };
 
   struct Peer {
     std::unique_ptr<Channel> channel;
     std::deque<Outgoing> outgoing;
+    std::vector<Handle> ending;  // Their receipts are written, but maybe not flushed.
   };
 
   struct Offer {
@@ -82,6 +83,7 @@ class Mailroom {
   void exchange_letters();
   void read(int from, const Letter& letter, Input enclosed);
   void accept(const Handle& receive, int from, const Letter& offer, Input enclosed);
+  void send_receipt(const Handle& receive);
   void flush(Peer& peer);
   void end(const Handle& transfer, const std::optional<Failure>& failure = std::nullopt);
   void inspect();

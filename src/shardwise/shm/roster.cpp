@@ -118,7 +118,8 @@ void Roster::meet_neighbours() {
                               try_read(neighbour, other.token_address, token) &&
                               read_as<std::uint64_t>(token) == other.token;
   }
-  may_spin_ = CPU_COUNT(&cores) >= std::max<int>(std::ssize(neighbours), members_.ranks_on_host);
+  may_spin_ =
+      CPU_COUNT(&cores) >= std::max(static_cast<int>(neighbours.size()), members_.ranks_on_host);
 }
 
 bool Roster::try_read(int neighbour, const std::byte* address, Output to) const {
@@ -174,11 +175,16 @@ void Roster::fail(const Failure& failure) {
   raise(why_out());
 }
 
-void Roster::begin_leaving() {
+void Roster::begin_teardown() {
   const std::scoped_lock lock(mutex_);
   if (status_.presence != Presence::kPresent) return;
   ++status_.teardowns;
-  change(Presence::kLeaving);
+  change(Presence::kDraining);
+}
+
+void Roster::begin_leaving() {
+  const std::scoped_lock lock(mutex_);
+  if (status_.presence == Presence::kDraining) change(Presence::kLeaving);
 }
 
 void Roster::stay() {

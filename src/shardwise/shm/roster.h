@@ -23,7 +23,15 @@
 
 namespace shardwise::shm {
 
-enum class Presence : std::uint8_t { kJoining, kPresent, kLeaving, kLeft, kFailed, kDead };
+enum class Presence : std::uint8_t {
+  kJoining,
+  kPresent,
+  kDraining,  // Its teardown has begun, but it still comes to the collectives that it has queued.
+  kLeaving,
+  kLeft,
+  kFailed,
+  kDead,
+};
 
 // A Failure that can lie in shared memory or travel as bytes.
 class StoredFailure {
@@ -43,6 +51,10 @@ struct Status {
   Presence presence = Presence::kJoining;
   std::uint32_t teardowns = 0;  // How many the member has begun.
   StoredFailure failure{};      // Why it has failed.
+
+  Status for_collectives() const {
+    return presence == Presence::kDraining ? Status{Presence::kPresent, teardowns} : *this;
+  }
 };
 
 // Any thread may call a roster.
@@ -76,6 +88,7 @@ class Roster {
   [[noreturn]] void fail(const Failure& failure);
 
   // A teardown begins, and then either is called off or ends.
+  void begin_teardown();
   void begin_leaving();
   void stay();
   void leave();

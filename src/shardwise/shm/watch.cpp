@@ -46,7 +46,7 @@ std::vector<int> members_where(const Absentees& absentees, const Predicate& hold
 // A member whose own teardown was called off knows that the others' will be too.
 bool is_going(const Roster& roster, const Status& status) {
   return status.presence == Presence::kLeft ||
-         (status.presence == Presence::kLeaving &&
+         ((status.presence == Presence::kDraining || status.presence == Presence::kLeaving) &&
           status.teardowns > roster.status(roster.rank()).teardowns);
 }
 

@@ -16,7 +16,7 @@ inline constexpr Duration kWatchInterval{50};
 // A member that is waited for. Take its status before making sure that it has not come, since it
 // may do its part and then leave in good faith.
 struct Absentee {
-  int member;
+  int member = 0;
   Status status;
 };
 using Absentees = std::vector<Absentee>;
@@ -44,7 +44,7 @@ class Watch {
   Duration timeout_;
   Need need_;
   std::optional<Clock::time_point> start_;  // Most waits end before the first look.
-  int reports_ = 0;
+  unsigned reports_ = 0;
 };
 
 // `check` is called at intervals by every sleeping wait, and throws to end it. Bindings install one

@@ -73,8 +73,7 @@ void Wire::write() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return is_stopping_ || !queue_.empty(); });
     if (is_stopping_) return;
-    const Parcel parcel = std::move(queue_.front());
-    queue_.pop_front();
+    const Parcel parcel = queue_.front();
     lock.unlock();
     try {
       parcel.send(network_, member_);
@@ -82,8 +81,12 @@ void Wire::write() {
       // The reader reports the loss, once it has delivered what came before.
       lock.lock();
       is_stopping_ = true;
+      queue_.clear();
       return;
     }
+    lock.lock();
+    queue_.pop_front();
+    lock.unlock();
     listener_.on_sent();
   }
 }

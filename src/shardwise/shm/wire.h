@@ -72,6 +72,7 @@ class Wire {
   ~Wire();
 
   void send(Parcel parcel);
+  // The parcels that would be lost if this process ended now.
   std::size_t backlog() const;
 
  private:
