@@ -14,7 +14,8 @@ CXX_FILES := $(shell find src bindings bench tests/cpp -name '*.cpp' -o -name '*
 # Folders are listed too, so that removing a file counts as a change.
 BUILD_INPUTS := $(shell find src bindings cmake) CMakeLists.txt
 
-.PHONY: build demo test lint format bench bench-collectives bench-step wheel clean cpp-tests sanitize
+.PHONY: build demo test opinfo lint format wheel clean cpp-tests sanitize
+.PHONY: bench bench-collectives bench-dtensor bench-step
 
 build: $(VENV)/.built
 
@@ -24,6 +25,9 @@ demo: build
 test: build cpp-tests sanitize $(VENV)/.test-group
 	ctest --test-dir $(CMAKE_DIR) --output-on-failure --no-tests=error
 	$(BIN)/pytest
+
+opinfo: build $(VENV)/.test-group
+	PYTHONPATH=tests/python $(BIN)/python tests/python/opinfo.py
 
 lint: build $(VENV)/.test-group $(VENV)/.bench-group $(VENV)/.lint-group
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -40,12 +44,15 @@ format: $(VENV)/.lint-group
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-bench: bench-collectives bench-step
+bench: bench-collectives bench-dtensor bench-step
 
 bench-collectives: build $(VENV)/.bench-group
 	cmake -S . -B $(CMAKE_DIR) -DOPENMPI_ROOT=$(CURDIR)/$(VENV) --log-level=WARNING
 	cmake --build $(CMAKE_DIR) --target collectives_bench
 	$(BIN)/python bench/collectives.py $(CMAKE_DIR)/bench/collectives_bench
+
+bench-dtensor: build $(VENV)/.bench-group
+	$(BIN)/python bench/dtensor_ops.py
 
 bench-step: build $(VENV)/.bench-group
 	$(BIN)/python bench/training_step.py

@@ -6,7 +6,9 @@
 
 #include "bindings.h"
 #include "shardwise/dtensor/dispatch.h"
+#include "shardwise/dtensor/explain.h"
 #include "shardwise/dtensor/impl.h"
+#include "shardwise/layout/region.h"
 
 namespace shardwise::bindings {
 namespace {
@@ -75,7 +77,46 @@ void bind_dtensor(py::module_& module) {
   module.def("distribute_tensor", &distribute_tensor, WithoutGil());
   module.def("from_local", &from_local, WithoutGil());
   module.def("to_local", &to_local, WithoutGil());
-  module.def("redistribute", &redistribute, WithoutGil());
+  module.def(
+      "redistribute",
+      py::overload_cast<const at::Tensor&, const DeviceMesh&, const Placements&>(&redistribute),
+      WithoutGil());
+  module.def("empty", &empty, WithoutGil());
+  module.def(
+      "regions_of",
+      [](const at::Tensor& tensor) {
+        const dtensor::Contents& contents = dtensor::contents_of(tensor);
+        std::vector<std::vector<std::vector<std::pair<std::int64_t, std::int64_t>>>> regions;
+        for (std::int64_t index = 0; index < std::ssize(contents.mesh.ranks()); ++index) {
+          const Region region(contents.layout, tensor.sizes().vec(),
+                              coordinate_at(index, contents.mesh.shape()));
+          regions.emplace_back();
+          for (const auto& intervals : region.intervals) {
+            regions.back().emplace_back();
+            for (const auto& [start, stop] : intervals)
+              regions.back().back().emplace_back(start, stop);
+          }
+        }
+        return regions;
+      },
+      "For each rank of the mesh and each dimension, the ranges of indices that it holds.");
+  module.def("register_rule",
+             [](std::string name, std::string overload, std::string_view notation) {
+               dtensor::register_rule({std::move(name), std::move(overload)}, notation);
+             });
+
+  module.def("ops_with_rules", &dtensor::ops_with_rules);
+
+  using dtensor::Explanation;
+  py::class_<Explanation>(module, "ExplainedOp", "How one op ran on this rank.")
+      .def_readonly("op", &Explanation::op)
+      .def_readonly("rule", &Explanation::rule)
+      .def_readonly("inputs", &Explanation::inputs)
+      .def_readonly("outputs", &Explanation::outputs)
+      .def_readonly("bytes_received", &Explanation::bytes_received)
+      .def_readonly("is_fallback", &Explanation::is_fallback);
+  module.def("start_explaining", &dtensor::start_explaining);
+  module.def("stop_explaining", &dtensor::stop_explaining);
   module.def("full_tensor", &full_tensor, WithoutGil());
 }
 

@@ -32,14 +32,25 @@ __all__ = [
     "collectives",
     "debug",
     "distribute_tensor",
+    "empty",
+    "from_torch",
+    "full",
     "fully_shard",
     "init_device_mesh",
     "is_dtensor",
     "lifecycle",
+    "local_map",
+    "manual_seed",
+    "ones",
     "optim",
+    "rand",
+    "randn",
     "register_fsdp_forward_method",
+    "register_rule",
     "shmem",
     "to_local",
+    "to_torch",
+    "zeros",
 ]
 
 try:
@@ -58,10 +69,13 @@ else:
     from shardwise import _backend, _teardown, collectives, debug, lifecycle, optim, shmem
     from shardwise._C import Partial, Replicate, Shard, StridedShard
     from shardwise._clip import clip_grad_norm_
+    from shardwise._custom import local_map, register_rule
     from shardwise._dtensor import DTensor, distribute_tensor, is_dtensor, to_local
+    from shardwise._factories import empty, full, manual_seed, ones, rand, randn, zeros
     from shardwise._fsdp.module import FSDPModule, register_fsdp_forward_method
     from shardwise._fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy
     from shardwise._fsdp.shard import fully_shard
+    from shardwise._interop import from_torch, to_torch
     from shardwise._mesh import DeviceMesh, init_device_mesh
 
     _backend.register()

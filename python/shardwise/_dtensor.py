@@ -33,7 +33,7 @@ def _placement(placement: object) -> Placement:
     raise TypeError(f"expected Shard, StridedShard, Replicate or Partial, got {placement!r}")
 
 
-def _placements(placements: AnyPlacements | None, mesh: _C.DeviceMesh) -> list[Placement]:
+def native_placements(placements: AnyPlacements | None, mesh: _C.DeviceMesh) -> list[Placement]:
     if placements is None:
         return [_C.Replicate()] * len(mesh.shape)
     if not isinstance(placements, Sequence):
@@ -41,7 +41,7 @@ def _placements(placements: AnyPlacements | None, mesh: _C.DeviceMesh) -> list[P
     return [_placement(placement) for placement in placements]
 
 
-def _mesh(mesh: AnyMesh | None) -> _C.DeviceMesh:
+def mesh_or_world(mesh: AnyMesh | None) -> _C.DeviceMesh:
     return native_mesh(world_mesh() if mesh is None else mesh)
 
 
@@ -88,10 +88,10 @@ class DTensor(torch.Tensor):
         `run_check` they compare them in any case. The strides follow `local_tensor`'s, whatever
         `stride` says.
         """
-        mesh = _mesh(device_mesh)
+        mesh = mesh_or_world(device_mesh)
         if run_check and shape is not None:
-            _C.from_local(local_tensor, mesh, _placements(placements, mesh), None)
-        return _C.from_local(local_tensor, mesh, _placements(placements, mesh), shape)
+            _C.from_local(local_tensor, mesh, native_placements(placements, mesh), None)
+        return _C.from_local(local_tensor, mesh, native_placements(placements, mesh), shape)
 
     @property
     def device_mesh(self) -> DeviceMesh:
@@ -112,15 +112,14 @@ class DTensor(torch.Tensor):
     def redistribute(
         self, device_mesh: AnyMesh | None = None, placements: AnyPlacements | None = None
     ) -> "DTensor":
-        """The same value with other placements. Collective."""
+        """The same value with other placements. Collective.
+
+        `device_mesh` has this tensor's ranks, or the two are slices of one mesh.
+        """
         if placements is None:
             raise TypeError("redistribute() needs placements, one for each mesh dimension")
-        if device_mesh is not None and self.device_mesh != device_mesh:
-            raise ValueError(
-                f"cannot redistribute from {self.device_mesh} to {device_mesh}; call "
-                "distribute_tensor() on its full_tensor()"
-            )
-        return _C.redistribute(self, _placements(placements, _C.device_mesh_of(self)))
+        mesh = _C.device_mesh_of(self) if device_mesh is None else native_mesh(device_mesh)
+        return _C.redistribute(self, mesh, native_placements(placements, mesh))
 
     def tolist(self) -> Any:
         """The whole value. Collective."""
@@ -128,6 +127,10 @@ class DTensor(torch.Tensor):
 
     def numpy(self, *, force: bool = False) -> NoReturn:
         _refuse("converted to NumPy")
+
+    def data_ptr(self) -> NoReturn:
+        # The type that torch raises for a tensor without storage, which libraries catch.
+        raise RuntimeError("a DTensor has no storage; call to_local().data_ptr() for its shard's")
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         _refuse("pickled or saved")
@@ -153,7 +156,9 @@ class DTensor(torch.Tensor):
         return format(self.item(), format_spec) if format_spec else repr(self)
 
     def _gradient_placements(self, placements: AnyPlacements | None) -> list[Placement] | None:
-        return None if placements is None else _placements(placements, _C.device_mesh_of(self))
+        return (
+            None if placements is None else native_placements(placements, _C.device_mesh_of(self))
+        )
 
 
 def distribute_tensor(
@@ -168,8 +173,8 @@ def distribute_tensor(
     The values are those of the rank at coordinate `src_data_rank` of each mesh dimension. With
     `None` nothing is communicated, and each rank takes its part of its own `tensor`.
     """
-    mesh = _mesh(device_mesh)
-    return _C.distribute_tensor(tensor, mesh, _placements(placements, mesh), src_data_rank)
+    mesh = mesh_or_world(device_mesh)
+    return _C.distribute_tensor(tensor, mesh, native_placements(placements, mesh), src_data_rank)
 
 
 def is_dtensor(tensor: object) -> bool:

@@ -81,6 +81,16 @@ class DeviceMesh:
         names = [names] if isinstance(names, str) else names
         return self._wrap(self._native.slice([self._native.dim_named(name) for name in names]))
 
+    def flatten(self, name: str | None = None) -> "DeviceMesh":
+        """The same ranks along one dimension. Every rank of the job must call it."""
+        name = name or "_".join(self.mesh_dim_names or ()) or None
+        own = sorted(self._native.ranks)
+        everyones: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyones, tuple(own))
+        every = sorted(set(everyones))
+        group, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in every])
+        return self._wrap(_C.DeviceMesh(self._native.device, [group], own, [name] if name else []))
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, DeviceMesh | TorchMesh) and self._native == native_mesh(other)
 
@@ -111,6 +121,10 @@ def native_mesh(mesh: AnyMesh) -> _C.DeviceMesh:
         return mesh._native
     if not isinstance(mesh, TorchMesh):
         raise TypeError(f"expected a DeviceMesh from init_device_mesh, got {type(mesh).__name__}")
+    root = mesh._get_root_mesh()
+    if root is not mesh and set(mesh.mesh_dim_names or "?") <= set(root.mesh_dim_names or ()):
+        parent = native_mesh(root)  # So that slices of one mesh know each other.
+        return parent.slice([parent.dim_named(name) for name in mesh.mesh_dim_names or ()])
     ranks = mesh.mesh
     # A process group orders its ranks, and a rank's place in it is its coordinate.
     if any((ranks.diff(dim=dim) <= 0).any() for dim in range(ranks.ndim)):

@@ -1,8 +1,10 @@
 #include <gtest/gtest.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/library.h>
 
 #include "shardwise/comm/differentiable.h"
 #include "shardwise/comm/symmetric_heap.h"
+#include "shardwise/dtensor/dispatch.h"
 #include "shardwise/dtensor/dtensor.h"
 #include "shardwise/fsdp/unit.h"
 #include "shardwise/optim/adamw.h"
@@ -32,6 +34,24 @@ TEST(Library, DTensorOpsAndGradients) {
     EXPECT_NEAR(loss.item<float>(), whole.square().mean().item<float>(), 1e-6);
     EXPECT_EQ(placements_of(x.grad()), Placements{Shard{0}});
     EXPECT_TRUE(at::allclose(full_tensor(x.grad()), whole * 2 / 15));
+  });
+}
+
+at::Tensor row_lengths(const at::Tensor& rows) { return rows.square().sum(1).sqrt(); }
+
+TEST(Library, ACustomOpFollowsItsRule) {
+  auto library = MAKE_TORCH_LIBRARY(shardwise_test);
+  library.def("row_lengths(Tensor rows) -> Tensor");
+  library.impl("row_lengths", c10::DispatchKey::CPU, row_lengths);
+  dtensor::register_rule({"shardwise_test::row_lengths", ""}, "n*->n");
+  const auto op = c10::Dispatcher::singleton()
+                      .findSchemaOrThrow("shardwise_test::row_lengths", "")
+                      .typed<decltype(row_lengths)>();
+  const at::Tensor whole = at::randn({5, 3});
+  with_meshes(2, [&](const DeviceMesh& mesh) {
+    const at::Tensor lengths = op.call(distribute_tensor(whole, mesh, {Shard{0}}));
+    EXPECT_EQ(placements_of(lengths), Placements{Shard{0}});
+    EXPECT_TRUE(at::allclose(full_tensor(lengths), row_lengths(whole)));
   });
 }
 

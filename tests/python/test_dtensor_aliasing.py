@@ -53,6 +53,21 @@ def test_a_view_and_its_base_see_each_others_writes(ranks, name):
     ranks.run(2, check_view_aliases, name)
 
 
+def check_views_of_mirrors():
+    plain = torch.arange(60.0).view(5, 4, 3)
+    x = sw.distribute_tensor(plain, sw.init_device_mesh("cpu", (2, 2)), [Shard(0), Shard(1)])
+    assert x[:, 2].placements == (Shard(0), Replicate())
+    for base in (plain, x):
+        row = base[:, 2][3]
+        base.mul_(2)
+        row.neg_()
+    assert torch.equal(x.full_tensor(), plain)
+
+
+def test_a_view_keeps_the_splits_that_it_can(ranks):
+    ranks.run(4, check_views_of_mirrors)
+
+
 def check_assignment():
     x = sharded(torch.ones(4, 4))
     x[:2].zero_()
@@ -114,7 +129,7 @@ def check_refusals():
     for attempt in [lambda: torch.save(x, io.BytesIO()), x.numpy, x.untyped_storage]:
         with pytest.raises((TypeError, RuntimeError), match="full_tensor"):
             attempt()
-    with pytest.raises(RuntimeError, match="storage"):
+    with pytest.raises(RuntimeError, match=r"to_local\(\).data_ptr"):
         x.data_ptr()
     assert "shape=(4,), placements=(Shard(0),)" in repr(x)
 

@@ -117,8 +117,6 @@ def check_mesh():
 
     with pytest.raises(ValueError, match="PyTorch's DTensor"):
         x + other
-    with pytest.raises(ValueError, match="different meshes"):
-        x + sw.distribute_tensor(torch.ones(4), mesh["dp"], [Shard(0)])
     with pytest.raises(ValueError, match="no dimension is named 'pp'"):
         mesh["pp"]
     with pytest.raises(ValueError, match="must multiply to 4"):

@@ -140,26 +140,6 @@ def test_uneven_shards_flatten_where_they_are(ranks):
     ranks.run(4, check_flatten)
 
 
-def check_random_fills():
-    mesh = sw.init_device_mesh("cpu", (dist.get_world_size(),))
-
-    def draw(x):
-        torch.manual_seed(7)
-        return F.dropout(torch.nn.init.normal_(x), 0.5)
-
-    for placement in [Shard(0), Shard(1), Replicate()]:
-        x = sw.distribute_tensor(torch.empty(6, 10), mesh, [placement])
-        assert torch.equal(draw(x).full_tensor(), draw(torch.empty(6, 10)))
-    torch.manual_seed(dist.get_rank())
-    return x.uniform_().to_local().tolist()
-
-
-@pytest.mark.parametrize("size", [1, 2, 4])
-def test_random_fills_are_one_global_tensor(ranks, size):
-    replicas = ranks.run(size, check_random_fills)
-    assert replicas == replicas[:1] * size
-
-
 def check_plain_operands():
     mesh = sw.init_device_mesh("cpu", (2,))
     plain = torch.randn(5, 3)

@@ -1,12 +1,19 @@
 #include "shardwise/dtensor/call.h"
 
+#include <algorithm>
 #include <utility>
 
 #include <ATen/WrapDimUtils.h>
 
 namespace shardwise::dtensor {
 
-Call::Call(const c10::OperatorHandle& op, torch::jit::Stack& stack) : op_(op), stack_(stack) {
+const Layout& Operand::layout() const {
+  static const Layout& replicated = *new Layout;
+  return contents != nullptr ? contents->layout : replicated;
+}
+
+Call::Call(const c10::OperatorHandle& op, torch::jit::Stack& stack)
+    : op_(op), schema_(op.schema()), stack_(stack) {
   const auto values = arguments();
   for (int index = 0; index < std::ssize(values); ++index) {
     const auto add = [&](const c10::IValue& value, int item) {
@@ -25,6 +32,11 @@ Call::Call(const c10::OperatorHandle& op, torch::jit::Stack& stack) : op_(op), s
       add(values[index], Operand::kNotInList);
     }
   }
+}
+
+bool Call::has_splits() const {
+  return std::ranges::any_of(operands_,
+                             [](const Operand& one) { return !one.layout().splits().empty(); });
 }
 
 std::span<c10::IValue> Call::arguments() const {
@@ -62,12 +74,26 @@ std::string name_of(const c10::OperatorHandle& op) { return c10::toString(op.ope
 
 bool is_written(const c10::Argument& argument) {
   const c10::AliasInfo* alias = argument.alias_info();
-  return alias != nullptr && alias->isWrite();
+  // Batch norms update these without their schemas saying so.
+  const std::string& name = argument.name();
+  return alias != nullptr ? alias->isWrite() : name == "running_mean" || name == "running_var";
 }
 
 bool is_view(const c10::FunctionSchema& schema) {
   return !schema.returns().empty() && schema.returns().front().alias_info() != nullptr &&
          !is_written(schema.returns().front());
+}
+
+std::vector<Geometry> view_geometries(const Call& call) {
+  const c10::impl::ExcludeDispatchKeyGuard unseen_by_modes(c10::python_ks);
+  torch::jit::Stack stack(call.arguments().begin(), call.arguments().end());
+  stack[0] = at::empty_strided(call.self().sizes(), call.self().strides(),
+                               call.self().options().device(at::kMeta));
+  call.op().callBoxed(stack);
+  if (stack[0].isTensor()) return {Geometry::of(stack[0].toTensor())};
+  std::vector<Geometry> geometries;
+  std::ranges::transform(stack[0].toTensorVector(), std::back_inserter(geometries), Geometry::of);
+  return geometries;
 }
 
 }  // namespace shardwise::dtensor

@@ -23,7 +23,7 @@ struct Operand {
   bool is_written = false;
 
   const at::Tensor& local() const { return contents != nullptr ? contents->local : tensor; }
-  Layout layout() const { return contents != nullptr ? contents->layout : Layout(); }
+  const Layout& layout() const;
 };
 
 // One invocation of an op: its arguments are on top of a stack, where its results go.
@@ -32,10 +32,12 @@ class Call {
   Call(const c10::OperatorHandle& op, torch::jit::Stack& stack);
 
   const c10::OperatorHandle& op() const { return op_; }
-  const c10::FunctionSchema& schema() const { return op_.schema(); }
+  const c10::FunctionSchema& schema() const { return schema_; }
   torch::jit::Stack& stack() const { return stack_; }
   std::span<const Operand> operands() const { return operands_; }
   const at::Tensor& self() const { return operands_.front().tensor; }
+
+  bool has_splits() const;
 
   std::span<c10::IValue> arguments() const;
   // None if the op has no argument of this name.
@@ -50,6 +52,7 @@ class Call {
 
  private:
   const c10::OperatorHandle& op_;
+  const c10::FunctionSchema& schema_;
   torch::jit::Stack& stack_;
   c10::SmallVector<Operand, 4> operands_;
   int last_copied_list_ = -1;
@@ -62,5 +65,8 @@ bool is_written(const c10::Argument& argument);
 
 // Whether the op returns aliases of its first argument without writing to it.
 bool is_view(const c10::FunctionSchema& schema);
+
+// Runs a view op on a meta tensor of the global geometry, which also checks its arguments.
+std::vector<Geometry> view_geometries(const Call& call);
 
 }  // namespace shardwise::dtensor

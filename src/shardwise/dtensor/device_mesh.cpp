@@ -58,7 +58,38 @@ DeviceMesh DeviceMesh::slice(std::span<const int> dims) const {
   }
   std::vector<int> kept_ranks(positions.size());
   std::ranges::transform(positions, kept_ranks.begin(), [&](auto at) { return ranks()[at]; });
-  return {device(), std::move(groups), std::move(kept_ranks), std::move(kept_names)};
+  Data data =
+      *DeviceMesh(device(), std::move(groups), std::move(kept_ranks), std::move(kept_names)).data_;
+  data.root = root().data_;
+  return DeviceMesh(std::make_shared<const Data>(std::move(data)));
+}
+
+std::optional<std::vector<int>> DeviceMesh::dims_in(const DeviceMesh& larger) const {
+  std::vector<int> dims;
+  for (int own = 0; own < ndim(); ++own) {
+    const DeviceMesh line = slice({&own, 1});
+    int dim = 0;
+    while (dim < larger.ndim() &&
+           (std::ranges::count(dims, dim) > 0 || larger.slice({&dim, 1}) != line))
+      ++dim;
+    if (dim == larger.ndim()) return std::nullopt;
+    dims.push_back(dim);
+  }
+  return larger.slice(dims) == *this ? std::optional(dims) : std::nullopt;
+}
+
+std::optional<DeviceMesh> DeviceMesh::joined_with(const DeviceMesh& other) const {
+  if (other.dims_in(*this)) return *this;
+  if (dims_in(other)) return other;
+  for (const DeviceMesh& parent : {root(), other.root()}) {
+    const auto mine = dims_in(parent);
+    const auto theirs = other.dims_in(parent);
+    if (!mine || !theirs) continue;
+    std::set<int> dims(mine->begin(), mine->end());
+    dims.insert(theirs->begin(), theirs->end());
+    return parent.slice(std::vector(dims.begin(), dims.end()));
+  }
+  return std::nullopt;
 }
 
 bool DeviceMesh::operator==(const DeviceMesh& other) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -32,6 +33,11 @@ class DeviceMesh {
   // The mesh of the given dimensions that runs through this rank.
   DeviceMesh slice(std::span<const int> dims) const;
 
+  // The smallest slice of one mesh that contains this and `other`, if they are slices of one.
+  std::optional<DeviceMesh> joined_with(const DeviceMesh& other) const;
+  // Which dimension of `larger` each of this mesh's is, if it is a slice of that.
+  std::optional<std::vector<int>> dims_in(const DeviceMesh& larger) const;
+
   // Meshes are equal if they put the same ranks in the same places, whatever their names.
   bool operator==(const DeviceMesh& other) const;
 
@@ -43,7 +49,11 @@ class DeviceMesh {
     std::vector<std::string> names;
     Shape shape{};
     Shape coordinate{};
+    std::shared_ptr<const Data> root{};  // What it is a slice of, if anything.
   };
+
+  explicit DeviceMesh(std::shared_ptr<const Data> data) : data_(std::move(data)) {}
+  DeviceMesh root() const { return DeviceMesh(data_->root ? data_->root : data_); }
 
   std::shared_ptr<const Data> data_;
 };

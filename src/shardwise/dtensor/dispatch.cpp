@@ -4,13 +4,16 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
-#include <unordered_set>
+#include <unordered_map>
 #include <utility>
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "shardwise/dtensor/execute.h"
-#include "shardwise/dtensor/plain_operands.h"
+#include "shardwise/dtensor/explain.h"
+#include "shardwise/dtensor/operands.h"
+#include "shardwise/dtensor/random.h"
+#include "shardwise/layout/notation.h"
 
 namespace shardwise::dtensor {
 namespace {
@@ -39,7 +42,8 @@ class Kernel final : public c10::OperatorKernel {
       return;
     }
     std::call_once(studied_, [&] { study(op); });
-    if (is_composite_) {
+    const Treatment* treatment = treatment_;
+    if (treatment == nullptr) {
       op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
       return;
     }
@@ -48,32 +52,47 @@ class Kernel final : public c10::OperatorKernel {
                      "to_local(), or call redistribute()");
 
     Call call(op, *stack);
+    if (!treatment->has_lanes && move_to_one_mesh(call)) {
+      const PastDispatchModes seen;
+      (*this)(op, keys, stack);
+      return;
+    }
     admit_plain_operands(call);
     const at::AutoDispatchBelowADInplaceOrView untracked;
-    if (treatment_.decomposition && treatment_.decomposition(call)) return;
-    const auto plan = plan_for(call, treatment_);
+    if (treatment->decomposition && treatment->decomposition(call)) return;
+    const auto plan = plan_for(call, *treatment);
     if (plan->is_fallback && !call.self().is_meta() && !has_warned_.exchange(true)) {
       TORCH_WARN("shardwise has no sharding rule for this call of ", name_of(op),
                  ", so it gathers the inputs and runs it whole. The result is right, but slow.");
     }
-    execute(call, *plan);
+    std::optional<CommonSeed> seed;
+    if (is_random_ && !treatment->rule && !call.self().is_meta()) {
+      seed.emplace(first_mesh(call), call.argument("generator").toOptional<at::Generator>());
+    }
+    is_explaining() ? execute_and_explain(call, *plan) : execute(call, *plan);
+  }
+
+  void follow(const c10::OperatorHandle& op, RuleFunction rule) {
+    std::call_once(studied_, [&] { study(op); });
+    treatment_ = new Treatment{.rule = std::move(rule)};
   }
 
  private:
   // Put off until an op is first used, to keep taking over thousands of them quick.
   void study(const c10::OperatorHandle& op) {
     // Autograd usually decomposes these before they get here, but not in inference mode.
-    is_composite_ = op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
-                    !op.hasKernelForDispatchKey(DispatchKey::CPU);
+    const bool is_composite = op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+                              !op.hasKernelForDispatchKey(DispatchKey::CPU);
     is_collective_ =
         op.operator_name().getNamespace().value_or("").find("c10d") != std::string_view::npos;
-    if (!is_composite_) treatment_ = treatment_of(op);
+    is_random_ = op.hasTag(at::Tag::nondeterministic_seeded);
+    if (!is_composite) treatment_ = new Treatment(treatment_of(op));
   }
 
   c10::SafeKernelFunction previous_;
   std::once_flag studied_;
-  Treatment treatment_;
-  bool is_composite_ = false;
+  std::atomic<const Treatment*> treatment_ = nullptr;  // Never freed; see plan_for.
+  bool is_random_ = false;
   bool is_collective_ = false;
   std::atomic<bool> has_warned_ = false;
 };
@@ -100,16 +119,48 @@ void register_for_good(const c10::OperatorName& name, DispatchKey key, c10::Kern
       name, key, std::move(kernel), std::nullopt, nullptr, "registered by shardwise"));
 }
 
-}  // namespace
-
-void intercept(const c10::OperatorName& name) {
+// Null if there is no such op. The dispatcher keeps the kernel.
+Kernel* kernel_of(const c10::OperatorName& name) {
   static std::mutex mutex;
-  static auto& taken = *new std::unordered_set<c10::OperatorName>;
+  static auto& kernels = *new std::unordered_map<c10::OperatorName, Kernel*>;
   const std::scoped_lock lock(mutex);
   const auto op = c10::Dispatcher::singleton().findSchema(name);
-  if (!op || !taken.insert(name).second) return;
+  if (!op) return nullptr;
+  Kernel*& kernel = kernels[name];
+  if (kernel != nullptr) return kernel;
+  auto owned = std::make_unique<Kernel>(*op);
+  kernel = owned.get();
   register_for_good(name, DispatchKey::Python,
-                    c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(*op)));
+                    c10::KernelFunction::makeFromBoxedFunctor(std::move(owned)));
+  return kernel;
+}
+
+c10::OperatorHandle op_named(const c10::OperatorName& name) {
+  const auto op = c10::Dispatcher::singleton().findSchema(name);
+  TORCH_CHECK_VALUE(op, "there is no op ", name, "; define it before its rule");
+  return *op;
+}
+
+}  // namespace
+
+void intercept(const c10::OperatorName& name) { kernel_of(name); }
+
+void register_rule(const c10::OperatorName& name, RuleFunction rule) {
+  const c10::OperatorHandle op = op_named(name);
+  kernel_of(name)->follow(op, std::move(rule));
+}
+
+void register_rule(const c10::OperatorName& name, std::string_view notation) {
+  const c10::FunctionSchema& schema = op_named(name).schema();
+  const Notation parsed(notation);
+  const auto inputs = std::ranges::count_if(schema.arguments(), takes_tensors);
+  const auto outputs =
+      std::max<std::ptrdiff_t>(std::ranges::count_if(schema.returns(), takes_tensors), 1);
+  TORCH_CHECK_VALUE(std::cmp_equal(parsed.input_count(), inputs) &&
+                        std::cmp_equal(parsed.output_count(), outputs),
+                    "the rule for ", schema, " needs ", inputs, " input and ", outputs,
+                    " output term(s), got '", notation, "'");
+  register_rule(name, notated(notation));
 }
 
 void intercept_aten() {

@@ -5,7 +5,9 @@
 #include "shardwise/device/autograd.h"
 #include "shardwise/dtensor/impl.h"
 #include "shardwise/dtensor/mirror.h"
+#include "shardwise/dtensor/operands.h"
 #include "shardwise/dtensor/redistribute.h"
+#include "shardwise/layout/region.h"
 
 // The gradient of a DTensor is a tensor with the gradient's value, in whatever layout. So no
 // backward below rescales anything, and a plain gradient counts as replicated.
@@ -29,7 +31,6 @@ at::Tensor on_device_of(const DeviceMesh& mesh, const at::Tensor& tensor) {
   return stays ? tensor : tensor.to(mesh.device());
 }
 
-at::Tensor with_layout(const at::Tensor& tensor, const Layout& layout);
 at::Tensor unwrap(const at::Tensor& tensor, const Layout& gradient_layout);
 
 at::Tensor wrap_local(const at::Tensor& local, const DeviceMesh& mesh, const Layout& layout,
@@ -46,7 +47,7 @@ at::Tensor wrap_local(const at::Tensor& local, const DeviceMesh& mesh, const Lay
     const Layout reduced = layout.without_partials();
     const at::Tensor spread =
         is_dtensor(gradient) ? gradient : wrap_local(gradient, mesh, Layout(), shape);
-    at::Tensor mine = unwrap(with_layout(spread, reduced), reduced);
+    at::Tensor mine = unwrap(redistribute(spread, mesh, reduced), reduced);
     for (const auto& [mesh_dim, reduction] : layout.partials()) {
       TORCH_CHECK(reduction == Reduction::kSum || reduction == Reduction::kAvg, "from_local with ",
                   to_string(Partial{reduction}), " has no gradient; detach the local tensor");
@@ -62,33 +63,8 @@ at::Tensor unwrap(const at::Tensor& tensor, const Layout& gradient_layout) {
       "ToLocal", tensor, autograd::alias_versioned_by(contents.local, tensor),
       [mesh = contents.mesh, gradient_layout, layout = contents.layout.without_partials(),
        shape = tensor.sizes().vec()](const at::Tensor& gradient) {
-        return with_layout(wrap_local(gradient, mesh, gradient_layout, shape), layout);
+        return redistribute(wrap_local(gradient, mesh, gradient_layout, shape), mesh, layout);
       });
-}
-
-at::Tensor with_layout(const at::Tensor& tensor, const Layout& layout) {
-  const Contents& contents = contents_of(tensor);
-  if (contents.layout == layout && !contents.mirror) return tensor;
-  if (contents.mirror) contents.mirror->refresh();
-  at::Tensor local =
-      dtensor::redistribute_local(contents.local, contents.mesh, contents.layout, layout);
-  // Two layouts on one memory would make a write to either mean something else in the other.
-  local = local.is_alias_of(contents.local) ? local.clone(at::MemoryFormat::Contiguous)
-                                            : local.contiguous();
-  return autograd::connect(
-      "Redistribute", tensor,
-      dtensor::wrap({std::move(local), contents.mesh, layout}, Geometry::dense(tensor.sizes())),
-      [original = contents.layout.without_partials()](const at::Tensor& gradient) {
-        return is_dtensor(gradient) ? with_layout(gradient, original) : gradient;
-      });
-}
-
-// Every rank's local shape, as a tensor of the mesh's shape with one more dimension.
-at::Tensor exchange_shapes(const at::Tensor& local, const DeviceMesh& mesh) {
-  const comm::ScopedLabel label("the sizes in DTensor.from_local");
-  at::Tensor shapes = at::tensor(local.sizes(), at::kLong).to(mesh.device());
-  for (int dim = mesh.ndim() - 1; dim >= 0; --dim) shapes = mesh.group(dim).all_gather(shapes);
-  return shapes.cpu().view({-1, local.dim()});
 }
 
 // The layout and global shape that the ranks' local tensors make up. Shards may have any sizes.
@@ -98,15 +74,12 @@ std::pair<Layout, Shape> infer_layout(const at::Tensor& local, const DeviceMesh&
   const Layout pattern = Layout::of(placements, shape, mesh.shape());
   if (pattern.splits().empty()) return {pattern, shape};
 
-  const at::Tensor shapes = exchange_shapes(local, mesh);
+  const comm::ScopedLabel label("the sizes in DTensor.from_local");
+  const at::Tensor shapes = dtensor::gather_over(mesh, at::tensor(local.sizes(), at::kLong));
   std::vector<std::pair<Shape, Shape>> members;  // Coordinate and local shape.
   for (std::int64_t index = 0; index < shapes.size(0); ++index) {
-    Shape coordinate = mesh.shape();
-    for (std::int64_t dim = mesh.ndim() - 1, rest = index; dim >= 0; rest /= mesh.shape()[dim--]) {
-      coordinate[dim] = rest % mesh.shape()[dim];
-    }
     const auto* sizes = shapes.const_data_ptr<std::int64_t>() + (index * local.dim());
-    members.emplace_back(std::move(coordinate), Shape(sizes, sizes + local.dim()));
+    members.emplace_back(coordinate_at(index, mesh.shape()), Shape(sizes, sizes + local.dim()));
   }
 
   Layout::Splits splits;
@@ -172,6 +145,7 @@ at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const Pla
   TORCH_CHECK_VALUE(local.sizes().equals(expected), "this rank's shard of a tensor of shape ",
                     to_string(global_shape), " has shape ", to_string(expected), ", got ",
                     to_string(local.sizes().vec()), "; leave `shape` out for shards of any sizes");
+  dtensor::check_replicas(local, mesh, layout, [] { return "the tensor given to from_local"; });
   return wrap_local(on_device_of(mesh, local), mesh, layout, global_shape);
 }
 
@@ -185,12 +159,46 @@ at::Tensor to_local(const at::Tensor& tensor,
 }
 
 at::Tensor redistribute(const at::Tensor& dtensor, const Placements& placements) {
-  return with_layout(dtensor, layout_for(dtensor, placements));
+  return redistribute(dtensor, device_mesh_of(dtensor), placements);
+}
+
+at::Tensor redistribute(const at::Tensor& dtensor, const DeviceMesh& mesh,
+                        const Placements& placements) {
+  return redistribute(dtensor, mesh, Layout::of(placements, dtensor.sizes().vec(), mesh.shape()));
+}
+
+at::Tensor redistribute(const at::Tensor& dtensor, const DeviceMesh& mesh, const Layout& layout) {
+  const Contents& contents = contents_of(dtensor);
+  if (contents.mesh == mesh && contents.layout == layout && !contents.mirror) return dtensor;
+  if (contents.mirror) contents.mirror->refresh();
+  at::Tensor local =
+      dtensor::redistribute_local(contents.local, contents.mesh, contents.layout, mesh, layout);
+  // Two layouts on one memory would make a write to either mean something else in the other.
+  local = local.is_alias_of(contents.local) ? local.clone(at::MemoryFormat::Contiguous)
+                                            : local.contiguous();
+  return autograd::connect(
+      "Redistribute", dtensor,
+      dtensor::wrap({std::move(local), mesh, layout}, Geometry::dense(dtensor.sizes())),
+      [home = contents.mesh,
+       original = contents.layout.without_partials()](const at::Tensor& gradient) {
+        return is_dtensor(gradient) ? redistribute(gradient, home, original) : gradient;
+      });
+}
+
+at::Tensor empty(const Shape& shape, at::ScalarType dtype, const DeviceMesh& mesh,
+                 const Placements& placements) {
+  TORCH_CHECK_VALUE(std::ranges::all_of(shape, [](std::int64_t size) { return size >= 0; }),
+                    "a shape cannot have a negative size, got ", to_string(shape));
+  const Layout layout = Layout::of(placements, shape, mesh.shape());
+  const auto options = at::TensorOptions(dtype).device(mesh.device());
+  return dtensor::wrap(
+      {at::empty(layout.local_shape(shape, mesh.coordinate()), options), mesh, layout},
+      Geometry::dense(shape));
 }
 
 at::Tensor full_tensor(const at::Tensor& dtensor,
                        const std::optional<Placements>& gradient_placements) {
-  return to_local(with_layout(dtensor, Layout()), gradient_placements);
+  return to_local(redistribute(dtensor, device_mesh_of(dtensor), Layout()), gradient_placements);
 }
 
 }  // namespace shardwise

@@ -9,7 +9,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "shardwise/dtensor/device_mesh.h"
-#include "shardwise/layout/placement.h"
+#include "shardwise/layout/layout.h"
 
 namespace shardwise {
 
@@ -34,6 +34,14 @@ at::Tensor to_local(const at::Tensor& tensor,
                     const std::optional<Placements>& gradient_placements = std::nullopt);
 
 at::Tensor redistribute(const at::Tensor& dtensor, const Placements& placements);
+// `mesh` has the same ranks as the tensor's, or the two are slices of one mesh.
+at::Tensor redistribute(const at::Tensor& dtensor, const DeviceMesh& mesh,
+                        const Placements& placements);
+at::Tensor redistribute(const at::Tensor& dtensor, const DeviceMesh& mesh, const Layout& layout);
+
+// An uninitialised leaf, of which a rank allocates only its shard. Any in-place op fills it.
+at::Tensor empty(const Shape& shape, at::ScalarType dtype, const DeviceMesh& mesh,
+                 const Placements& placements);
 
 // The whole value as a plain tensor.
 at::Tensor full_tensor(const at::Tensor& dtensor,

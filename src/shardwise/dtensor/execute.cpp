@@ -9,6 +9,12 @@
 namespace shardwise::dtensor {
 namespace {
 
+void lay_out(at::Tensor& tensor, const Shape& order) {
+  if ((order.empty() ? tensor : tensor.permute(order)).is_contiguous()) return;
+  const Geometry dense = Geometry::dense(tensor.sizes(), order);
+  tensor = at::empty_strided(dense.sizes, dense.strides, tensor.options()).copy_(tensor);
+}
+
 class Execution {
  public:
   Execution(Call& call, const Plan& plan)
@@ -52,18 +58,23 @@ class Execution {
     if (operand.contents != nullptr) {
       TORCH_CHECK_VALUE(operand.contents->mesh == mesh, name_of(call_.op()),
                         " got DTensors on different meshes: ", to_string(mesh), " and ",
-                        to_string(operand.contents->mesh), "; distribute both on one mesh");
+                        to_string(operand.contents->mesh),
+                        "; redistribute one to the mesh of the other");
     }
     if (plan_.needs_mirror && operand.argument == 0) {
-      new_mirror_ = Mirror::of(operand.tensor);
-      return new_mirror_->whole;
+      new_mirror_ = Mirror::of(operand.tensor, input.layout);
+      return new_mirror_->local;
     }
-    return redistribute_local(operand.local(), mesh, operand.layout(), input.layout);
+    if (input.layout == operand.layout()) return operand.local();
+    at::Tensor local = redistribute_local(operand.local(), mesh, operand.layout(), input.layout);
+    // Fused kernels walk their lists' memory and ignore strides.
+    if (operand.item != Operand::kNotInList) lay_out(local, memory_order(operand.tensor));
+    return local;
   }
 
   void localize_size(const Shape& size) {
     const Plan::Output& output = plan_.outputs.front();
-    call_.arguments()[call_.schema().argumentIndexWithName("size").value()] =
+    call_.arguments()[plan_.size_argument] =
         output.layout.local_shape(size, mesh_of(output.mesh_operand).coordinate());
   }
 
@@ -135,10 +146,7 @@ class Execution {
       return wrap(std::move(contents), geometry);
     }
     const Shape& order = output.memory_order;
-    if (!(order.empty() ? local : local.permute(order)).is_contiguous()) {
-      const Geometry planned = Geometry::dense(local.sizes(), order);
-      local = at::empty_strided(planned.sizes, planned.strides, local.options()).copy_(local);
-    }
+    lay_out(local, order);
     c10::DimVector sizes(local.sizes());
     for (const auto& [dim, split] : output.layout.splits()) sizes[dim] = split.length();
     return wrap(std::move(contents), Geometry::dense(sizes, order));

@@ -17,16 +17,12 @@ int first_dtensor(std::span<const Operand> operands) {
   return found == operands.end() ? Plan::kNoMesh : static_cast<int>(found - operands.begin());
 }
 
-Propagation propagate(const Call& call, const Rule& rule, std::span<const Operand> operands) {
+Propagation propagate(const Rule& rule, std::span<const Operand> operands) {
   std::vector<OperandInfo> inputs;
   for (const Operand& operand : operands) {
     inputs.push_back({operand.layout(), operand.tensor.sizes().vec(), operand.is_written});
   }
-  try {
-    return propagate(rule, inputs);
-  } catch (const std::invalid_argument& error) {
-    TORCH_CHECK(false, name_of(call.op()), ": ", error.what());  // ATen's kind of error for this.
-  }
+  return propagate(rule, inputs);
 }
 
 // A result lies in memory as the call asks, or else as the first operand of its rank does.
@@ -40,27 +36,13 @@ Shape result_order(const Call& call, std::span<const Operand> operands, std::siz
   return model == operands.end() ? Shape() : memory_order(model->tensor);
 }
 
-// Runs a view op on a meta tensor of the global geometry, which also checks its arguments.
-std::vector<Geometry> view_geometries(const Call& call) {
-  const c10::impl::ExcludeDispatchKeyGuard unseen_by_modes(c10::python_ks);
-  torch::jit::Stack stack(call.arguments().begin(), call.arguments().end());
-  stack[0] = at::empty_strided(call.self().sizes(), call.self().strides(),
-                               call.self().options().device(at::kMeta));
-  call.op().callBoxed(stack);
-  if (stack[0].isTensor()) return {Geometry::of(stack[0].toTensor())};
-  std::vector<Geometry> geometries;
-  std::ranges::transform(stack[0].toTensorVector(), std::back_inserter(geometries), Geometry::of);
-  return geometries;
-}
-
 Plan plan_whole(const Call& call) {
   const int mesh = first_dtensor(call.operands());
   Plan plan;
   plan.inputs.assign(call.operands().size(), {Layout(), mesh});
   plan.outputs = {{Layout(), mesh}};
   plan.needs_mirror = is_view(call.schema()) && !call.operands()[0].layout().is_replicated();
-  plan.is_fallback = std::ranges::any_of(
-      call.operands(), [](const Operand& operand) { return !operand.layout().splits().empty(); });
+  plan.is_fallback = call.has_splits();
   return plan;
 }
 
@@ -69,19 +51,22 @@ Plan plan_by_rule(const Call& call, const RuleFunction& make_rule) {
   const auto views = returns_views ? view_geometries(call) : std::vector<Geometry>();
   const std::optional<Rule> rule = make_rule(call);
   if (!rule) return plan_whole(call);
-  const Propagation layouts = propagate(call, *rule, call.operands());
-  if (returns_views && layouts.inputs[0] != call.operands()[0].layout()) return plan_whole(call);
+  const Propagation layouts = propagate(*rule, call.operands());
 
   const int mesh = first_dtensor(call.operands());
   Plan plan;
+  plan.rule = to_string(*rule);
+  plan.needs_mirror = returns_views && layouts.inputs[0] != call.operands()[0].layout();
   for (const Layout& layout : layouts.inputs) plan.inputs.push_back({layout, mesh});
   for (const Geometry& view : views) plan.outputs.push_back({layouts.outputs[0], mesh, view});
   for (std::size_t i = 0; i < layouts.outputs.size() && !returns_views; ++i) {
     plan.outputs.push_back({layouts.outputs[i], mesh, std::nullopt,
                             result_order(call, call.operands(), rule->outputs[i].size())});
   }
-  if (const c10::IValue& size = call.argument("size"); size.isIntList()) {
-    plan.size = size.toIntVector();
+  for (const char* name : {"size", "input_sizes"}) {
+    if (!call.argument(name).isIntList()) continue;
+    plan.size = call.argument(name).toIntVector();
+    plan.size_argument = call.schema().argumentIndexWithName(name).value();
     if (returns_views) {
       plan.size->assign(views[0].sizes.begin(), views[0].sizes.end());
     } else if (rule->rearranges) {
@@ -105,7 +90,8 @@ Plan plan_lanes(const Call& call) {
     const int first = first_dtensor(lane);
     const int mesh = first == Plan::kNoMesh ? first : members[first];
     const Rule rule = pointwise_rule(lane, call.schema().returns().size());
-    const Propagation layouts = propagate(call, rule, lane);
+    const Propagation layouts = propagate(rule, lane);
+    plan.rule = to_string(rule);
     for (std::size_t i = 0; i < members.size(); ++i) {
       plan.inputs[members[i]] = {layouts.inputs[i], mesh};
     }
@@ -125,10 +111,11 @@ Plan make_plan(const Call& call, const Treatment& treatment) {
 // The numbers that decide a plan, as bytes.
 class Key {
  public:
-  explicit Key(const Call& call) {
-    add(static_cast<std::int64_t>(std::hash<c10::OperatorHandle>()(call.op())));  // Its address.
+  Key(const Call& call, const Treatment& treatment) {
+    add(reinterpret_cast<std::intptr_t>(&treatment));
     for (const Operand& operand : call.operands()) {
       add(operand.argument);
+      add(operand.item);
       add(operand.contents != nullptr ? operand.contents->layout.id() : 0);
       add(static_cast<std::int64_t>(operand.tensor.scalar_type()));
       add(operand.tensor.dim());
@@ -198,7 +185,7 @@ class PlanCache {
 
 std::shared_ptr<const Plan> plan_for(const Call& call, const Treatment& treatment) {
   static PlanCache& cache = *new PlanCache;  // Never destroyed: threads may outlive the statics.
-  const Key key(call);
+  const Key key(call, treatment);
   auto plan = cache.find(key);
   if (!plan) {
     plan = std::make_shared<const Plan>(make_plan(call, treatment));

@@ -32,15 +32,18 @@ struct Plan {
   std::vector<Input> inputs;  // For each operand.
   // For each tensor that the op returns, the last standing for any further ones.
   std::vector<Output> outputs;
-  // The global shape of the result, if the op takes it as its argument `size`.
+  // The global shape of the result, if the op takes it as an argument, and which that is.
   std::optional<Shape> size;
+  int size_argument = 0;
+  std::string rule;  // As text; empty if the op runs whole.
   // A view that cannot alias its base's shards.
   bool needs_mirror = false;
   // No rule applies, and shards are gathered.
   bool is_fallback = false;
 };
 
-// From a bounded cache, by op, layouts, geometry and all arguments but Scalars and floats.
+// From a bounded cache, by op, layouts, geometry and all arguments but Scalars and floats. The
+// address of `treatment` stands for the op, so it must be that op's alone and never be freed.
 std::shared_ptr<const Plan> plan_for(const Call& call, const Treatment& treatment);
 
 }  // namespace shardwise::dtensor

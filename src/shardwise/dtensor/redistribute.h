@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include <ATen/core/Tensor.h>
 
 #include "shardwise/dtensor/device_mesh.h"
@@ -13,7 +15,17 @@ namespace shardwise::dtensor {
 at::Tensor redistribute_local(at::Tensor local, const DeviceMesh& mesh, const Layout& from,
                               const Layout& to);
 
+// The same from one mesh to another over the same ranks. Collective.
+at::Tensor redistribute_local(at::Tensor local, const DeviceMesh& from_mesh, const Layout& from,
+                              const DeviceMesh& to_mesh, const Layout& to);
+
 // A DTensor that has a contiguous copy of this rank's piece of `whole`. No communication.
 at::Tensor shard_whole(const at::Tensor& whole, const DeviceMesh& mesh, const Layout& layout);
+
+// Every rank's `local`, along a new first dimension in the order of the mesh's ranks. Collective.
+at::Tensor gather_over(const DeviceMesh& mesh, const at::Tensor& local);
+
+// What redistributions on this thread have received from other ranks so far.
+std::int64_t bytes_received();
 
 }  // namespace shardwise::dtensor

@@ -116,6 +116,18 @@ Layout Layout::without_partials() const {
   return partials().empty() ? *this : Layout(splits(), {});
 }
 
+Layout Layout::on(std::span<const int> mesh_dims) const {
+  Splits moved;
+  for (const auto& [dim, split] : splits()) {
+    std::vector<Split::Axis> axes = split.axes();
+    for (Split::Axis& axis : axes) axis.mesh_dim = mesh_dims[axis.mesh_dim];
+    moved.emplace(dim, Split(std::move(axes), split.blocks()));
+  }
+  Partials pending;
+  for (const auto& [mesh_dim, reduction] : partials()) pending[mesh_dims[mesh_dim]] = reduction;
+  return {std::move(moved), std::move(pending)};
+}
+
 std::vector<Placement> Layout::placements(int mesh_rank) const {
   std::vector<Placement> placements(mesh_rank);
   for (const auto& [dim, split] : splits()) {

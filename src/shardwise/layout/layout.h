@@ -32,6 +32,8 @@ class Layout {
   const Split* split_of(std::int64_t dim) const;
   bool is_replicated() const { return splits().empty() && partials().empty(); }
   Layout without_partials() const;
+  // The same on a larger mesh, in which mesh dimension i is `mesh_dims[i]`.
+  Layout on(std::span<const int> mesh_dims) const;
 
   // A split that no placement describes exactly, such as a slice's, reads as a Shard.
   std::vector<Placement> placements(int mesh_rank) const;

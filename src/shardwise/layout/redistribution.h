@@ -1,44 +1,43 @@
 #pragma once
 
+// How values get from one layout to another. Data shrinks first and grows last, so on the way a
+// tensor is never in fewer shards than at one of the ends.
+
 #include <cstdint>
+#include <span>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "shardwise/layout/layout.h"
 
 namespace shardwise::redistribution {
 
-// Combine the partial values along a mesh dimension.
-struct Reduce {
-  int mesh_dim;
-  Reduction reduction;
+struct Step {
+  enum class Kind : std::uint8_t {
+    kKeep,           // Drop what `to` leaves to others. No communication.
+    kReduceScatter,  // Combine the partial values along a mesh dimension, and split `dim` along it.
+    kReduce,         // Combine them on every rank.
+    kExchange,       // An all-to-all among the ranks that differ only in `mesh_dims`.
+    kGather,         // Join the shards of `dim` along its last axis.
+    kPad,            // The same with zeros for the others' shards: a partial sum. No communication.
+    kUnreduce,       // Turn a replicated value into partial values of it. No communication.
+  };
+
+  Kind kind;
+  Layout from;
+  Layout to;
+  std::vector<int> mesh_dims{};
+  std::int64_t dim = 0;
 };
 
-// Join the shards of `dim` along the last axis of `split`.
-struct Gather {
-  std::int64_t dim;
-  Split split;
-};
+// The same for every rank.
+std::vector<Step> plan(const Layout& from, const Layout& to, const Shape& shape);
 
-// Keep this rank's blocks of `dim`, which is whole. No communication.
-struct Keep {
-  std::int64_t dim;
-  Split split;
-};
-
-// Turn a replicated value into partial values that reduce to it. No communication.
-struct Unreduce {
-  int mesh_dim;
-  Reduction reduction;
-};
-
-using Step = std::variant<Reduce, Gather, Keep, Unreduce>;
-
-// The steps that lead from one layout to another, the same for every rank.
-std::vector<Step> plan(const Layout& from, const Layout& to);
-
-// "reduce(sum, mesh 0) gather(dim 1, mesh 1) keep(dim 0)"
+// "reduce_scatter(mesh 0, dim 1) exchange(mesh 1,2) gather(mesh 1, dim 0)"
 std::string to_string(const std::vector<Step>& steps);
+
+// The elements that the rank at `coordinate` gets from others in `step`.
+std::int64_t elements_received(const Step& step, const Shape& shape, const Shape& mesh_shape,
+                               const Shape& coordinate);
 
 }  // namespace shardwise::redistribution

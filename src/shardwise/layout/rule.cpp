@@ -4,62 +4,51 @@
 #include <map>
 #include <numeric>
 #include <set>
-#include <stdexcept>
 #include <utility>
 
 namespace shardwise {
 namespace {
 
-std::vector<Dims> parse_operands(std::string_view text) {
-  std::vector<Dims> operands(1);
-  for (const char letter : text) {
-    if (letter == ',') {
-      operands.emplace_back();
-    } else {
-      operands.back().push_back({.factor = letter == '*' ? Dim::kWhole : letter - 'a'});
-    }
-  }
-  return operands;
-}
-
-std::string print_operands(const std::vector<Dims>& operands) {
+// Factors get letters in the order they come.
+std::string print_operands(const std::vector<Dims>& operands, std::vector<int>& lettered) {
   std::string text;
   for (const Dims& dims : operands) {
     if (&dims != operands.data()) text += ',';
-    for (const auto& [factor, stretch] : dims) {
-      text += factor == Dim::kWhole ? '*' : static_cast<char>('a' + factor);
-      if (stretch != 1) text += std::to_string(stretch);
+    for (const auto& [factor, stretch, repeats] : dims) {
+      if (factor != Dim::kWhole && std::ranges::count(lettered, factor) == 0)
+        lettered.push_back(factor);
+      const auto number = std::ranges::find(lettered, factor) - lettered.begin();
+      const std::string letter(1, factor == Dim::kWhole ? '*' : static_cast<char>('a' + number));
+      const auto count = [](std::int64_t n) { return n == 1 ? "" : std::to_string(n); };
+      text +=
+          stretch * repeats == 1 ? letter : "(" + (count(repeats) + letter) + count(stretch) + ")";
     }
   }
   return text;
 }
 
-bool has_factor(const Dims& dims, int factor) {
-  return std::ranges::count(dims, factor, &Dim::factor) > 0;
-}
-
-void check_sizes(const Rule& rule, std::span<const OperandInfo> inputs) {
-  std::map<int, std::pair<std::int64_t, const Shape*>> seen;
+// The factors that cannot be split: their dimensions differ in size.
+std::set<int> misfits(const Rule& rule, std::span<const OperandInfo> inputs) {
+  std::set<int> found{Dim::kWhole};
+  std::map<int, std::int64_t> sizes;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const Shape& shape = inputs[i].shape;
-    for (std::size_t dim = 0; dim < shape.size(); ++dim) {
-      const auto [factor, stretch] = rule.inputs[i].at(dim);
-      if (factor == Dim::kWhole) continue;
-      const std::int64_t size = shape[dim] / stretch;
-      const auto& [expected, other] = seen.try_emplace(factor, size, &shape).first->second;
-      if (size != expected) {
-        throw std::invalid_argument("shapes " + to_string(*other) + " and " + to_string(shape) +
-                                    " do not fit together as " + to_string(rule));
-      }
+    for (std::size_t dim = 0; dim < inputs[i].shape.size(); ++dim) {
+      const auto [factor, stretch, repeats] = rule.inputs[i].at(dim);
+      const std::int64_t size = inputs[i].shape[dim] / (stretch * repeats);
+      if (sizes.try_emplace(factor, size).first->second != size) found.insert(factor);
     }
   }
+  return found;
 }
 
 // Decides, input by input, what each mesh dimension is used for.
 class Planner {
  public:
   Planner(const Rule& rule, std::span<const OperandInfo> inputs)
-      : rule_(rule), inputs_(inputs), input_partials_(inputs.size()) {
+      : rule_(rule),
+        inputs_(inputs),
+        settled_(misfits(rule, inputs)),
+        input_partials_(inputs.size()) {
     std::vector<std::size_t> order(inputs.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, std::greater(), [&](std::size_t i) {
@@ -79,13 +68,19 @@ class Planner {
 
   Propagation result() const {
     Propagation result;
-    for (std::size_t i = 0; i < inputs_.size(); ++i) {
-      result.inputs.push_back(rule_.ignores_values
-                                  ? inputs_[i].layout
-                                  : Layout(splits_for(rule_.inputs[i]), input_partials_[i]));
+    for (int i = 0; i < std::ssize(rule_.outputs); ++i) {
+      const Dims& dims = rule_.outputs[i];
+      result.outputs.push_back(std::ranges::count(rule_.constants, i) > 0
+                                   ? Layout()
+                                   : Layout(splits_for(dims), partials_for(dims)));
     }
-    for (const Dims& dims : rule_.outputs) {
-      result.outputs.emplace_back(splits_for(dims), output_partials_);
+    for (int i = 0; i < std::ssize(inputs_); ++i) {
+      const bool is_addend = std::ranges::count(rule_.addends, i) > 0;
+      result.inputs.push_back(
+          rule_.ignores_values
+              ? inputs_[i].layout
+              : Layout(splits_for(rule_.inputs[i]),
+                       is_addend ? result.outputs.front().partials() : input_partials_[i]));
     }
     return result;
   }
@@ -93,31 +88,37 @@ class Planner {
  private:
   void keep_splits(std::size_t input) {
     for (const auto& [dim, split] : inputs_[input].layout.splits()) {
-      const auto [factor, stretch] = rule_.inputs[input][dim];
+      const Dim& own = rule_.inputs[input][dim];
       const auto is_taken = [&](const Split::Axis& axis) { return taken_.contains(axis.mesh_dim); };
-      if (settled_.contains(factor) || std::ranges::any_of(split.axes(), is_taken)) continue;
+      if (settled_.contains(own.factor) || std::ranges::any_of(split.axes(), is_taken)) continue;
       const bool is_reduced = std::ranges::none_of(
-          rule_.outputs, [&](const Dims& dims) { return has_factor(dims, factor); });
+          rule_.outputs, [&](const Dims& dims) { return has_factor(dims, own.factor); });
       // Nothing has a sum, but no maximum.
-      if (is_reduced && rule_.reduction != Reduction::kSum && split.leaves_an_owner_empty()) {
-        continue;
-      }
-      auto shrunk = split.shrunk(stretch);
-      if (!shrunk) continue;
-      factor_splits_.emplace(factor, std::move(*shrunk));
-      settled_.insert(factor);
-      for (const Split::Axis& axis : split.axes()) {
-        taken_.insert(axis.mesh_dim);
-        if (is_reduced) output_partials_[axis.mesh_dim] = rule_.reduction;
-      }
+      const bool needs_elements =
+          rule_.needs_elements || (is_reduced && rule_.reduction != Reduction::kSum);
+      if (needs_elements && split.leaves_an_owner_empty()) continue;
+      auto of_factor = own.factor_split(split);
+      if (!of_factor) continue;
+      factor_splits_.emplace(own.factor, std::move(*of_factor));
+      settled_.insert(own.factor);
+      for (const Split::Axis& axis : split.axes()) taken_.insert(axis.mesh_dim);
     }
+  }
+
+  Layout::Partials partials_for(const Dims& output) const {
+    Layout::Partials partials = passed_partials_;
+    for (const auto& [factor, split] : factor_splits_) {
+      if (has_factor(output, factor)) continue;
+      for (const Split::Axis& axis : split.axes()) partials[axis.mesh_dim] = rule_.reduction;
+    }
+    return partials;
   }
 
   void keep_partials(std::size_t input) {
     for (const auto& [mesh_dim, reduction] : inputs_[input].layout.partials()) {
       if (taken_.contains(mesh_dim)) continue;
       for (const int carrier : carriers(mesh_dim, reduction)) {
-        input_partials_[carrier][mesh_dim] = output_partials_[mesh_dim] = reduction;
+        input_partials_[carrier][mesh_dim] = passed_partials_[mesh_dim] = reduction;
         taken_.insert(mesh_dim);
       }
     }
@@ -150,7 +151,7 @@ class Planner {
     for (std::int64_t dim = 0; dim < std::ssize(dims); ++dim) {
       const auto found = factor_splits_.find(dims[dim].factor);
       if (found != factor_splits_.end()) {
-        splits.emplace(dim, found->second.stretched(dims[dim].stretch));
+        splits.emplace(dim, found->second.stretched(dims[dim].stretch).repeated(dims[dim].repeats));
       }
     }
     return splits;
@@ -159,10 +160,10 @@ class Planner {
   const Rule& rule_;
   std::span<const OperandInfo> inputs_;
   std::map<int, Split> factor_splits_;
-  std::set<int> settled_{Dim::kWhole};  // Factors whose split, or lack of one, is decided.
-  std::set<int> taken_;                 // Mesh dimensions that have a use.
+  std::set<int> settled_;  // Factors whose split, or lack of one, is decided.
+  std::set<int> taken_;    // Mesh dimensions that have a use.
   std::vector<Layout::Partials> input_partials_;
-  Layout::Partials output_partials_;
+  Layout::Partials passed_partials_;
 };
 
 }  // namespace
@@ -173,23 +174,22 @@ Dims distinct_dims(std::int64_t rank) {
   return dims;
 }
 
-Rule Rule::parse(std::string_view notation) {
-  const std::size_t arrow = notation.find("->");
-  if (arrow == std::string_view::npos ||
-      notation.find_first_not_of("abcdefghijklmnopqrstuvwxyz*,->") != std::string_view::npos) {
-    throw std::invalid_argument("a rule reads like 'mk,kn->mn', got '" + std::string(notation) +
-                                "'");
-  }
-  return {.inputs = parse_operands(notation.substr(0, arrow)),
-          .outputs = parse_operands(notation.substr(arrow + 2))};
+bool has_factor(const Dims& dims, int factor) {
+  return std::ranges::count(dims, factor, &Dim::factor) > 0;
+}
+
+std::optional<Split> Dim::factor_split(const Split& split) const {
+  const std::optional<Split> once = split.period(repeats);
+  return once ? once->shrunk(stretch) : std::nullopt;
 }
 
 std::string to_string(const Rule& rule) {
-  return print_operands(rule.inputs) + "->" + print_operands(rule.outputs);
+  std::vector<int> lettered;
+  const std::string inputs = print_operands(rule.inputs, lettered);
+  return inputs + "->" + print_operands(rule.outputs, lettered);
 }
 
 Propagation propagate(const Rule& rule, std::span<const OperandInfo> inputs) {
-  check_sizes(rule, inputs);
   return Planner(rule, inputs).result();
 }
 

@@ -133,6 +133,25 @@ std::optional<Split> Split::shrunk(std::int64_t factor) const {
   return result;
 }
 
+Split Split::repeated(std::int64_t count) const {
+  Split result = *this;
+  for (std::int64_t part = 1; part < count; ++part) {
+    for (const auto& [stop, owner] : blocks_) result.append({(part * length()) + stop, owner});
+  }
+  if (!axes_.empty()) result.axes_.front().split_factor *= count;
+  return result;
+}
+
+std::optional<Split> Split::period(std::int64_t count) const {
+  if (count == 1) return *this;
+  Split result = sliced({0, length() / count});
+  if (result.repeated(count).blocks_ != blocks_) return std::nullopt;
+  if (!axes_.empty() && axes_.front().split_factor % count == 0) {
+    result.axes_.front().split_factor /= count;
+  }
+  return result;
+}
+
 std::string to_string(const Split& split) {
   std::string text;
   std::int64_t start = 0;

@@ -64,6 +64,11 @@ class Split {
   Split stretched(std::int64_t factor) const;
   std::optional<Split> shrunk(std::int64_t factor) const;
 
+  // The dimension is laid end to end `count` times, and the reverse where all parts are split
+  // alike.
+  Split repeated(std::int64_t count) const;
+  std::optional<Split> period(std::int64_t count) const;
+
   bool operator==(const Split&) const = default;
 
  private:

@@ -1,6 +1,3 @@
-#include <utility>
-
-#include "shardwise/dtensor/redistribute.h"
 #include "shardwise/dtensor/rules/rules.h"
 
 namespace shardwise::dtensor::rules {
@@ -38,34 +35,6 @@ bool new_empty_strided(Call& call) {
   return true;
 }
 
-// Every rank draws the whole tensor, as one device would, and keeps its piece. Replicas then take
-// the first one's values, in case the ranks were seeded differently.
-bool random_fill(Call& call) {
-  if (call.operands().size() > 1) return false;
-  const at::Tensor self = call.self();
-  const Contents& contents = contents_of(self);
-  if (self.is_meta()) {
-    call.finish({self});
-    return true;
-  }
-  const Geometry geometry = Geometry::dense(self.sizes(), memory_order(self));
-  call.replace(call.operands().front(),
-               at::empty_strided(geometry.sizes, geometry.strides, self.options()));
-  call.op().callBoxed(call.stack());
-  const at::Tensor drawn =
-      shard_whole(torch::jit::pop(call.stack()).toTensor(), contents.mesh, contents.layout);
-
-  const comm::ScopedLabel label("the replicas of a random DTensor");
-  const std::vector<Placement> placements = contents.layout.placements(contents.mesh.ndim());
-  for (int dim = 0; dim < contents.mesh.ndim(); ++dim) {
-    if (std::holds_alternative<Replicate>(placements[dim])) {
-      contents.mesh.group(dim).broadcast(contents_of(drawn).local, 0);
-    }
-  }
-  torch::jit::push(call.stack(), self.copy_(drawn));
-  return true;
-}
-
 bool is_same_size(Call& call) {
   call.finish({call.self().sizes() == call.operands()[1].tensor.sizes()});
   return true;
@@ -78,9 +47,6 @@ void add_factory_rules(Table& table) {
              "new_ones", "new_full", "is_pinned"},
             like);
   table.decompose({"new_empty_strided"}, new_empty_strided);
-  table.decompose({"normal_", "uniform_", "bernoulli_", "random_", "exponential_", "log_normal_",
-                   "cauchy_", "geometric_"},
-                  random_fill);
   table.decompose({"is_same_size"}, is_same_size);
 }
 

@@ -17,6 +17,7 @@ bool view_in_place(Call& call) {
   const at::Tensor& self = call.self();
   c10::OperatorName twin = call.op().operator_name();
   twin.name.pop_back();
+  if (twin.name == "aten::transpose") twin.overload_name = "int";
   c10::Dispatcher::singleton()
       .findSchemaOrThrow(twin.name.c_str(), twin.overload_name.c_str())
       .callBoxed(call.stack());

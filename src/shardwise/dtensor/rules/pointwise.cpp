@@ -88,6 +88,12 @@ void add_pointwise_rules(Table& table) {
              "neg", "neg_", "zero_"},
             pointwise({{0}}));
   table.add({"_to_copy", "fill_", "fill", "floor_divide", "floor_divide_"}, pointwise());
+  // Pointwise, though ATen does not tag them all so.
+  table.add(
+      {"masked_fill", "masked_fill_", "elu_backward", "leaky_relu_backward", "hardtanh_backward",
+       "softplus_backward", "hardswish", "hardswish_", "hardswish_backward", "hardsigmoid_backward",
+       "hardshrink_backward", "softshrink_backward", "_prelu_kernel", "complex", "polar", "rsub"},
+      pointwise());
   table.add({"clone"}, identity);
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/WrapDimUtilsMulti.h>
+#include <c10/util/accumulate.h>
 
 #include "shardwise/dtensor/rules/rules.h"
 
@@ -40,6 +41,75 @@ RuleFunction reduction(Reduction how) {
     }
     return rule;
   };
+}
+
+// For an op whose results for shards cannot be combined.
+Rule over_whole_dims(const Call& call) {
+  Rule rule = reduction(Reduction::kSum)(call).value();
+  for (Dim& dim : rule.inputs[0]) {
+    if (!has_factor(rule.outputs[0], dim.factor)) dim = {};
+  }
+  rule.outputs.resize(call.schema().returns().size(), Dims(rule.outputs[0]));
+  rule.linear = {};
+  rule.needs_elements = true;
+  return rule;
+}
+
+bool reduces_a_split(const Call& call) {
+  const Rule rule = over_whole_dims(call);
+  const Layout layout = call.operands().front().layout();
+  return std::ranges::any_of(layout.splits(), [&](const auto& entry) {
+    return rule.inputs[0][entry.first].factor == Dim::kWhole;
+  });
+}
+
+// The extreme, and the least of the positions that hold it.
+Decomposition find_extreme(bool is_max) {
+  return [is_max](Call& call) {
+    const at::Tensor& self = call.self();
+    if (!reduces_a_split(call) || self.numel() == 0 || self.is_complex() ||
+        self.dtype() == at::kBool)
+      return false;
+    const Shape dims = reduced_dims(call);
+    const bool keep = keeps_dims(call);
+    Shape shape = dims.empty() ? self.sizes().vec() : Shape(self.dim(), 1);
+    if (!dims.empty()) shape[call.dim()] = self.size(call.dim());
+    const at::Tensor positions =
+        at::arange(c10::multiply_integers(shape), self.options().dtype(at::kLong)).view(shape);
+
+    const at::Tensor best = (is_max ? self.amax(dims, true) : self.amin(dims, true)).add(0);
+    const at::Tensor holds = self.eq(best).logical_or(self.isnan());
+    const at::Tensor first = at::where(holds, positions, positions.numel()).amin(dims, keep).add(0);
+    if (call.schema().returns().size() == 1) {
+      call.finish({first});
+    } else {
+      call.finish({keep ? best : best.squeeze(call.dim()).clone(), first});
+    }
+    return true;
+  };
+}
+
+// In two passes, since the difference of two sums would cancel.
+bool variance(Call& call) {
+  const at::Tensor& self = call.self();
+  if (!reduces_a_split(call) || self.numel() == 0 || !self.is_floating_point()) return false;
+  const Shape dims = reduced_dims(call);
+  const at::Tensor wide = self.to(at::toOpMathType(self.scalar_type()));
+  const at::Tensor mean = wide.mean(dims, /*keepdim=*/true);
+  const c10::IValue& correction = call.argument("correction");
+  const std::int64_t count = self.numel() / mean.numel();
+  const double freedom =
+      static_cast<double>(count) - (correction.isNone() ? 1 : correction.toScalar().toDouble());
+  at::Tensor spread =
+      wide.sub(mean).square().sum(dims, keeps_dims(call)).add(0).div(std::max(freedom, 0.0));
+  if (call.schema().name().starts_with("aten::std")) spread = spread.sqrt();
+
+  std::vector<c10::IValue> results{spread.to(self.scalar_type())};
+  if (call.schema().returns().size() == 2) {
+    results.emplace_back(mean.view(spread.sizes()).to(self.scalar_type(), false, /*copy=*/true));
+  }
+  call.finish(std::move(results));
+  return true;
 }
 
 // A mean of the shards' means would weigh short shards too much, and be NaN for empty ones.
@@ -97,6 +167,17 @@ void add_reduction_rules(Table& table) {
   table.add({"sum"}, reduction(Reduction::kSum));
   table.add({"max.", "amax", "any.", "any.dim"}, reduction(Reduction::kMax));
   table.add({"min.", "amin", "all.", "all.dim"}, reduction(Reduction::kMin));
+  const auto maxima = {"argmax", "max.dim"};
+  const auto minima = {"argmin", "min.dim"};
+  const auto variances = {"var.correction", "std.correction", "var_mean.correction",
+                          "std_mean.correction"};
+  table.decompose(maxima, find_extreme(/*is_max=*/true));
+  table.decompose(minima, find_extreme(/*is_max=*/false));
+  table.decompose(variances, variance);
+  for (const auto& names : {maxima, minima, variances}) table.add(names, over_whole_dims);
+  table.add(
+      {"prod", "nansum", "logsumexp", "aminmax", "median.dim", "nanmedian.dim", "kthvalue", "mode"},
+      over_whole_dims);
   table.decompose({"mean"}, mean);
   table.decompose({"norm", "linalg_vector_norm"}, norm);
   table.decompose({"equal"}, equal);

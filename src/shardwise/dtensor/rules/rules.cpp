@@ -20,24 +20,38 @@ const Treatment* Table::find(const c10::OperatorName& op) const {
   return found == entries_.end() ? nullptr : &found->second;
 }
 
-}  // namespace rules
+std::vector<std::string> Table::names() const {
+  std::vector<std::string> names;
+  names.reserve(entries_.size());
+  for (const auto& [name, treatment] : entries_) names.push_back(name);
+  return names;
+}
 
-Treatment treatment_of(const c10::OperatorHandle& op) {
-  static const rules::Table kTable = [] {
-    rules::Table table;
-    rules::add_factory_rules(table);
-    rules::add_matrix_rules(table);
-    rules::add_mutation_rules(table);
-    rules::add_pointwise_rules(table);
-    rules::add_reduction_rules(table);
-    rules::add_view_rules(table);
+namespace {
+
+const Table& table() {
+  static const Table kTable = [] {
+    Table table;
+    for (const auto add : {add_along_rules, add_factory_rules, add_indexing_rules, add_loss_rules,
+                           add_mutation_rules, add_notated_rules, add_pointwise_rules,
+                           add_random_rules, add_reduction_rules, add_view_rules}) {
+      add(table);
+    }
     return table;
   }();
+  return kTable;
+}
 
+}  // namespace
+}  // namespace rules
+
+std::vector<std::string> ops_with_rules() { return rules::table().names(); }
+
+Treatment treatment_of(const c10::OperatorHandle& op) {
   if (std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out)) {
     return rules::treat_as_out_variant(op).value_or(Treatment{});
   }
-  if (const Treatment* named = kTable.find(op.operator_name())) return *named;
+  if (const Treatment* named = rules::table().find(op.operator_name())) return *named;
   return rules::treat_as_pointwise(op).value_or(Treatment{});
 }
 

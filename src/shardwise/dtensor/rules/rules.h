@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "shardwise/dtensor/call.h"
 #include "shardwise/layout/rule.h"
@@ -17,7 +18,8 @@ namespace shardwise::dtensor {
 
 // The rule for a call, with one input for each operand, or nothing if there is none for these
 // arguments. Plans are cached, so it may not depend on the value of a Scalar or float argument.
-// If the op has a `size` argument, that is replaced by the local shape of the output.
+// If the op has a `size` or `input_sizes` argument, that is replaced by the local shape of the
+// output.
 using RuleFunction = std::function<std::optional<Rule>(const Call&)>;
 
 // Carries out a call by other means, mostly other ops, and returns true; or leaves it to the rule.
@@ -31,6 +33,13 @@ struct Treatment {
 };
 
 Treatment treatment_of(const c10::OperatorHandle& op);
+// The ops that are named in this folder, as rules::Table names them.
+std::vector<std::string> ops_with_rules();
+
+// A rule in the notation of layout/notation.h, with an input term for each argument that takes
+// tensors, and all else as in `traits`.
+RuleFunction notated(std::string_view text, const Rule& traits = {});
+bool takes_tensors(const c10::Argument& argument);
 
 // Broadcasting of `operands`, with as many outputs.
 Rule pointwise_rule(std::span<const Operand> operands, std::size_t outputs);
@@ -44,13 +53,18 @@ class Table {
   void decompose(std::initializer_list<const char*> names, const Decomposition& decomposition);
 
   const Treatment* find(const c10::OperatorName& op) const;
+  std::vector<std::string> names() const;
 
  private:
   std::unordered_map<std::string, Treatment> entries_;
 };
 
+void add_along_rules(Table& table);
 void add_factory_rules(Table& table);
-void add_matrix_rules(Table& table);
+void add_indexing_rules(Table& table);
+void add_loss_rules(Table& table);
+void add_notated_rules(Table& table);
+void add_random_rules(Table& table);
 void add_mutation_rules(Table& table);
 void add_pointwise_rules(Table& table);
 void add_reduction_rules(Table& table);

@@ -4,6 +4,7 @@
 
 #include <ATen/InferSize.h>
 #include <ATen/WrapDimUtilsMulti.h>
+#include <c10/util/accumulate.h>
 
 #include "shardwise/dtensor/rules/rules.h"
 
@@ -72,7 +73,22 @@ void expand(const Call& call, Dims& input, Dims& output) {
   output.insert(output.begin(), added, Dim{});
 }
 
-// Wherever an old and a new dimension start at the same element, they share their outer part.
+// Each dimension spans a range of the flat index, from the product of the sizes before it to that
+// times its own size. Where the ranges of an old and a new one overlap, they have a factor in
+// common.
+std::optional<std::pair<Dim, Dim>> common_factor(Interval old_range, Interval new_range) {
+  const std::int64_t start = std::max(old_range.start, new_range.start);
+  if (start % old_range.start != 0 || start % new_range.start != 0 || old_range.stop % start != 0 ||
+      new_range.stop % start != 0) {
+    return std::nullopt;
+  }
+  const std::int64_t stop = std::gcd(old_range.stop, new_range.stop);
+  return std::pair(Dim{0, old_range.stop / stop, start / old_range.start},
+                   Dim{0, new_range.stop / stop, start / new_range.start});
+}
+
+// A dimension may have several factors, and the rule can name one: the largest that keeps its
+// split.
 void reshape(const Call& call, Dims& input, Dims& output) {
   const at::IntArrayRef from = call.self().sizes();
   const Shape to = at::infer_size(call.argument("size").toIntVector(), call.self().numel());
@@ -80,21 +96,40 @@ void reshape(const Call& call, Dims& input, Dims& output) {
   output.assign(to.size(), Dim{});
   if (call.self().numel() == 0) return;
 
-  std::int64_t before_old = 1;
-  std::int64_t before_new = 1;
-  for (std::size_t i = 0, j = 0; i < from.size() && j < to.size();) {
-    if (before_old == before_new) {
-      const std::int64_t shared = std::gcd(from[i], to[j]);
-      if (shared > 1 || from[i] == to[j]) {
-        input[i] = {.factor = static_cast<int>(i), .stretch = from[i] / shared};
-        output[j] = {.factor = static_cast<int>(i), .stretch = to[j] / shared};
-      }
+  const auto range_of = [](at::IntArrayRef shape, std::size_t dim) {
+    const std::int64_t before = c10::multiply_integers(shape.slice(0, dim));
+    return Interval{before, before * shape[dim]};
+  };
+  const Layout layout = call.operands().front().layout();
+  for (const auto& [dim, split] : layout.splits()) {
+    std::pair<std::int64_t, bool> best{0, false};
+    std::size_t partner = 0;
+    Dim as_new;
+    for (std::size_t candidate = 0; candidate < to.size(); ++candidate) {
+      const auto common = common_factor(range_of(from, dim), range_of(to, candidate));
+      if (!common || output[candidate].factor != Dim::kWhole) continue;
+      const std::optional<Split> kept = common->first.factor_split(split);
+      if (!kept || std::pair(kept->length(), to[candidate] == from[dim]) <= best) continue;
+      best = {kept->length(), to[candidate] == from[dim]};
+      partner = candidate;
+      std::tie(input[dim], as_new) = *common;
     }
-    const std::int64_t after_old = before_old * from[i];
-    const std::int64_t after_new = before_new * to[j];
-    if (after_old <= after_new) std::tie(before_old, i) = std::pair(after_old, i + 1);
-    if (after_new <= after_old) std::tie(before_new, j) = std::pair(after_new, j + 1);
+    if (best.first == 0) continue;
+    input[dim].factor = as_new.factor = static_cast<int>(dim);
+    output[partner] = as_new;
   }
+}
+
+void diagonal(const Call& call, Dims& input, Dims& output) {
+  input[call.dim("dim1")] = input[call.dim("dim2")] = Dim{};
+  output = input;
+  std::erase_if(output, [](const Dim& dim) { return dim.factor == Dim::kWhole; });
+  output.emplace_back();
+}
+
+void unfold(const Call& call, Dims& input, Dims& output) {
+  if (!input.empty()) input[call.dim("dimension")] = output[call.dim("dimension")] = Dim{};
+  output.emplace_back();
 }
 
 // A range of a split dimension stays where it is: each rank slices what it holds of it.
@@ -128,6 +163,20 @@ bool slice_in_place(Call& call) {
   return true;
 }
 
+bool split_in_place(Call& call) {
+  const at::Tensor& self = call.self();
+  if (self.dim() == 0 || contents_of(self).layout.split_of(call.dim()) == nullptr) return false;
+  std::vector<at::Tensor> pieces;
+  std::int64_t start = 0;
+  for (const Geometry& piece : view_geometries(call)) {
+    const std::int64_t size = piece.sizes[call.dim()];
+    pieces.push_back(self.slice(call.dim(), start, start + size));
+    start += size;
+  }
+  call.finish({pieces});
+  return true;
+}
+
 // The addresses that as_strided speaks of exist only if a whole copy has the tensor's geometry.
 bool check_strided(Call& call) {
   const at::Tensor& self = call.self();
@@ -144,6 +193,10 @@ void add_view_rules(Table& table) {
   table.add({"t"}, view([](const Call&, Dims&, Dims& output) { std::ranges::reverse(output); }));
   table.add({"view_as_real"},
             view([](const Call&, Dims&, Dims& output) { output.emplace_back(); }));
+  table.add({"_conj", "_neg_view"}, notated("...->..."));
+  table.add({"view_as_complex"}, notated("...*->...", {.needs_elements = true}));
+  table.add({"diagonal"}, view(diagonal));
+  table.add({"unfold"}, view(unfold));
   table.add({"transpose.int"}, view(transpose));
   table.add({"permute"}, view(permute));
   table.add({"slice.Tensor", "split.Tensor", "split_with_sizes"}, view(cut));
@@ -152,6 +205,7 @@ void add_view_rules(Table& table) {
   table.add({"expand"}, view(expand));
   table.add({"view.", "_unsafe_view"}, view(reshape));
   table.decompose({"slice.Tensor"}, slice_in_place);
+  table.decompose({"split.Tensor", "split_with_sizes"}, split_in_place);
   table.decompose({"squeeze"}, squeeze);
   table.decompose({"as_strided"}, check_strided);
 }
