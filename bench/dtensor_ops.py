@@ -39,10 +39,8 @@ def contenders(mesh: Any) -> list[dict[str, Any]]:
     shard, weight = torch.randn(SIDE, SIDE), torch.randn(SIDE, SIDE)
 
     def spread(kind: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        from_local = kind.DTensor.from_local
-        return from_local(shard, mesh, [kind.Shard(0)]), from_local(
-            weight, mesh, [kind.Replicate()]
-        )
+        make = kind.DTensor.from_local
+        return make(shard, mesh, [kind.Shard(0)]), make(weight, mesh, [kind.Replicate()])
 
     common = {"torch": torch, "silu": torch.nn.functional.silu}
     return [
@@ -50,13 +48,13 @@ def contenders(mesh: Any) -> list[dict[str, Any]]:
     ]
 
 
-def time_ops(mesh: Any) -> bool:
+def time_ops(namespaces: list[dict[str, Any]]) -> bool:
     print(
         f"{'µs a call':10}{'plain':>7}{'ours':>7}{'PyTorch':>9}{'ours adds':>11}{'of theirs':>11}"
     )
     is_met = True
     for name, statement in STATEMENTS.items():
-        timers = [timeit.Timer(statement, globals=names) for names in contenders(mesh)]
+        timers = [timeit.Timer(statement, globals=names) for names in namespaces]
         rounds = [[timer.timeit(CALLS) / CALLS * 1e6 for timer in timers] for _ in range(ROUNDS)]
         plain, ours, pytorchs = map(statistics.median, zip(*rounds, strict=True))
         added = statistics.median(mine - base for base, mine, _ in rounds)
@@ -92,8 +90,9 @@ def run(rank: int, port: int) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("shardwise", rank=rank, world_size=RANKS)
     mesh = dist.init_device_mesh("cpu", (RANKS,))
+    namespaces = contenders(mesh)
     # None of the ops communicates, so one rank has the machine to itself.
-    is_met = rank > 0 or all([time_ops(mesh), watch_memory(mesh)])
+    is_met = rank > 0 or all([time_ops(namespaces), watch_memory(mesh)])
     dist.barrier()
     dist.destroy_process_group()
     raise SystemExit(int(not is_met))

@@ -21,6 +21,7 @@ from rank_pool import RankPool
 
 MESHES = [(2,), (3,), (2, 2)]
 SAMPLES = 12  # Of each op, drawn evenly from those that it has.
+REFUSED = {"tensor_split"}  # ATen reads the storage of its tensor of indices.
 TOLERANCES = {"rtol": 2e-3, "atol": 2e-4, "equal_nan": True}
 
 
