@@ -39,7 +39,8 @@ function(sources_in result)
 endfunction()
 
 # The layers that know nothing of torch.
-sources_in(core_sources src/shardwise/kernels src/shardwise/layout src/shardwise/shm)
+sources_in(core_sources src/shardwise/kernels src/shardwise/layout src/shardwise/plan
+           src/shardwise/shm)
 add_library(shardwise_core OBJECT ${core_sources})
 target_include_directories(shardwise_core PUBLIC src)
 target_link_libraries(shardwise_core PUBLIC Threads::Threads)

@@ -12,10 +12,10 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 CXX_FILES := $(shell find src bindings bench tests/cpp -name '*.cpp' -o -name '*.h')
 # Folders are listed too, so that removing a file counts as a change.
-BUILD_INPUTS := $(shell find src bindings cmake) CMakeLists.txt
+BUILD_INPUTS := $(shell find src bindings cmake) $(shell find python -name __init__.py) CMakeLists.txt
 
 .PHONY: build demo test opinfo lint format wheel clean cpp-tests sanitize
-.PHONY: bench bench-collectives bench-dtensor bench-step
+.PHONY: bench bench-collectives bench-dtensor bench-muon bench-step
 
 build: $(VENV)/.built
 
@@ -44,7 +44,7 @@ format: $(VENV)/.lint-group
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-bench: bench-collectives bench-dtensor bench-step
+bench: bench-collectives bench-dtensor bench-muon bench-step
 
 bench-collectives: build $(VENV)/.bench-group
 	cmake -S . -B $(CMAKE_DIR) -DOPENMPI_ROOT=$(CURDIR)/$(VENV) --log-level=WARNING
@@ -53,6 +53,9 @@ bench-collectives: build $(VENV)/.bench-group
 
 bench-dtensor: build $(VENV)/.bench-group
 	$(BIN)/python bench/dtensor_ops.py
+
+bench-muon: build $(VENV)/.bench-group
+	$(BIN)/python bench/muon_step.py
 
 bench-step: build $(VENV)/.bench-group
 	$(BIN)/python bench/training_step.py

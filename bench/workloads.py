@@ -1,14 +1,15 @@
 """One training step of the reference model, under each contender."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM
 
-TOKENS_PER_RANK = 256
+from jobs import Contender, Step
 
-Step = Callable[[], float]  # Returns this rank's loss.
+TOKENS_PER_RANK = 256
 
 
 def reference_model() -> LlamaForCausalLM:
@@ -108,11 +109,11 @@ DDP = "DDP on Gloo"
 FSDP2 = "FSDP2 on Gloo"
 GATHERED = "Shardwise, pooled=False"
 
-CONTENDERS: dict[str, Callable[[], Step]] = {
-    OURS: lambda: shardwise(pooled=True),
+CONTENDERS: dict[str, Contender] = {
+    OURS: functools.partial(shardwise, pooled=True),
     ALONE: forward_and_backward,
     ALONE_CACHED: forward_and_backward_cached,
     DDP: ddp,
     FSDP2: fsdp2,
-    GATHERED: lambda: shardwise(pooled=False),
+    GATHERED: functools.partial(shardwise, pooled=False),
 }

@@ -1,55 +1,182 @@
+#include <array>
+#include <memory>
+#include <tuple>
+#include <utility>
 #include <vector>
 
+#include <pybind11/functional.h>
+
 #include "bindings.h"
+#include "shardwise/dtensor/dtensor.h"
 #include "shardwise/optim/adamw.h"
 #include "shardwise/optim/clip.h"
+#include "shardwise/optim/muon.h"
+#include "shardwise/optim/shards.h"
 
 namespace shardwise::bindings {
 namespace {
 
 using optim::AdamWState;
+using optim::Muon;
+using optim::MuonOptions;
+using optim::MuonState;
 
-// The Python optimizer keeps its state in dicts, where torch's state_dict finds it.
-AdamWState load_state(const py::dict& state, const at::Tensor& parameter, bool amsgrad) {
-  if (state.empty()) {
-    const AdamWState initial = AdamWState::initial(parameter, amsgrad);
-    state["step"] = initial.step;
-    state["exp_avg"] = initial.exp_avg;
-    state["exp_avg_sq"] = initial.exp_avg_sq;
-    if (amsgrad) state["max_exp_avg_sq"] = initial.max_exp_avg_sq;
+// Gives one of our DTensors over the shard of PyTorch's.
+class Adopter {
+ public:
+  explicit Adopter(py::function adopt) : adopt_(std::move(adopt)) {}
+
+  at::Tensor operator()(const at::Tensor& tensor) const {
+    const bool is_foreign =
+        tensor.unsafeGetTensorImpl()->is_python_dispatch() && !is_dtensor(tensor);
+    return is_foreign ? adopt_(tensor).cast<at::Tensor>() : tensor;
   }
-  const auto field = [&](const char* name) { return state[name].cast<at::Tensor>(); };
-  return {field("step"), field("exp_avg"), field("exp_avg_sq"),
-          state.contains("max_exp_avg_sq") ? field("max_exp_avg_sq") : at::Tensor()};
+
+  // For a tensor that is about to be written: autograd would not see that.
+  at::Tensor writable(const at::Tensor& tensor) const {
+    at::Tensor adopted = (*this)(tensor);
+    if (!adopted.is_same(tensor) && !tensor.is_inference()) {
+      tensor.unsafeGetTensorImpl()->bump_version();
+    }
+    return adopted;
+  }
+
+ private:
+  py::function adopt_;
+};
+
+template <class State>
+using Field = std::pair<const char*, at::Tensor State::*>;
+
+constexpr auto kAdamWFields = std::to_array<Field<AdamWState>>({
+    {"step", &AdamWState::step},
+    {"exp_avg", &AdamWState::exp_avg},
+    {"exp_avg_sq", &AdamWState::exp_avg_sq},
+    {"max_exp_avg_sq", &AdamWState::max_exp_avg_sq},
+    {"master", &AdamWState::master},
+});
+constexpr auto kMuonFields = std::to_array<Field<MuonState>>({
+    {"momentum_buffer", &MuonState::momentum_buffer},
+    {"master", &MuonState::master},
+});
+
+// A Python optimizer keeps its state in dicts, where torch's state_dict finds it.
+template <class State, std::size_t kCount, class... Arguments>
+State complete_state(const py::dict& dict, const std::array<Field<State>, kCount>& fields,
+                     const Adopter& adopt, const Arguments&... arguments) {
+  State state;
+  for (const auto& [name, field] : fields) {
+    if (dict.contains(name)) state.*field = py::cast<at::Tensor>(dict[name]);
+  }
+  state.complete(arguments...);
+  for (const auto& [name, field] : fields) {
+    if ((state.*field).defined()) {
+      dict[name] = state.*field;
+      state.*field = adopt.writable(state.*field);
+    } else {
+      dict.attr("pop")(name, py::none());
+    }
+  }
+  return state;
+}
+
+void bind_adamw(py::module_& module) {
+  using Item = std::pair<at::Tensor, py::dict>;
+  module.def(
+      "adamw_step",
+      [](const std::vector<Item>& items, py::function adopter, double lr, double beta1,
+         double beta2, double eps, double weight_decay, bool amsgrad, bool maximize) {
+        const Adopter adopt(std::move(adopter));
+        std::vector<optim::AdamWEntry> entries;
+        entries.reserve(items.size());
+        for (const auto& [parameter, dict] : items) {
+          entries.push_back({adopt.writable(parameter), adopt(parameter.grad()),
+                             complete_state(dict, kAdamWFields, adopt, parameter, amsgrad)});
+        }
+        const py::gil_scoped_release without_gil;
+        optim::adamw_step(entries, {lr, beta1, beta2, eps, weight_decay, amsgrad, maximize});
+      },
+      py::arg("items"), py::arg("adopt"), py::kw_only(), py::arg("lr"), py::arg("beta1"),
+      py::arg("beta2"), py::arg("eps"), py::arg("weight_decay"), py::arg("amsgrad"),
+      py::arg("maximize"), "One update of parameters that come with their state dicts.");
+}
+
+void bind_muon_options(py::module_& module) {
+  using Triple = std::array<double, 3>;
+  py::enum_<MuonOptions::Scaling>(module, "MuonScaling")
+      .value("original", MuonOptions::Scaling::kOriginal)
+      .value("match_rms_adamw", MuonOptions::Scaling::kMatchRmsAdamW)
+      .value("spectral_unclamped", MuonOptions::Scaling::kSpectralUnclamped);
+
+  py::class_<MuonOptions>(module, "MuonOptions")
+      .def(py::init([](double lr, double weight_decay, double momentum, bool nesterov,
+                       MuonOptions::Scaling scaling, const std::vector<Triple>& steps, double eps,
+                       at::ScalarType ns_dtype, std::optional<bool> is_kernel, Shape parts,
+                       bool splits_columns) {
+             MuonOptions options{
+                 lr,      weight_decay, momentum, nesterov,
+                 scaling, {{}, eps},    ns_dtype, {is_kernel, std::move(parts), splits_columns}};
+             for (const auto& [a, b, c] : steps) options.iteration.steps.push_back({a, b, c});
+             return options;
+           }),
+           py::kw_only(), py::arg("lr"), py::arg("weight_decay"), py::arg("momentum"),
+           py::arg("nesterov"), py::arg("scaling"), py::arg("steps"), py::arg("eps"),
+           py::arg("ns_dtype"), py::arg("is_kernel"), py::arg("parts"), py::arg("splits_columns"))
+      .def(
+          "count_matrices",
+          [](const MuonOptions& self, const Shape& shape) {
+            return optim::matrices_of(shape, self.reading).size();
+          },
+          "In a parameter of this shape. Raises if it cannot be read as matrices.");
+
+  module.def("polar_express", [](int step_count) {
+    std::vector<Triple> steps;
+    for (const auto& [a, b, c] : optim::polar_express(step_count)) steps.push_back({a, b, c});
+    return steps;
+  });
+}
+
+void bind_muon(py::module_& module) {
+  using Item = std::tuple<at::Tensor, py::dict, const MuonOptions*>;
+  py::class_<Muon>(module, "Muon")
+      .def(py::init([](std::int64_t bucket_bytes, std::optional<DeviceMesh> replica_mesh,
+                       optim::GroupOfMesh group_of) {
+        return std::make_unique<Muon>(
+            Muon::Settings{bucket_bytes, std::move(replica_mesh), std::move(group_of)});
+      }))
+      .def("step", [](Muon& self, const std::vector<Item>& items, py::function adopter) {
+        const Adopter adopt(std::move(adopter));
+        std::vector<Muon::Entry> entries;
+        entries.reserve(items.size());
+        for (const auto& [parameter, dict, options] : items) {
+          entries.push_back({adopt.writable(parameter), adopt(parameter.grad()),
+                             complete_state(dict, kMuonFields, adopt, parameter), options});
+        }
+        const py::gil_scoped_release without_gil;
+        self.step(entries);
+      });
 }
 
 }  // namespace
 
 void bind_optim(py::module_& module) {
-  module.def(
-      "adamw_step",
-      [](const std::vector<at::Tensor>& parameters, const std::vector<py::dict>& dicts, double lr,
-         double beta1, double beta2, double eps, double weight_decay, bool amsgrad, bool maximize) {
-        std::vector<AdamWState> states;
-        states.reserve(dicts.size());
-        for (std::size_t i = 0; i < dicts.size(); ++i) {
-          states.push_back(load_state(dicts[i], parameters.at(i), amsgrad));
-        }
-        const py::gil_scoped_release without_gil;
-        optim::adamw_step(parameters, states,
-                          {lr, beta1, beta2, eps, weight_decay, amsgrad, maximize});
-      },
-      py::arg("parameters"), py::arg("states"), py::kw_only(), py::arg("lr"), py::arg("beta1"),
-      py::arg("beta2"), py::arg("eps"), py::arg("weight_decay"), py::arg("amsgrad"),
-      py::arg("maximize"), "One AdamW update. An empty state dict is filled in first.");
+  bind_adamw(module);
+  bind_muon_options(module);
+  bind_muon(module);
 
-  module.def(
-      "clip_grad_norm_",
-      [](const std::vector<at::Tensor>& parameters, double max_norm, double norm_type,
-         bool error_if_nonfinite) {
-        return clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite);
-      },
-      WithoutGil());
+  module.def("over_shard", [](const at::Tensor& shard, const DeviceMesh& mesh,
+                              const Placements& placements, const Shape& shape) {
+    return optim::over_shard(shard, mesh, Layout::of(placements, shape, mesh.shape()), shape);
+  });
+
+  module.def("clip_grad_norm_", [](const std::vector<at::Tensor>& parameters, py::function adopter,
+                                   double max_norm, double norm_type, bool error_if_nonfinite) {
+    const Adopter adopt(std::move(adopter));
+    std::vector<at::Tensor> gradients = gradients_of(parameters);
+    for (at::Tensor& gradient : gradients) gradient = adopt.writable(gradient);
+    const py::gil_scoped_release without_gil;
+    return clip_norm_(gradients, max_norm, norm_type, error_if_nonfinite);
+  });
 }
 
 }  // namespace shardwise::bindings

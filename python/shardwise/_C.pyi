@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch._C._distributed_c10d import Backend, ProcessGroup, Store
@@ -180,9 +180,14 @@ class FsdpUnit:
     def set_gradient_sync(self, sync: bool) -> None: ...
     def set_gradient_divisor(self, divisor: float) -> None: ...
 
+_Adopter: TypeAlias = Callable[[torch.Tensor], torch.Tensor]
+
+def over_shard(
+    shard: torch.Tensor, mesh: DeviceMesh, placements: Sequence[_Placement], shape: Sequence[int]
+) -> DTensor: ...
 def adamw_step(
-    parameters: list[torch.Tensor],
-    states: list[dict[str, Any]],
+    items: list[tuple[torch.Tensor, dict[str, Any]]],
+    adopt: _Adopter,
     *,
     lr: float,
     beta1: float,
@@ -193,5 +198,42 @@ def adamw_step(
     maximize: bool,
 ) -> None: ...
 def clip_grad_norm_(
-    parameters: list[torch.Tensor], max_norm: float, norm_type: float, error_if_nonfinite: bool
+    parameters: list[torch.Tensor],
+    adopt: _Adopter,
+    max_norm: float,
+    norm_type: float,
+    error_if_nonfinite: bool,
 ) -> torch.Tensor: ...
+def polar_express(step_count: int) -> list[list[float]]: ...
+
+class MuonScaling:
+    __members__: ClassVar[dict[str, MuonScaling]]
+
+class MuonOptions:
+    def __init__(
+        self,
+        *,
+        lr: float,
+        weight_decay: float,
+        momentum: float,
+        nesterov: bool,
+        scaling: MuonScaling,
+        steps: Sequence[Sequence[float]],
+        eps: float,
+        ns_dtype: torch.dtype,
+        is_kernel: bool | None,
+        parts: list[int],
+        splits_columns: bool,
+    ) -> None: ...
+    def count_matrices(self, shape: Sequence[int]) -> int: ...
+
+class Muon:
+    def __init__(
+        self,
+        bucket_bytes: int,
+        replica_mesh: DeviceMesh | None,
+        group_of: Callable[[DeviceMesh], Group],
+    ) -> None: ...
+    def step(
+        self, items: list[tuple[torch.Tensor, dict[str, Any], MuonOptions]], adopt: _Adopter
+    ) -> None: ...

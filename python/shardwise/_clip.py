@@ -3,6 +3,7 @@ from collections.abc import Iterable
 import torch
 
 from shardwise import _C
+from shardwise._interop import Adopter
 
 
 def clip_grad_norm_(
@@ -17,4 +18,6 @@ def clip_grad_norm_(
     Returns the norm before clipping as a plain tensor, equal on all ranks. `foreach` has no effect.
     """
     tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-    return _C.clip_grad_norm_(tensors, float(max_norm), float(norm_type), error_if_nonfinite)
+    return _C.clip_grad_norm_(
+        tensors, Adopter(), float(max_norm), float(norm_type), error_if_nonfinite
+    )

@@ -92,5 +92,5 @@ def randn(
 
 
 def manual_seed(seed: int) -> None:
-    """Seeds random ops on DTensors, which take their keys from torch's generator, and so all else."""
+    """Seeds torch's generator, from which random ops on DTensors take their keys."""
     torch.manual_seed(seed)

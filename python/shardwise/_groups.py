@@ -1,5 +1,6 @@
 """What the package takes for a process group."""
 
+import weakref
 from typing import TypeAlias
 
 import torch.distributed as dist
@@ -28,3 +29,25 @@ def process_group(group: AnyGroup) -> dist.ProcessGroup:
 
 def native_group(group: AnyGroup) -> _C.Group:
     return _C.Group(process_group(group))
+
+
+# By the group of a mesh's first dimension, so that they go when the mesh's own groups do.
+_flat_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], _C.Group]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def group_of_mesh(mesh: _C.DeviceMesh) -> _C.Group:
+    """A group of all the ranks of `mesh`. Collective among those ranks alone."""
+    ranks = tuple(sorted(mesh.ranks))
+    backend = dist.get_backend(mesh.group(0))
+    if len(ranks) == dist.get_world_size() and backend == dist.get_backend():
+        return native_group(None)
+    known = _flat_groups.setdefault(mesh.group(0), {})
+    if ranks not in known:
+        # torch names groups by this count, which must stay the same on the ranks outside too.
+        count = dist.distributed_c10d._world.group_count
+        group = dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)
+        dist.distributed_c10d._world.group_count = count
+        known[ranks] = native_group(group)
+    return known[ranks]

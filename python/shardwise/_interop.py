@@ -1,13 +1,14 @@
 """To and from PyTorch's DTensor, whose module is imported only when it is needed."""
 
-from typing import TYPE_CHECKING, Any
+import functools
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh as TorchMesh
 
 from shardwise import _C
-from shardwise._dtensor import DTensor
-from shardwise._mesh import DeviceMesh
+from shardwise._dtensor import DTensor, is_dtensor, native_placements
+from shardwise._mesh import DeviceMesh, native_mesh
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor as TorchDTensor
@@ -50,16 +51,34 @@ def to_torch(x: DTensor) -> "TorchDTensor":
     return TorchDTensor.from_local(x.to_local(), mesh, placements, shape=x.shape, stride=x.stride())
 
 
+def _arrived(local: torch.Tensor) -> torch.Tensor:
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+
+
 def from_torch(x: torch.Tensor) -> DTensor:
     """A DTensor on the shards of PyTorch's. Differentiable."""
-    from torch.distributed._functional_collectives import AsyncCollectiveTensor
     from torch.distributed.tensor import DTensor as TorchDTensor
     from torch.distributed.tensor import Replicate
 
     if not isinstance(x, TorchDTensor):
         raise TypeError(f"from_torch takes PyTorch's DTensor, got a {type(x).__name__}")
     reduced = [Replicate() if p.is_partial() else p for p in x.placements]
-    local = x.to_local(grad_placements=reduced)
-    if isinstance(local, AsyncCollectiveTensor):
-        local = local.wait()
+    local = _arrived(x.to_local(grad_placements=reduced))
     return DTensor.from_local(local, x.device_mesh, x.placements, x.shape)
+
+
+class Adopter:
+    """A quick `from_torch` for the many tensors of one optimizer step, unseen by autograd."""
+
+    def __init__(self) -> None:
+        self._mesh = functools.cache(native_mesh)
+
+    def __call__(self, x: Any) -> torch.Tensor:
+        """Any other tensor is returned as it is."""
+        if not is_dtensor(x):
+            return cast(torch.Tensor, x)
+        mesh = self._mesh(x.device_mesh)
+        placements = native_placements(x.placements, mesh)
+        return _C.over_shard(_arrived(x._local_tensor), mesh, placements, x.shape)

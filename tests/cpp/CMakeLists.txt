@@ -15,7 +15,7 @@ function(add_tests name library)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120 PROPERTIES TIMEOUT 300)
 endfunction()
 
-add_tests(core_tests shardwise_core kernels_test.cpp layout_test.cpp shm_test.cpp)
+add_tests(core_tests shardwise_core kernels_test.cpp layout_test.cpp plan_test.cpp shm_test.cpp)
 # ThreadSanitizer cannot see an order that is kept by way of another process.
 if(NOT SHARDWISE_SANITIZER STREQUAL "thread")
   target_sources(core_tests PRIVATE chaos_test.cpp)

@@ -9,6 +9,7 @@
 #include "shardwise/fsdp/unit.h"
 #include "shardwise/optim/adamw.h"
 #include "shardwise/optim/clip.h"
+#include "shardwise/optim/muon.h"
 #include "threads.h"
 
 namespace shardwise {
@@ -89,10 +90,30 @@ TEST(Library, SeveralHostsNeedAFactory) {
   });
 }
 
-void update(const at::Tensor& weight, const optim::AdamWState& state) {
+void update(const at::Tensor& weight, optim::AdamWState& state) {
   clip_grad_norm_({&weight, 1}, 0.5);
-  optim::adamw_step({&weight, 1}, {&state, 1}, {.lr = 0.1});
+  state.complete(weight, /*amsgrad=*/false);
+  const optim::AdamWEntry entry{weight, weight.grad(), state};
+  optim::adamw_step({&entry, 1}, {.lr = 0.1});
   weight.mutable_grad().reset();
+}
+
+TEST(Library, MuonGivesShardsTheWholeMatrixUpdate) {
+  const auto after_step = [](const at::Tensor& weight, const at::Tensor& gradient) {
+    const optim::MuonOptions options{.lr = 1, .iteration = {optim::polar_express(10)}};
+    optim::Muon::Entry entry{weight, gradient, {}, &options};
+    entry.state.complete(weight);
+    optim::Muon().step({&entry, 1});
+    return weight;
+  };
+  const at::Tensor gradient = at::eye(6, 10) + (at::rand({6, 10}) / 10);
+  const auto [u, s, vh] = at::linalg_svd(gradient, /*full_matrices=*/false);
+  const at::Tensor expected = -u.mm(vh);
+  with_meshes(3, [&](const DeviceMesh& mesh) {
+    const at::Tensor weight = after_step(distribute_tensor(at::zeros({6, 10}), mesh, {Shard{1}}),
+                                         distribute_tensor(gradient, mesh, {Shard{1}}));
+    EXPECT_TRUE(at::allclose(full_tensor(weight), expected, 0, 1e-4));
+  });
 }
 
 TEST(Library, AUnitTrainsAsOneProcessDoes) {
@@ -103,7 +124,7 @@ TEST(Library, AUnitTrainsAsOneProcessDoes) {
   };
 
   const at::Tensor expected = initial.clone().requires_grad_();
-  const auto expected_state = optim::AdamWState::initial(expected, false);
+  optim::AdamWState expected_state;
   for (const at::Tensor& batch : batches.unbind()) {
     loss_of(expected, batch).backward();
     update(expected, expected_state);
@@ -116,7 +137,7 @@ TEST(Library, AUnitTrainsAsOneProcessDoes) {
                             [&](const at::Tensor& tensor) { weight = tensor; }};
       const auto unit = std::make_shared<fsdp::Unit>("layer", std::vector{slot}, mesh,
                                                      fsdp::Options{.pooled = pooled});
-      const auto state = optim::AdamWState::initial(weight, false);
+      optim::AdamWState state;
       for (const at::Tensor& batch : batches.unbind()) {
         unit->enter();
         const at::Tensor loss = loss_of(weight, batch[mesh.coordinate()[0]]);

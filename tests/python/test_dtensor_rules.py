@@ -48,7 +48,8 @@ EXAMPLES = {
     "arithmetic": lambda: each("add sub mul div rsub floor_divide", c(5, 2), c(2)),
     "in place": lambda: each("add_ sub_ mul_ div_ copy_ floor_divide_", c(5, 2), c(5, 1)),
     "scalars": lambda: [
-        getattr(aten, name).Scalar(c(5, 2), 3) for name in ["mul", "mul_", "div", "div_", "fill", "fill_"]
+        getattr(aten, name).Scalar(c(5, 2), 3)
+        for name in ["mul", "mul_", "div", "div_", "fill", "fill_"]
     ],
     "unary": lambda: each("neg neg_ zero_ clone exp hardswish_", c(5, 2)),
     "casts": lambda: [t(5, 2).float(), (3 * c(5)).int(), aten._to_copy(c(5))],

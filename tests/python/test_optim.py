@@ -88,7 +88,7 @@ def check_adamw(settings):
     theirs.step()
     assert resumed.step(lambda: 7) == 7
     for p, q in zip(spread, plain, strict=True):
-        assert_close(whole(p.detach()), q.detach())
+        assert_close(whole(p.detach()), q.detach(), atol=1e-6, rtol=0)
         assert_close({k: whole(v) for k, v in resumed.state[p].items()}, theirs.state[q])
 
 
@@ -133,3 +133,31 @@ def count_clipping_collectives(mesh_shape):
 @pytest.mark.parametrize("mesh_shape", [(4,), (2, 2)], ids=str)
 def test_clipping_takes_one_collective(ranks, mesh_shape):
     assert ranks.run(4, count_clipping_collectives, mesh_shape) == [1] * 4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("create", [sw.optim.AdamW, sw.optim.Muon])
+def test_low_precision_weights_follow_an_fp32_master(create, dtype):
+    torch.manual_seed(0)
+    narrow = nn.Parameter((torch.rand(6, 5) + 1).to(dtype).t())
+    wide = nn.Parameter(narrow.detach().float())
+    optimizer = create([narrow, wide], lr=1e-4)  # Each update is less than a rounding.
+    for step in range(100):
+        narrow.grad = (torch.rand(5, 6) + torch.eye(5, 6)).to(dtype)
+        wide.grad = narrow.grad.float()
+        if step == 50:
+            narrow.data[0] = wide.data[0] = 3
+        optimizer.step()
+    assert_close(optimizer.state[narrow].pop("master"), wide.detach())
+    assert_close(optimizer.state[narrow], optimizer.state[wide])
+    assert_close(narrow.detach(), wide.detach().to(dtype))
+
+
+@pytest.mark.parametrize("create", [sw.optim.AdamW, sw.optim.Muon])
+def test_a_refused_step_changes_nothing(create):
+    table, layer = nn.Embedding(5, 3, sparse=True), nn.Linear(3, 3, bias=False)
+    layer(table(torch.tensor([1]))).sum().backward()
+    before = layer.weight.detach().clone()
+    with pytest.raises(ValueError, match="no sparse gradients"):
+        create([layer.weight, table.weight]).step()
+    assert layer.weight.equal(before)

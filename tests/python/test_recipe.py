@@ -43,7 +43,6 @@ def test_defaults_paths_and_overrides(tmp_path, monkeypatch, encoding):
         ("train: {eval_every: 5}", "train.eval_every needs data.eval_path"),
         ("output: twice", "line 4 is not valid YAML: 'output' is given twice"),
         ("train: {steps: 3", "is not valid YAML"),
-        ("optimizer: {name: muon}", "Muon, which this version lacks"),
         ("parallel: {tensor: 2}", "tensor parallelism, which this version lacks"),
         ("checkpoint: {every: 100}", "checkpoints, which this version lacks"),
         ("memory: {activation_budget: 512MiB}", "activation offload"),

@@ -1,5 +1,7 @@
 import contextlib
 import copy
+import io
+import itertools
 import json
 import os
 import shutil
@@ -8,6 +10,7 @@ import subprocess
 import sys
 import time
 from pydoc_data.topics import topics
+from unittest import mock
 
 import psutil
 import pytest
@@ -68,14 +71,18 @@ def assert_matches_plain_pytorch(recipe):
     initial = copy.deepcopy(model)
     tokenizer = AutoTokenizer.from_pretrained(recipe.output / "model")
     batches = shuffled_batches(pack(recipe.data.path, tokenizer, 16), 7, seed=0)
-    optimizer = torch.optim.AdamW(model.parameters())
+    has_muon = recipe.optimizer.name == "muon"
+    optimizer = (sw.optim.muon_with_adamw if has_muon else torch.optim.AdamW)(
+        model if has_muon else model.parameters(), weight_decay=0.01
+    )
     for step, (line, lr) in enumerate(
         zip(metrics_of(recipe.output), LEARNING_RATES, strict=True), 1
     ):
         loss = mean_loss(model, next(batches))
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        optimizer.param_groups[0]["lr"] = lr
+        for group in optimizer.param_groups:
+            group["lr"] = lr
         optimizer.step()
         optimizer.zero_grad()
         expected = {"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": lr}
@@ -105,6 +112,8 @@ def train(recipe):
         ("gpt2", 3, ["--train.micro_batch=1", "--parallel.pooled=false"]),
         ("qwen3", 4, ["--parallel.replicate=2", "--memory.recompute=true"]),
         ("qwen3_moe", 2, []),
+        ("qwen3_moe", 4, ["--optimizer.name=muon", "--parallel.replicate=2"]),
+        ("gpt2", "aab", ["--optimizer.name=muon"]),
         ("llama", "aab", []),
         ("llama", "aabb", ["--parallel.replicate=2"]),
     ],
@@ -125,6 +134,57 @@ def test_bfloat16_stays_close_and_repeats_bit_for_bit(ranks, recipe_path, tmp_pa
     assert a == pytest.approx(full, rel=1e-2)
     first, second = ((tmp_path / name / "model/model.safetensors").read_bytes() for name in "ab")
     assert first == second
+
+
+def train_with_overflows(recipe, steps):
+    """On rank 1 alone, the loss of these steps is infinite."""
+    step = Trainer.step
+    numbers = itertools.count(1)
+
+    def overflowing_step(self, batch, lr):
+        factor = torch.inf if next(numbers) in steps and dist.get_rank() == 1 else 1
+        with self._model.register_forward_hook(
+            lambda _, __, out: out.update(logits=out.logits * factor)
+        ):
+            return step(self, batch, lr)
+
+    with (
+        mock.patch.object(Trainer, "step", overflowing_step),
+        contextlib.redirect_stdout(io.StringIO()) as out,
+    ):
+        try:
+            train(recipe)
+        except InputError as error:
+            return str(error)
+    return out.getvalue()
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_a_non_finite_gradient_skips_the_step(ranks, recipe_path, tmp_path, name):
+    def recipe(steps):
+        overrides = [
+            f"--optimizer.name={name}",
+            "--optimizer.schedule=constant",
+            f"--train.steps={steps}",
+        ]
+        return load_recipe(recipe_path, [*overrides, f"--output={tmp_path / str(steps)}"])
+
+    shown, _ = ranks.run(2, train_with_overflows, recipe(3), {3})
+    assert "step 3/3  skipped: the gradient norm is nan" in shown
+    *good, bad = metrics_of(tmp_path / "3")
+    assert (bad["skipped"], bad["loss"], bad["grad_norm"]) == (True, None, None)
+    assert not any("skipped" in line for line in good)
+    ranks.run(2, train, recipe(2))
+    two, three = ((tmp_path / steps / "model/model.safetensors").read_bytes() for steps in "23")
+    assert two == three
+
+    for steps, bad, message in [
+        (30, {2, 4, 5, 7, 8}, "step 8: 5 of the last 8"),
+        (4, {2, 3, 4}, "step 4: 3 of"),
+    ]:
+        errors = ranks.run(2, train_with_overflows, recipe(steps), bad)
+        assert all(f"training diverged at {message}" in error for error in errors)
+        assert not (tmp_path / str(steps) / "model").exists()
 
 
 def test_packing_keeps_every_token_and_each_epoch_every_row(recipe_path):

@@ -49,7 +49,7 @@ class Train(Section):
 
 
 class Optimizer(Section):
-    name: Literal["adamw"] = "adamw"
+    name: Literal["adamw", "muon"] = "adamw"
     lr: Amount = 1e-4
     weight_decay: Amount = 0.01
     warmup: Natural = 0

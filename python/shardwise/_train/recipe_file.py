@@ -134,8 +134,6 @@ def _objection(key: str, value: Any) -> str | None:
         return f"{key} is empty"
     if key in UNAVAILABLE and value != UNAVAILABLE[key][1]:
         return f"{key} asks for {UNAVAILABLE[key][0]}, which this version lacks; remove the key"
-    if key == "optimizer.name" and value == "muon":
-        return "optimizer.name asks for Muon, which this version lacks; use adamw"
     return None
 
 

@@ -1,6 +1,7 @@
 """Shows and records a run's progress. Only rank 0 has a report."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ class StepMetrics:
     lr: float
     tokens_per_s: float
     peak_memory: int  # Bytes, on the rank that has used most.
+    skipped: bool = False
     eval_loss: float | None = None
 
 
@@ -53,8 +55,11 @@ class Report:
 
     def record(self, metrics: StepMetrics) -> None:
         values = {name: value for name, value in asdict(metrics).items() if value is not None}
-        self._metrics.write(json.dumps(values) + "\n")
-        for name, value in values.items():
+        if not metrics.skipped:
+            del values["skipped"]
+        finite = {name: value for name, value in values.items() if math.isfinite(value)}
+        self._metrics.write(json.dumps(dict.fromkeys(values) | finite) + "\n")  # JSON has no NaN.
+        for name, value in finite.items():
             if name != "step":
                 self._tensorboard.add_scalar(name, value, metrics.step)
 
@@ -65,6 +70,8 @@ class Report:
             seconds = self._bar.tasks[0].time_remaining
             left = "" if seconds is None else f"  {seconds // 60:.0f}:{seconds % 60:02.0f} left"
             self._console.out(f"{position}  {status}{left}")
+        if metrics.skipped:
+            self._console.out(f"{position}  skipped: the gradient norm is {metrics.grad_norm}")
         if metrics.eval_loss is not None:
             self._console.out(f"{position}  evaluation loss {metrics.eval_loss:.4f}")
 

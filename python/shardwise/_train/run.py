@@ -3,6 +3,7 @@
 import math
 import resource
 import time
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -122,27 +123,47 @@ def train(recipe: Recipe, device: torch.device) -> None:
         print(f"saved   {recipe.output / 'model'}", flush=True)
 
 
+class _Divergence:
+    """Stops a run that keeps skipping its steps."""
+
+    WINDOW = 20
+    LIMIT = 5
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._recent: deque[bool] = deque(maxlen=self.WINDOW)
+
+    def note(self, metrics: StepMetrics) -> None:
+        self._recent.append(metrics.skipped)
+        skips, steps = sum(self._recent), len(self._recent)
+        # A run may be too short to reach the limit.
+        ends_badly = metrics.step == self._recipe.train.steps and 2 * skips > steps
+        if skips >= self.LIMIT or ends_badly:
+            raise InputError(
+                f"training diverged at step {metrics.step}: {skips} of the last {steps} steps had "
+                f"a non-finite gradient; lower optimizer.lr (now {self._recipe.optimizer.lr})"
+            )
+
+
 def _run_steps(recipe: Recipe, inputs: Inputs, device: torch.device, report: Report | None) -> None:
     settings = recipe.train
     trainer = Trainer(inputs.model, recipe, device)
+    divergence = _Divergence(recipe)
     batches = shuffled_batches(inputs.rows, settings.global_batch, settings.seed)
     for step, batch in zip(range(1, settings.steps + 1), batches, strict=False):
         lr = learning_rate(recipe.optimizer, step, settings.steps)
         start = time.perf_counter()
         loss, norm = trainer.step(batch, lr)
         speed = int((batch != IGNORED).sum()) / (time.perf_counter() - start)
-        if not math.isfinite(loss + norm):
-            raise InputError(
-                f"training diverged at step {step}: the loss is {loss} and the gradient norm "
-                f"{norm}; lower optimizer.lr (now {recipe.optimizer.lr})"
-            )
+        skipped = not math.isfinite(norm)
         eval_loss = None
         is_due = step == settings.steps or step % (settings.eval_every or settings.steps) == 0
         if inputs.eval_rows is not None and is_due:
             eval_loss = trainer.evaluate(inputs.eval_rows)
-        metrics = StepMetrics(step, loss, norm, lr, speed, _peak_memory(device), eval_loss)
+        metrics = StepMetrics(step, loss, norm, lr, speed, _peak_memory(device), skipped, eval_loss)
         if report is not None:
             report.record(metrics)
+        divergence.note(metrics)
 
 
 def _peak_memory(device: torch.device) -> int:

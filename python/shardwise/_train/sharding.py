@@ -7,21 +7,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 import shardwise as sw
+from shardwise._precision import fastest_dtype
 from shardwise._train.problems import InputError
 
 
 def compute_dtype(name: str, device_type: str) -> torch.dtype:
-    """For "auto", bf16 where the device multiplies it in hardware. Emulated, it is far slower."""
-    if name != "auto":
-        return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
-    if device_type == "cpu":
-        features = torch.cpu.get_capabilities()
-        is_native = any(features.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
-    elif device_type == "cuda":
-        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        is_native = getattr(torch.get_device_module(device_type), "is_bf16_supported", bool)()
-    return torch.bfloat16 if is_native else torch.float32
+    if name == "auto":
+        return fastest_dtype(device_type)
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
 
 
 def enable_recomputation(model: PreTrainedModel) -> None:

@@ -23,6 +23,12 @@ def learning_rate(settings: Optimizer, step: int, steps: int) -> float:
     return settings.lr * (1 + math.cos(math.pi * progress)) / 2
 
 
+def _create_optimizer(model: PreTrainedModel, settings: Optimizer) -> torch.optim.Optimizer:
+    if settings.name == "muon":
+        return sw.optim.muon_with_adamw(model, settings.lr, settings.weight_decay, verbose=True)
+    return sw.optim.AdamW(model.parameters(), settings.lr, weight_decay=settings.weight_decay)
+
+
 class Trainer:
     """Losses are means over all labelled tokens of a batch, however it is split. All collective."""
 
@@ -30,12 +36,13 @@ class Trainer:
         self._model = model
         self._settings = recipe.train
         self._device = device
-        self._optimizer = sw.optim.AdamW(
-            model.parameters(), recipe.optimizer.lr, weight_decay=recipe.optimizer.weight_decay
-        )
+        self._optimizer = _create_optimizer(model, recipe.optimizer)
 
     def step(self, batch: torch.Tensor, lr: float) -> tuple[float, float]:
-        """Returns the loss, and the norm of the gradient before clipping."""
+        """Returns the loss, and the norm of the gradient before clipping.
+
+        If the norm is not finite, which all ranks see alike, nothing is updated.
+        """
         self._model.train()
         labels = max(count_labels(batch), 1)
         total = torch.zeros((), device=self._device)
@@ -47,7 +54,8 @@ class Trainer:
         norm = sw.clip_grad_norm_(self._model.parameters(), self._settings.clip or math.inf)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        self._optimizer.step()
+        if norm.isfinite():
+            self._optimizer.step()
         self._optimizer.zero_grad()
         dist.all_reduce(total)
         return total.item(), norm.item()

@@ -18,18 +18,25 @@ struct AdamWOptions {
 
 // What AdamW keeps for one parameter, under the names that torch.optim.AdamW gives them.
 struct AdamWState {
-  static AdamWState initial(const at::Tensor& parameter, bool amsgrad);
+  // Adds what is missing.
+  void complete(const at::Tensor& parameter, bool amsgrad);
 
   at::Tensor step;  // A plain scalar.
   at::Tensor exp_avg;
   at::Tensor exp_avg_sq;
   at::Tensor max_exp_avg_sq;  // Undefined without amsgrad.
+  at::Tensor master;          // See Weight.
 };
 
-// Updates each parameter from its `.grad`, in one fused pass over the local shards. Parameters may
-// be plain tensors and DTensors on any meshes; one without a gradient is left alone. Communicates
-// only for a gradient that is laid out unlike its parameter.
-void adamw_step(std::span<const at::Tensor> parameters, std::span<const AdamWState> states,
-                const AdamWOptions& options);
+struct AdamWEntry {
+  at::Tensor parameter;
+  at::Tensor gradient;
+  AdamWState state;
+};
+
+// Updates each parameter in one fused pass over the local shards. Parameters may be plain tensors
+// and DTensors on any meshes; one whose gradient is undefined is left alone. Communicates only for
+// a gradient that is laid out unlike its parameter.
+void adamw_step(std::span<const AdamWEntry> entries, const AdamWOptions& options);
 
 }  // namespace shardwise::optim

@@ -9,6 +9,7 @@
 #include <ATen/Parallel.h>
 
 #include "shardwise/device/memory.h"
+#include "shardwise/dtensor/impl.h"
 #include "shardwise/kernels/reduce.h"
 #include "shardwise/optim/shards.h"
 
@@ -39,7 +40,7 @@ class Norm {
         options_(at::TensorOptions(device.is_cpu() ? at::kDouble : at::kFloat).device(device)) {}
 
   void add(const at::Tensor& gradient) {
-    const Layout layout = optim::layout_of(gradient).without_partials();
+    const Layout layout = optim::shard_layout(gradient);
     std::vector<comm::Group> groups;
     for (const auto& [dim, split] : layout.splits()) {
       for (const Split::Axis& axis : split.axes()) {
@@ -50,7 +51,7 @@ class Norm {
     if (tally == tallies_.end()) {
       tally = tallies_.insert(tally, {groups, {at::zeros({}, options_)}});
     }
-    const at::Tensor shard = optim::shard_of(gradient, layout, gradient);
+    const at::Tensor shard = optim::shard_of(gradient, gradient);
     if (shard.numel() > 0) tally->shares.push_back(share_of(shard).to(options_));
   }
 
@@ -106,9 +107,10 @@ class Norm {
 
 at::Tensor clip_grad_norm_(std::span<const at::Tensor> parameters, double max_norm,
                            double norm_type, bool error_if_nonfinite) {
-  TORCH_CHECK_VALUE(norm_type > 0, "norm_type must be positive or inf, got ", norm_type);
-  TORCH_CHECK_VALUE(max_norm >= 0, "max_norm must not be negative, got ", max_norm);
-  const at::NoGradGuard no_grad;
+  return clip_norm_(gradients_of(parameters), max_norm, norm_type, error_if_nonfinite);
+}
+
+std::vector<at::Tensor> gradients_of(std::span<const at::Tensor> parameters) {
   std::vector<at::Tensor> gradients;
   std::unordered_set<const c10::TensorImpl*> seen;
   for (const at::Tensor& parameter : parameters) {
@@ -116,6 +118,14 @@ at::Tensor clip_grad_norm_(std::span<const at::Tensor> parameters, double max_no
       gradients.push_back(parameter.grad());
     }
   }
+  return gradients;
+}
+
+at::Tensor clip_norm_(std::span<const at::Tensor> gradients, double max_norm, double norm_type,
+                      bool error_if_nonfinite) {
+  TORCH_CHECK_VALUE(norm_type > 0, "norm_type must be positive or inf, got ", norm_type);
+  TORCH_CHECK_VALUE(max_norm >= 0, "max_norm must not be negative, got ", max_norm);
+  const at::NoGradGuard no_grad;
   if (gradients.empty()) return at::zeros({});
 
   // Offloaded gradients are on the CPU, but their group communicates on the mesh's device.

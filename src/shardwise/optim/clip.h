@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -13,5 +14,10 @@ namespace shardwise {
 // HSDP.
 at::Tensor clip_grad_norm_(std::span<const at::Tensor> parameters, double max_norm,
                            double norm_type = 2, bool error_if_nonfinite = false);
+
+// Its two halves: each parameter's gradient once, and the clipping of those.
+std::vector<at::Tensor> gradients_of(std::span<const at::Tensor> parameters);
+at::Tensor clip_norm_(std::span<const at::Tensor> gradients, double max_norm, double norm_type,
+                      bool error_if_nonfinite);
 
 }  // namespace shardwise

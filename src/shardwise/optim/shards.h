@@ -1,37 +1,65 @@
 #pragma once
 
+// An optimizer works on this rank's shards. Gradient and state are brought to the layout of their
+// parameter, the *model*, which communicates only if they do not have it already.
+
+#include <initializer_list>
+#include <optional>
+
 #include <ATen/core/Tensor.h>
 
-#include "shardwise/dtensor/impl.h"
-#include "shardwise/dtensor/mirror.h"
-#include "shardwise/dtensor/redistribute.h"
+#include "shardwise/dtensor/device_mesh.h"
+#include "shardwise/layout/layout.h"
 
 namespace shardwise::optim {
 
-inline Layout layout_of(const at::Tensor& tensor) {
-  const dtensor::DTensorImpl* impl = dtensor::impl_of(tensor);
-  return impl != nullptr ? impl->contents().layout : Layout();
-}
+// The tensor's layout once partial values are reduced. A plain tensor's is replicated.
+Layout shard_layout(const at::Tensor& tensor);
 
-// This rank's piece of `tensor` under `layout` on `model`'s mesh: an alias, if it lies that way.
-inline at::Tensor shard_of(const at::Tensor& tensor, const Layout& layout,
-                           const at::Tensor& model) {
-  const dtensor::DTensorImpl* impl = dtensor::impl_of(tensor);
-  TORCH_CHECK_TYPE(impl != nullptr || !tensor.unsafeGetTensorImpl()->is_python_dispatch(),
-                   "expected a plain tensor or a shardwise DTensor, got PyTorch's DTensor or "
-                   "another subclass; use torch's own optimizers and clipping for it");
-  if (impl == nullptr) {
-    if (layout.is_replicated()) return tensor;
-    return dtensor::redistribute_local(tensor, dtensor::contents_of(model).mesh, Layout(), layout);
-  }
-  const dtensor::Contents& contents = impl->contents();
-  if (contents.mirror) contents.mirror->refresh();
-  return dtensor::redistribute_local(contents.local, contents.mesh, contents.layout, layout);
-}
+// This rank's piece of `tensor`: an alias, if it lies as `model` does.
+at::Tensor shard_of(const at::Tensor& tensor, const at::Tensor& model);
 
-// Autograd's count of in-place changes does not see writes to the shard.
-inline void note_write(const at::Tensor& tensor) {
-  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
-}
+// A DTensor that aliases `shard`, also on another device than the mesh's. Autograd does not know.
+at::Tensor over_shard(const at::Tensor& shard, const DeviceMesh& mesh, const Layout& layout,
+                      const Shape& shape);
+
+// A shard to update in place. Where that has to be a copy, `commit` carries it back.
+class WritableShard {
+ public:
+  WritableShard(const at::Tensor& tensor, const at::Tensor& model, at::MemoryFormat format);
+
+  const at::Tensor& values() const { return values_; }
+  void commit() const;
+
+ private:
+  at::Tensor tensor_;
+  at::Tensor model_;
+  at::Tensor values_;
+  bool is_copy_ = false;
+};
+
+// The shard of a parameter. Small updates would be lost to rounding in a float narrower than fp32,
+// so such a parameter has a *master* in fp32, which is updated and then rounded into it. Elements
+// that something else has changed in the parameter are first taken over.
+class Weight {
+ public:
+  Weight(const at::Tensor& parameter, const at::Tensor& master, at::MemoryFormat format);
+
+  const at::Tensor& values() const { return master_ ? master_->values() : parameter_.values(); }
+  void commit() const;
+
+ private:
+  WritableShard parameter_;
+  std::optional<WritableShard> master_;
+};
+
+// These two take any tensor subclass, and give the parameter's. State is never narrower than fp32.
+at::Tensor zero_state(const at::Tensor& parameter);
+// Makes `master` defined exactly if the parameter needs one.
+void complete_master(at::Tensor& master, const at::Tensor& parameter);
+
+// Raises unless `optimizer` can take a step with these.
+void check_inputs(const char* optimizer, const at::Tensor& parameter, const at::Tensor& gradient,
+                  std::initializer_list<at::Tensor> states, const at::Tensor& master);
 
 }  // namespace shardwise::optim

@@ -1,20 +1,18 @@
-"""Optimizers that run in C++ on the local shards."""
-
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from shardwise import _C
+from shardwise._interop import Adopter
+from shardwise.optim._base import Closure, WideState, evaluate
 
-__all__ = ["AdamW"]
 
-
-class AdamW(torch.optim.AdamW):
-    """`torch.optim.AdamW` in one fused pass, for plain tensors and DTensors.
+class AdamW(WideState, torch.optim.AdamW):
+    """`torch.optim.AdamW` in one fused pass, for plain tensors and either kind of DTensor.
 
     Arguments and state dict are those of torch's. `foreach` and `fused` have no effect.
+    Low-precision parameters get fp32 moments, and an fp32 `master` copy.
     """
 
     def __init__(
@@ -39,17 +37,14 @@ class AdamW(torch.optim.AdamW):
             )
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Closure = None) -> Any:
         """Updates every parameter that has a gradient, and returns what `closure` does."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = evaluate(closure)
+        adopt = Adopter()
         for group in self.param_groups:
-            parameters = [p for p in group["params"] if p.grad is not None]
             _C.adamw_step(
-                parameters,
-                [self.state[parameter] for parameter in parameters],
+                [(p, self.state[p]) for p in group["params"] if p.grad is not None],
+                adopt,
                 lr=float(group["lr"]),
                 beta1=float(group["betas"][0]),
                 beta2=float(group["betas"][1]),

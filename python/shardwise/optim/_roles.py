@@ -1,0 +1,161 @@
+"""Which of a model's parameters are Muon's, and which AdamW's."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+from torch.optim import Optimizer
+
+from shardwise.optim._adamw import AdamW
+from shardwise.optim._chained import Chained
+from shardwise.optim._muon import Muon
+
+_HEAD_NAMES = {"head", "heads", "lm_head", "classifier", "score", "output", "fc", "qa_outputs"}
+_HIDDEN = "hidden matrix"
+
+
+@dataclass(frozen=True)
+class _Member:
+    name: str
+    parameter: nn.Parameter
+    owner: nn.Module
+    role: str
+
+
+def muon_with_adamw(
+    model: nn.Module,
+    lr: float = 1e-3,
+    weight_decay: float = 0.1,
+    *,
+    adamw: Mapping[str, Any] | None = None,
+    exclude: Collection[str] = (),
+    split: Mapping[str, int | Sequence[int]] | None = None,
+    verbose: bool = False,
+    **muon: Any,
+) -> Chained:
+    """Muon for the hidden matrices, and AdamW for embeddings, the head, norms and biases.
+
+    Frozen parameters are left out. Patterns are those of `fnmatch`, on parameter names.
+
+    Args:
+        lr: For both optimizers, as is `weight_decay`. So that one rate suits both, Muon's
+            `adjust_lr_fn` defaults to "match_rms_adamw" here.
+        adamw: Arguments for AdamW alone, which may include its own `lr`.
+        exclude: Patterns of further parameters to give to AdamW.
+        split: For patterns of fused weights, their parts; see `Muon`.
+        verbose: Whether rank 0 prints which parameter goes where.
+        muon: Further arguments for Muon.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"muon_with_adamw takes the model itself, got a {type(model).__name__}")
+    members = _members_of(model, [exclude] if isinstance(exclude, str) else exclude)
+    hidden = [member for member in members if member.role == _HIDDEN]
+    rest = [(member.name, member.parameter) for member in members if member.role != _HIDDEN]
+    if not members:
+        raise ValueError(f"this {type(model).__name__} has no parameter that requires a gradient")
+
+    common = {"lr": lr, "weight_decay": weight_decay}
+    # Both are made in any case, so that a wrong argument for either is noticed.
+    both: list[Optimizer] = [
+        Muon(
+            _muon_groups(hidden, split or {}) or [{"params": []}],
+            **common | {"adjust_lr_fn": "match_rms_adamw"} | muon,
+        ),
+        AdamW([{"params": rest}], **common | dict(adamw or {})),
+    ]
+    if verbose and (not dist.is_initialized() or dist.get_rank() == 0):
+        print(_describe(members))
+    return Chained(one for one in both if one.param_groups[0]["params"])
+
+
+def _members_of(model: nn.Module, exclude: Collection[str]) -> list[_Member]:
+    head = {module for outermost in _heads_of(model) for module in outermost.modules()}
+    _check_patterns(
+        "exclude", exclude, [n for n, _ in model.named_parameters(remove_duplicate=False)]
+    )
+    members: dict[nn.Parameter, _Member] = {}
+    for path, owner in model.named_modules(remove_duplicate=False):
+        for name, parameter in owner.named_parameters(path, recurse=False):
+            role = "head" if owner in head else _role_of(name, parameter, owner)
+            if any(fnmatchcase(name, pattern) for pattern in exclude):
+                role = "excluded"
+            # A tied weight is hidden only if it is so in every place.
+            known = members.get(parameter)
+            if known is None or (known.role == _HIDDEN and role != _HIDDEN):
+                members[parameter] = _Member(name, parameter, owner, role)
+    return [member for member in members.values() if member.parameter.requires_grad]
+
+
+def _role_of(path: str, parameter: nn.Parameter, owner: nn.Module) -> str:
+    name = path.rpartition(".")[2].lower()
+    if isinstance(owner, nn.Embedding | nn.EmbeddingBag) or re.search("embed|token|pos_emb", name):
+        return "embedding"
+    if "bias" in name:
+        return "bias"
+    if re.search(r"Norm(\dd)?$", type(owner).__name__):
+        return "norm"
+    return _HIDDEN if sum(size > 1 for size in parameter.shape) >= 2 else "vector"
+
+
+def _heads_of(model: nn.Module) -> list[nn.Module]:
+    while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        model = next(model.children())
+    declared = getattr(model, "get_output_embeddings", lambda: None)()
+    if declared is not None:
+        return [declared]
+    named = [child for name, child in model.named_children() if name in _HEAD_NAMES]
+    if named or hasattr(model, "get_output_embeddings"):
+        return named
+    # Else the last layer, unless it is part of a block in a list, as in a model with no head.
+    layers = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear | _ConvNd)]
+    if len(layers) < 2 or re.search(r"(^|\.)\d+\.", layers[-1][0]):
+        return []
+    return [layers[-1][1]]
+
+
+def _check_patterns(argument: str, patterns: Collection[str], names: list[str]) -> None:
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise ValueError(
+                f"{argument} has the pattern {pattern!r}, which matches none of the names, such "
+                f"as {names[:3]}; '*' stands for any text"
+            )
+
+
+def _muon_groups(
+    members: list[_Member], split: Mapping[str, int | Sequence[int]]
+) -> list[dict[str, Any]]:
+    _check_patterns("split", split, [member.name for member in members])
+    groups: dict[str, dict[str, Any]] = {}
+    for member in members:
+        reading: dict[str, Any] = {}
+        if isinstance(member.owner, _ConvNd):
+            reading["flatten"] = True
+        for pattern, parts in split.items():
+            if fnmatchcase(member.name, pattern):
+                # transformers' Conv1D, as in GPT-2, is a linear layer with its outputs in columns.
+                reading |= {
+                    "split": parts,
+                    "split_dim": int(type(member.owner).__name__ == "Conv1D"),
+                }
+        group = groups.setdefault(repr(reading), reading | {"params": []})
+        group["params"].append((member.name, member.parameter))
+    return list(groups.values())
+
+
+def _describe(members: list[_Member]) -> str:
+    """A line for each kind of parameter, with the layers of a stack as one."""
+    counts: dict[tuple[str, ...], int] = {}
+    for member in sorted(members, key=lambda member: member.role != _HIDDEN):
+        pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", member.name)
+        optimizer = "Muon" if member.role == _HIDDEN else "AdamW"
+        kind = (optimizer, pattern, str(tuple(member.parameter.shape)), member.role)
+        counts[kind] = counts.get(kind, 0) + 1
+    rows = [(one, name, f"{n} of {shape}", role) for (one, name, shape, role), n in counts.items()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
