@@ -13,6 +13,7 @@ import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.tensor as theirs
+from torch.distributed.device_mesh import init_device_mesh
 from torch.multiprocessing.spawn import spawn
 
 import shardwise as sw
@@ -89,7 +90,7 @@ def run(rank: int, port: int) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     torch.set_num_threads(1)
     dist.init_process_group("shardwise", rank=rank, world_size=RANKS)
-    mesh = dist.init_device_mesh("cpu", (RANKS,))
+    mesh = init_device_mesh("cpu", (RANKS,))
     namespaces = contenders(mesh)
     # None of the ops communicates, so one rank has the machine to itself.
     is_met = rank > 0 or all([time_ops(namespaces), watch_memory(mesh)])

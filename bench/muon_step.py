@@ -5,10 +5,10 @@ Exits with 1 if the target is missed. docs/performance.md has the method.
 
 import argparse
 import contextlib
-import functools
 import statistics
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from workloads import reference_model
 
 LEAST_SPEEDUP = 2.5
 LAYERS = 30
-# In emulated bf16 the whole model would take a quarter of an hour a step.
+# In emulated bf16 the whole model would take eight minutes a step.
 SLOW_LAYERS = 1
 
 
@@ -53,8 +53,8 @@ def ours(layers: int, backend: str = "shardwise", ns_dtype: torch.dtype | None =
 
     dist.init_process_group(backend)
     mesh = sw.init_device_mesh("cpu", (dist.get_world_size(),))
-    shard = functools.partial(sw.fully_shard, mesh=mesh)
-    return _step(layers, shard, functools.partial(sw.optim.Muon, ns_dtype=ns_dtype))
+    shard = partial(sw.fully_shard, mesh=mesh)
+    return _step(layers, shard, partial(sw.optim.Muon, ns_dtype=ns_dtype))
 
 
 def pytorchs(layers: int, in_fp32: bool = False) -> Step:
@@ -66,7 +66,7 @@ def pytorchs(layers: int, in_fp32: bool = False) -> Step:
         vars(sys.modules["torch.optim._muon"])["_zeropower_via_newtonschulz"] = iteration
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    return _step(layers, functools.partial(fully_shard, mesh=mesh), torch.optim.Muon)
+    return _step(layers, partial(fully_shard, mesh=mesh), torch.optim.Muon)
 
 
 def compare(name: str, mine: Job, contender: Contender, ranks: int, rounds: int) -> float:
@@ -86,7 +86,6 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="timed steps beside each peer")
     rounds = parser.parse_args().rounds
-    partial = functools.partial
     ours_in_fp32 = partial(ours, ns_dtype=torch.float32)
 
     print(f"{'Seconds a step, median; ours is fp32':44}{'peer':>7}{'ours':>7}{'peer / ours':>13}")
@@ -95,14 +94,13 @@ def main() -> int:
         compare("ours on Gloo", mine, partial(ours_in_fp32, LAYERS, "gloo"), 2, rounds)
     print(f"{SLOW_LAYERS} of the {LAYERS} layers:")
     with contextlib.closing(Job(partial(ours_in_fp32, SLOW_LAYERS))) as mine:
-        stock, widened, _ = (
-            compare(name, mine, partial(contender, SLOW_LAYERS), 2, rounds)
-            for name, contender in [
-                ("torch.optim.Muon on FSDP2", pytorchs),
-                ("the same with its iteration in fp32", partial(pytorchs, in_fp32=True)),
-                ("ours in bf16", partial(ours, ns_dtype=torch.bfloat16)),
-            ]
+        stock = compare(
+            "torch.optim.Muon on FSDP2", mine, partial(pytorchs, SLOW_LAYERS), 2, rounds
         )
+        in_fp32 = partial(pytorchs, SLOW_LAYERS, in_fp32=True)
+        widened = compare("the same with its iteration in fp32", mine, in_fp32, 2, rounds)
+        in_bf16 = partial(ours, SLOW_LAYERS, ns_dtype=torch.bfloat16)
+        compare("ours in bf16", mine, in_bf16, 2, rounds)
     is_met = speedup >= LEAST_SPEEDUP
     print(f"\nOf a factor of {stock:.1f} to PyTorch's, {stock / widened:.1f} is only its dtype.")
     print(f"At least {LEAST_SPEEDUP} times the plain version: {'met' if is_met else 'MISSED'}")

@@ -38,7 +38,7 @@ def full(
     placements: AnyPlacements | None = None,
 ) -> DTensor:
     """Like `empty`, with `fill_value` everywhere. By default that decides the dtype."""
-    value = torch.full((), fill_value, dtype=dtype, device="cpu")  # type: ignore[arg-type]
+    value = torch.full((), fill_value, dtype=dtype, device="cpu")
     tensor = empty(size, dtype=value.dtype, device_mesh=device_mesh, placements=placements)
     return _finished(tensor.copy_(value), requires_grad)
 

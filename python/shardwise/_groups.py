@@ -49,5 +49,6 @@ def group_of_mesh(mesh: _C.DeviceMesh) -> _C.Group:
         count = dist.distributed_c10d._world.group_count
         group = dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)
         dist.distributed_c10d._world.group_count = count
-        known[ranks] = native_group(group)
+        assert isinstance(group, dist.ProcessGroup)
+        known[ranks] = _C.Group(group)
     return known[ranks]

@@ -89,6 +89,7 @@ class DeviceMesh:
         dist.all_gather_object(everyones, tuple(own))
         every = sorted(set(everyones))
         group, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in every])
+        assert isinstance(group, dist.ProcessGroup)
         return self._wrap(_C.DeviceMesh(self._native.device, [group], own, [name] if name else []))
 
     def __eq__(self, other: object) -> bool:

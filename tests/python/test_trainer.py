@@ -143,9 +143,7 @@ def train_with_overflows(recipe, steps):
 
     def overflowing_step(self, batch, lr):
         factor = torch.inf if next(numbers) in steps and dist.get_rank() == 1 else 1
-        with self._model.register_forward_hook(
-            lambda _, __, out: out.update(logits=out.logits * factor)
-        ):
+        with self._model.lm_head.register_forward_hook(lambda _, __, logits: logits * factor):
             return step(self, batch, lr)
 
     with (

@@ -79,7 +79,7 @@ class Chained(Optimizer):
         self.__setstate__({"optimizers": optimizers, "defaults": defaults})
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+    def param_groups(self) -> list[dict[str, Any]]:
         return [group for one in self.optimizers for group in one.param_groups]
 
     @param_groups.setter

@@ -59,13 +59,11 @@ def muon_with_adamw(
     if not members:
         raise ValueError(f"this {type(model).__name__} has no parameter that requires a gradient")
 
-    common = {"lr": lr, "weight_decay": weight_decay}
+    common: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay}
+    muon.setdefault("adjust_lr_fn", "match_rms_adamw")
     # Both are made in any case, so that a wrong argument for either is noticed.
     both: list[Optimizer] = [
-        Muon(
-            _muon_groups(hidden, split or {}) or [{"params": []}],
-            **common | {"adjust_lr_fn": "match_rms_adamw"} | muon,
-        ),
+        Muon(_muon_groups(hidden, split or {}) or [{"params": []}], **common | muon),
         AdamW([{"params": rest}], **common | dict(adamw or {})),
     ]
     if verbose and (not dist.is_initialized() or dist.get_rank() == 0):
