@@ -1,5 +1,7 @@
 #include "shardwise/dtensor/dtensor.h"
 
+#include <array>
+#include <string_view>
 #include <utility>
 
 #include <torch/csrc/autograd/python_variable.h>
@@ -19,10 +21,24 @@ PyTypeObject* dtensor_type = nullptr;
 
 // Torch keeps a tensor's Python object for as long as the tensor lives.
 void give_python_type(const at::Tensor& tensor) {
-  const py::gil_scoped_acquire gil;
+  const py::gil_scoped_acquire_simple gil;
   if (!py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor, dtensor_type))) {
     throw py::error_already_set();
   }
+}
+
+// Torch asks each argument and result for these two by C string. Decoded afresh, such a name misses
+// Python's attribute cache, which costs a tenth of a small op.
+PyObject* get_attribute(PyObject* tensor, char* name) {
+  static const std::array kFrequent{std::pair(std::string_view("__torch_function__"),
+                                              PyUnicode_InternFromString("__torch_function__")),
+                                    std::pair(std::string_view("__torch_dispatch__"),
+                                              PyUnicode_InternFromString("__torch_dispatch__"))};
+  for (const auto& [text, interned] : kFrequent) {
+    if (text == name) return PyObject_GetAttr(tensor, interned);
+  }
+  const auto decoded = py::reinterpret_steal<py::object>(PyUnicode_FromString(name));
+  return decoded ? PyObject_GetAttr(tensor, decoded.ptr()) : nullptr;
 }
 
 void bind_mesh(py::module_& module) {
@@ -55,6 +71,7 @@ void bind_dtensor(py::module_& module) {
       "set_dtensor_type",
       [](py::type type) {
         dtensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+        dtensor_type->tp_getattr = get_attribute;
         dtensor::set_creation_hook(give_python_type);
       },
       "Makes every DTensor from now on an instance of this subclass of torch.Tensor.");

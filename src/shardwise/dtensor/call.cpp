@@ -75,7 +75,7 @@ std::string name_of(const c10::OperatorHandle& op) { return c10::toString(op.ope
 bool is_written(const c10::Argument& argument) {
   const c10::AliasInfo* alias = argument.alias_info();
   // Batch norms update these without their schemas saying so.
-  const std::string& name = argument.name();
+  const std::string_view name = argument.name();
   return alias != nullptr ? alias->isWrite() : name == "running_mean" || name == "running_var";
 }
 

@@ -10,7 +10,7 @@ namespace shardwise::dtensor {
 namespace {
 
 void lay_out(at::Tensor& tensor, const Shape& order) {
-  if ((order.empty() ? tensor : tensor.permute(order)).is_contiguous()) return;
+  if (order.empty() ? tensor.is_contiguous() : tensor.permute(order).is_contiguous()) return;
   const Geometry dense = Geometry::dense(tensor.sizes(), order);
   tensor = at::empty_strided(dense.sizes, dense.strides, tensor.options()).copy_(tensor);
 }
@@ -74,8 +74,15 @@ class Execution {
 
   void localize_size(const Shape& size) {
     const Plan::Output& output = plan_.outputs.front();
-    call_.arguments()[plan_.size_argument] =
-        output.layout.local_shape(size, mesh_of(output.mesh_operand).coordinate());
+    c10::IValue& argument = call_.arguments()[plan_.size_argument];
+    // Usually the dispatcher has made the list for this call alone.
+    if (argument.use_count() > 1 || argument.toListRef().size() != size.size()) argument = size;
+    const c10::List<c10::IValue> local = argument.toList();
+    const Shape& coordinate = mesh_of(output.mesh_operand).coordinate();
+    for (std::int64_t dim = 0; dim < std::ssize(size); ++dim) {
+      const Split* split = output.layout.split_of(dim);
+      local.set(dim, split != nullptr ? split->size_of(split->owner_at(coordinate)) : size[dim]);
+    }
   }
 
   void write_back(const Operand& operand, const Plan::Input& input, const at::Tensor& local) const {
@@ -97,7 +104,7 @@ class Execution {
 
   void wrap_result(c10::IValue& result, const c10::Argument& declared) {
     if (result.isTensor()) {
-      result = wrap_tensor(result.toTensor(), declared);
+      result = wrap_tensor(std::move(result).toTensor(), declared);
     } else if (result.isTensorList()) {
       c10::List<at::Tensor> wrapped;
       for (const c10::IValue& item : result.toListRef()) {
@@ -107,7 +114,7 @@ class Execution {
     }
   }
 
-  at::Tensor wrap_tensor(const at::Tensor& local, const c10::Argument& declared) {
+  at::Tensor wrap_tensor(at::Tensor local, const c10::Argument& declared) {
     const Plan::Output& output = plan_.outputs[std::min(wrapped_++, plan_.outputs.size() - 1)];
     if (is_written(declared)) {
       for (std::size_t i = 0; i < locals_.size(); ++i) {
@@ -121,7 +128,7 @@ class Execution {
                                 " tensor, and DTensors are dense; call it on "
                                 "full_tensor()");
 
-    Contents contents{local, mesh_of(output.mesh_operand), output.layout};
+    Contents contents{std::move(local), mesh_of(output.mesh_operand), output.layout};
     const Contents* base = call_.operands().front().contents;
     contents.is_data_parallel = std::ranges::any_of(call_.operands(), [&](const Operand& operand) {
       return operand.contents != nullptr && operand.contents->is_data_parallel &&
@@ -131,15 +138,13 @@ class Execution {
     if (!returns_views_) return wrap_new(std::move(contents), output);
 
     contents.mirror = new_mirror_ || base == nullptr ? new_mirror_ : base->mirror;
-    Geometry geometry = Geometry::of(local);
-    if (output.view && !output.layout.splits().empty()) {
-      geometry = *output.view;
-      geometry.offset += call_.self().storage_offset();
-    }
+    const bool is_planned = output.view && !output.layout.splits().empty();
+    Geometry geometry = is_planned ? *output.view : Geometry::of(contents.local);
+    if (is_planned) geometry.offset += call_.self().storage_offset();
     return wrap_view(std::move(contents), geometry, call_.self());
   }
 
-  static at::Tensor wrap_new(Contents contents, const Plan::Output& output) {
+  static at::Tensor wrap_new(Contents&& contents, const Plan::Output& output) {
     at::Tensor& local = contents.local;
     if (output.layout.splits().empty()) {
       const Geometry geometry = Geometry::of(local);

@@ -52,7 +52,8 @@ Shape memory_order(const at::Tensor& tensor) {
 }
 
 DTensorImpl::DTensorImpl(Contents contents, const Geometry& geometry)
-    : TensorImpl(c10::DispatchKeySet(contents.local.options().computeDispatchKey()),
+    : TensorImpl(c10::DispatchKeySet(c10::computeDispatchKey(
+                     contents.local.scalar_type(), at::kStrided, contents.local.device())),
                  contents.local.dtype(), contents.local.device()),
       contents_(std::move(contents)) {
   // The Python key is what makes ATen treat a tensor as a subclass, with or without Python.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
 #include <string_view>
 #include <unordered_map>
 #include <utility>
@@ -139,9 +138,11 @@ class Key {
     add(value.isNone() ? -1 : 0);
     if (value.isInt()) add(value.toInt());
     if (value.isBool()) add(value.toBool() ? 1 : 0);
-    if (value.isIntList()) {
-      add(std::ssize(value.toListRef()));
-      for (const c10::IValue& item : value.toListRef()) add(item.toInt());
+    if (!value.isList()) return;
+    const auto items = value.toListRef();
+    add(std::ssize(items));
+    for (const c10::IValue& item : items) {
+      if (item.isInt()) add(item.toInt());
     }
   }
 
@@ -150,8 +151,7 @@ class Key {
 
 class PlanCache {
  public:
-  std::shared_ptr<const Plan> find(const Key& key) {
-    const std::scoped_lock lock(mutex_);
+  std::shared_ptr<const Plan> find(const Key& key) const {
     const auto found = entries_.find(key.bytes());
     return found == entries_.end() ? nullptr : found->second.plan;
   }
@@ -159,7 +159,6 @@ class PlanCache {
   void insert(const Key& key, const Call& call, std::shared_ptr<const Plan> plan) {
     Entry entry{std::move(plan), {}};
     for (const Operand& operand : call.operands()) entry.layouts.push_back(operand.layout());
-    const std::scoped_lock lock(mutex_);
     // A steady loop refills the cache in one step, so there is no need to track what is old.
     if (entries_.size() >= kCapacity) entries_.clear();
     entries_.emplace(key.bytes(), std::move(entry));
@@ -177,14 +176,13 @@ class PlanCache {
     using is_transparent = void;
   };
 
-  std::mutex mutex_;
   std::unordered_map<std::string, Entry, Hash, std::equal_to<>> entries_;
 };
 
 }  // namespace
 
 std::shared_ptr<const Plan> plan_for(const Call& call, const Treatment& treatment) {
-  static PlanCache& cache = *new PlanCache;  // Never destroyed: threads may outlive the statics.
+  thread_local PlanCache cache;
   const Key key(call, treatment);
   auto plan = cache.find(key);
   if (!plan) {

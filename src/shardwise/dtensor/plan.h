@@ -42,8 +42,9 @@ struct Plan {
   bool is_fallback = false;
 };
 
-// From a bounded cache, by op, layouts, geometry and all arguments but Scalars and floats. The
-// address of `treatment` stands for the op, so it must be that op's alone and never be freed.
+// From this thread's bounded cache, by op, layouts, geometry and all arguments but Scalars and
+// floats. The address of `treatment` stands for the op, so it must be that op's alone and never be
+// freed.
 std::shared_ptr<const Plan> plan_for(const Call& call, const Treatment& treatment);
 
 }  // namespace shardwise::dtensor
