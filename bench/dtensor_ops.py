@@ -14,14 +14,14 @@ import torch
 import torch.distributed as dist
 import torch.distributed.tensor as theirs
 from torch.distributed.device_mesh import init_device_mesh
-from torch.multiprocessing.spawn import spawn
+from torch.multiprocessing.spawn import ProcessExitedException, spawn
 
 import shardwise as sw
 
 RANKS = 2
 SIDE = 8
-CALLS = 2000
-ROUNDS = 41
+CALLS = 500
+ROUNDS = 401
 STATEMENTS = {
     "add": "torch.add(x, x)",
     "mm": "torch.mm(x, weight)",
@@ -50,22 +50,32 @@ def contenders(mesh: Any) -> list[dict[str, Any]]:
 
 
 def time_ops(namespaces: list[dict[str, Any]]) -> bool:
-    print(
-        f"{'µs a call':10}{'plain':>7}{'ours':>7}{'PyTorch':>9}{'ours adds':>11}{'of theirs':>11}"
-    )
+    heads = ["plain", "ours", "PyTorch", "ours adds", "of theirs", "median adds"]
+    print("µs a call" + "".join(f"{head:>12}" for head in heads))
+    timers = {
+        name: [timeit.Timer(statement, globals=names) for names in namespaces]
+        for name, statement in STATEMENTS.items()
+    }
+    # The ops take turns too, since a shared machine can run at half speed for seconds on end.
+    rounds = [
+        {
+            name: [timer.timeit(CALLS) / CALLS * 1e6 for timer in three]
+            for name, three in timers.items()
+        }
+        for _ in range(ROUNDS)
+    ]
     is_met = True
-    for name, statement in STATEMENTS.items():
-        timers = [timeit.Timer(statement, globals=names) for names in namespaces]
-        rounds = [[timer.timeit(CALLS) / CALLS * 1e6 for timer in timers] for _ in range(ROUNDS)]
-        plain, ours, pytorchs = map(statistics.median, zip(*rounds, strict=True))
-        added = statistics.median(mine - base for base, mine, _ in rounds)
-        share = statistics.median((mine - base) / (other - base) for base, mine, other in rounds)
+    for name in STATEMENTS:
+        times = [one[name] for one in rounds]
+        plain, ours, pytorchs = (
+            statistics.quantiles(one, n=10)[0] for one in zip(*times, strict=True)
+        )
+        added, share = ours - plain, (ours - plain) / (pytorchs - plain)
+        typical = statistics.median(mine - base for base, mine, _ in times)
         is_fast = added <= MOST_MICROSECONDS and share <= MOST_OF_PYTORCHS
         is_met &= is_fast
-        print(
-            f"{name:10}{plain:7.2f}{ours:7.2f}{pytorchs:9.2f}{added:11.2f}{share:11.2f}"
-            f"  {'met' if is_fast else 'MISSED'}"
-        )
+        figures = "".join(f"{one:12.2f}" for one in (plain, ours, pytorchs, added, share, typical))
+        print(f"{name:9}{figures}  {'met' if is_fast else 'MISSED'}")
     return is_met
 
 
@@ -102,4 +112,7 @@ def run(rank: int, port: int) -> None:
 if __name__ == "__main__":
     with socket.create_server(("127.0.0.1", 0)) as probe:
         free_port = probe.getsockname()[1]
-    spawn(run, (free_port,), RANKS)
+    try:
+        spawn(run, (free_port,), RANKS)
+    except ProcessExitedException:
+        raise SystemExit(1) from None
