@@ -137,7 +137,8 @@ void bind_muon_options(py::module_& module) {
 }
 
 void bind_muon(py::module_& module) {
-  using Item = std::tuple<at::Tensor, py::dict, const MuonOptions*>;
+  // A parameter without a gradient has no dict.
+  using Item = std::tuple<at::Tensor, std::optional<py::dict>, const MuonOptions*>;
   py::class_<Muon>(module, "Muon")
       .def(py::init([](std::int64_t bucket_bytes, std::optional<DeviceMesh> replica_mesh,
                        optim::GroupOfMesh group_of) {
@@ -149,8 +150,12 @@ void bind_muon(py::module_& module) {
         std::vector<Muon::Entry> entries;
         entries.reserve(items.size());
         for (const auto& [parameter, dict, options] : items) {
-          entries.push_back({adopt.writable(parameter), adopt(parameter.grad()),
-                             complete_state(dict, kMuonFields, adopt, parameter), options});
+          if (dict) {
+            entries.push_back({adopt.writable(parameter), adopt(parameter.grad()),
+                               complete_state(*dict, kMuonFields, adopt, parameter), options});
+          } else {
+            entries.push_back({adopt(parameter), {}, {}, options});
+          }
         }
         const py::gil_scoped_release without_gil;
         self.step(entries);

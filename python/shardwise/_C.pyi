@@ -235,5 +235,5 @@ class Muon:
         group_of: Callable[[DeviceMesh], Group],
     ) -> None: ...
     def step(
-        self, items: list[tuple[torch.Tensor, dict[str, Any], MuonOptions]], adopt: _Adopter
+        self, items: list[tuple[torch.Tensor, dict[str, Any] | None, MuonOptions]], adopt: _Adopter
     ) -> None: ...

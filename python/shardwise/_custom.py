@@ -57,7 +57,8 @@ def local_map(
     are taken as shards of `out_placements`. None stands for a value that is left as it is.
 
     Where some output is sharded or partial, each rank holds only a part of the gradient of a
-    replicated input, and the parts are summed; `in_grad_placements` overrides that.
+    replicated input, and the parts are summed; `in_grad_placements` overrides that. A plain
+    tensor counts as replicated, unless `in_placements` says otherwise.
     """
 
     @functools.wraps(fn)
@@ -71,9 +72,16 @@ def local_map(
         wanted = _one_each(in_placements, len(inputs), "arguments")
         gradients = _one_each(in_grad_placements, len(inputs), "arguments")
 
+        def is_replicated(placements: Any) -> bool:
+            if placements is None:
+                return in_placements is None
+            return all(p.is_replicate() for p in placements)
+
         def shard_of(value: Any, placements: Any, gradient: Any) -> Any:
             if not isinstance(value, DTensor):
-                return value
+                if not (_needs_gradient(value) and is_replicated(placements)):
+                    return value
+                value = DTensor.from_local(value, mesh, shape=value.shape)
             own = tuple(native_placements(placements or value.placements, native_mesh(mesh)))
             if own != value.placements and not redistribute_inputs:
                 raise ValueError(f"local_map needs {own}, got a DTensor of {value.placements}")
@@ -101,6 +109,10 @@ def local_map(
         return pytree.tree_unflatten(spread, result)
 
     return on_shards
+
+
+def _needs_gradient(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
 
 
 def _divided_dims(out_placements: Any, mesh: _C.DeviceMesh) -> set[int]:

@@ -12,5 +12,5 @@ def fastest_dtype(device_type: str) -> torch.dtype:
     elif device_type == "cuda":
         is_native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        is_native = getattr(torch.get_device_module(device_type), "is_bf16_supported", bool)()
+        is_native = getattr(getattr(torch, device_type, None), "is_bf16_supported", bool)()
     return torch.bfloat16 if is_native else torch.float32

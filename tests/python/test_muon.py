@@ -241,7 +241,7 @@ def test_each_matrix_is_orthogonalised_once(ranks, shape, placements, settings, 
 
 def check_changing_gradients():
     mesh = sw.init_device_mesh("cpu", (2,))
-    plain = [nn.Parameter(torch.randn(shape)) for shape in [(3, 4), (30, 7), (5, 5)]]
+    plain = [nn.Parameter(torch.randn(shape)) for shape in [(3, 4), (30, 7), (3, 4)]]
     ours = [nn.Parameter(spread(p.detach(), mesh, [Shard(0)])) for p in plain]
     reference, optimizer = PlainMuon(plain, LR), sw.optim.Muon(ours, LR, ns_dtype=torch.float32)
 
@@ -274,6 +274,8 @@ def test_parameters_without_gradients_are_left_alone_if_the_ranks_agree(ranks):
         ((4, 4), {"weight_decy": 0}, "no setting 'weight_decy'; did you mean 'weight_decay'"),
         ((4, 4), {"split": 3}, r"cannot be split in the ratio \(1, 1, 1\)"),
         ((4, 4), {"split": [4, 0]}, "positive sizes"),
+        ((4, 4), {"betas": (0.9, 0.9)}, "no setting 'betas'"),
+        ((4, 4), {"split": [2**62] * 4}, "positive sizes"),
         ((4, 4), {"split": 0}, "number of parts"),
         ((4, 4), {"split_dim": 2}, "0 for rows"),
         ((4, 4), {"lr": -1}, "lr must not be negative"),

@@ -161,3 +161,26 @@ def test_a_refused_step_changes_nothing(create):
     with pytest.raises(ValueError, match="no sparse gradients"):
         create([layer.weight, table.weight]).step()
     assert layer.weight.equal(before)
+
+
+def check_nan_in_the_largest():
+    p = nn.Parameter(
+        sw.zeros(4, device_mesh=sw.init_device_mesh("cpu", (2,)), placements=[Shard(0)])
+    )
+    p.grad = torch.ones_like(p)
+    p.grad[3] = torch.nan
+    assert sw.clip_grad_norm_([p], 1, torch.inf).isnan()
+
+
+def test_the_infinity_norm_keeps_a_nan_on_gloo(ranks):
+    ranks.run(2, check_nan_in_the_largest, backend="gloo")
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_adamw_refuses_a_misspelt_key_and_a_repeated_parameter():
+    p = nn.Parameter(torch.ones(2))
+    assert sw.optim.AdamW([{"params": [p], "layer": 3}]).param_groups[0]["layer"] == 3
+    with pytest.raises(ValueError, match="did you mean 'weight_decay'"):
+        sw.optim.AdamW([{"params": [p], "weight_decy": 0}])
+    with pytest.raises(ValueError, match="twice"):
+        sw.optim.AdamW([p, p])

@@ -152,6 +152,42 @@ def test_the_roles_in_other_models():
     assert muons_names(nn.Linear(3, 3, bias=False)) == {"weight"}
 
 
+def test_heads_and_embeddings_are_found_wherever_they_are():
+    wrapper = nn.ModuleDict({"lm": language_model("qwen3"), "v_head": nn.Linear(30, 2)})
+    assert all(".layers." in name for name in muons_names(wrapper))
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+    vision = transformers.DeiTForImageClassificationWithTeacher(transformers.DeiTConfig(**sizes))
+    assert muons_names(vision) == {
+        n for n, p in vision.named_parameters() if ".0." in n and p.ndim > 1
+    }
+
+    def linear():
+        return nn.Linear(4, 4)
+
+    grouped = nn.Sequential(
+        nn.Sequential(linear(), linear()), nn.Sequential(nn.Dropout(), linear())
+    )
+    assert muons_names(grouped) == {"0.0.weight", "0.1.weight"}
+    assert muons_names(nn.ModuleDict({"fc": linear(), "out": linear()})) == {"fc.weight"}
+    normed = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 4, 3)), linear())
+    assert sw.optim.muon_with_adamw(normed).param_groups[0]["flatten"]
+
+
+def test_it_stands_in_for_a_single_optimizer():
+    model = Stack()
+    optimizer = sw.optim.muon_with_adamw(model)
+    optimizer.add_param_group({"params": [nn.Parameter(torch.ones(3))]})
+    lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10, max_momentum=0.7, base_momentum=0.6)
+    backward(model, 0)
+    optimizer.step()
+    assert optimizer.param_groups[0]["momentum"] == optimizer.param_groups[1]["betas"][0] == 0.7
+    optimizer.state = {}
+    assert not any(one.state for one in optimizer.optimizers)
+    muon, adamw = (create([model.stem.weight]) for create in (sw.optim.Muon, sw.optim.AdamW))
+    with pytest.raises(ValueError, match="not a state dict of Muon"):
+        muon.load_state_dict(adamw.state_dict())
+
+
 def test_arguments_reach_their_optimizers_and_the_split_is_printed(capsys):
     model = language_model("gpt2")
     optimizer = sw.optim.muon_with_adamw(

@@ -5,15 +5,17 @@ from torch.optim.optimizer import ParamsT
 
 from shardwise import _C
 from shardwise._interop import Adopter
-from shardwise.optim._base import Closure, WideState, evaluate
+from shardwise.optim._base import Base, Closure, evaluate
 
 
-class AdamW(WideState, torch.optim.AdamW):
+class AdamW(Base, torch.optim.AdamW):
     """`torch.optim.AdamW` in one fused pass, for plain tensors and either kind of DTensor.
 
     Arguments and state dict are those of torch's. `foreach` and `fused` have no effect.
     Low-precision parameters get fp32 moments, and an fp32 `master` copy.
     """
+
+    _takes_other_keys = True  # As torch's does, unless they look like misspellings.
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """What the optimizers have in common."""
 
+import difflib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +9,40 @@ from torch.optim.optimizer import StateDict
 
 Closure = Callable[[], Any] | None
 
+# Keys that torch, its schedulers and common training loops put in a group.
+_OTHERS_KEYS = {
+    *("params", "param_names", "name", "group_name", "differentiable", "lr_scale"),
+    *("initial_lr", "min_lr", "max_lr", "swa_lr", "base_momentum", "max_momentum"),
+}
+
 
 def evaluate(closure: Closure) -> Any:
     with torch.enable_grad():
         return None if closure is None else closure()
 
 
-class WideState(torch.optim.Optimizer):
-    """An optimizer whose state for low-precision parameters is fp32."""
+class Base(torch.optim.Optimizer):
+    """Checks each group, and keeps the state of low-precision parameters in fp32."""
+
+    _takes_other_keys = False
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            self._check(self.param_groups[-1])
+        except Exception:
+            self.param_groups.pop()
+            raise
+
+    def _check(self, group: dict[str, Any]) -> None:
+        name = type(self).__name__
+        for key in sorted(group.keys() - self.defaults.keys() - _OTHERS_KEYS):
+            if nearest := difflib.get_close_matches(key, self.defaults, n=1, cutoff=0.85):
+                raise ValueError(f"{name} has no setting {key!r}; did you mean {nearest[0]!r}?")
+            if not self._takes_other_keys:
+                raise ValueError(f"{name} has no setting {key!r}; it has {list(self.defaults)}")
+        if len(set(group["params"])) < len(group["params"]):
+            raise ValueError("a group lists a parameter twice; list a tied weight once")
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """As torch's, which would round the state to its parameter's dtype."""

@@ -50,6 +50,18 @@ def _check_disjoint(parameters: Iterable[torch.Tensor], taken: set[torch.Tensor]
             )
 
 
+def _named_like(group: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """torch wants names in all groups or none, and `muon_with_adamw` has given some."""
+    params = [group["params"]] if isinstance(group["params"], torch.Tensor) else group["params"]
+    if "param_names" in optimizer.param_groups[0] and not isinstance(params, set):
+        prefix = f"group{len(optimizer.param_groups)}"
+        group["params"] = [
+            one if isinstance(one, tuple) else (f"{prefix}.{i}", one)
+            for i, one in enumerate(params)
+        ]
+    return group
+
+
 class Chained(Optimizer):
     """Several optimizers, each with parameters of its own, as one.
 
@@ -69,6 +81,7 @@ class Chained(Optimizer):
             _check_disjoint(_parameters_of(one), taken)
             taken.update(_parameters_of(one))
         # Cyclic schedulers look for "momentum" or "betas" here, and then set it in every group.
+        # `step` passes a momentum on to optimizers that call it beta.
         defaults = {
             key: value
             for one in reversed(optimizers)
@@ -88,13 +101,20 @@ class Chained(Optimizer):
             one.param_groups = own
 
     @property
-    def state(self) -> MutableMapping[torch.Tensor, Any]:  # type: ignore[override]
+    def state(self) -> MutableMapping[torch.Tensor, Any]:
         return _JointState(self.optimizers)
+
+    @state.setter
+    def state(self, state: MutableMapping[torch.Tensor, Any]) -> None:
+        entries = dict(state)
+        for one in self.optimizers:
+            one.state.clear()
+        self.state.update(entries)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds it to the last optimizer. Call another's own method to add it there."""
         *others, last = self.optimizers
-        last.add_param_group(param_group)
+        last.add_param_group(_named_like(param_group, last))
         taken = {parameter for one in others for parameter in _parameters_of(one)}
         try:
             _check_disjoint(last.param_groups[-1]["params"], taken)
@@ -106,6 +126,9 @@ class Chained(Optimizer):
         """Calls `closure` once, and steps each optimizer in turn."""
         loss = evaluate(closure)
         for one in self.optimizers:
+            for group in one.param_groups:
+                if "betas" in group and "momentum" in group and "momentum" not in one.defaults:
+                    group["betas"] = (group["momentum"], *group["betas"][1:])
             one.step()
         return loss
 

@@ -1,4 +1,3 @@
-import difflib
 import functools
 import numbers
 from collections.abc import Sequence
@@ -12,21 +11,16 @@ from shardwise._groups import group_of_mesh
 from shardwise._interop import Adopter
 from shardwise._mesh import AnyMesh, native_mesh
 from shardwise._precision import fastest_dtype
-from shardwise.optim._base import Closure, WideState, evaluate
+from shardwise.optim._base import Base, Closure, evaluate
 
 Triple: TypeAlias = Sequence[float]
 Coefficients: TypeAlias = Triple | Sequence[Triple] | Literal["polar_express"]
 
 _STEPS = 5
 _READING = {"flatten": None, "split": 1, "split_dim": 0}
-# Keys that torch, its schedulers and common training loops put in a group.
-_OTHERS_KEYS = {
-    *("params", "param_names", "name", "differentiable", "lr_scale"),
-    *("initial_lr", "min_lr", "max_lr", "swa_lr", "base_momentum", "max_momentum"),
-}
 
 
-class Muon(WideState):
+class Muon(Base):
     """`torch.optim.Muon`, with each matrix orthogonalised by one rank. `step` is collective.
 
     Leading dimensions are a batch of matrices, and a parameter of four or more is a convolution's
@@ -64,7 +58,7 @@ class Muon(WideState):
         replica_mesh: AnyMesh | None = None,
         bucket_bytes: int = 32 << 20,
     ) -> None:
-        self._settings = (bucket_bytes, replica_mesh)
+        self._settings = (int(bucket_bytes), replica_mesh)
         self._native = self._create_native()
         defaults = {
             "lr": lr,
@@ -79,14 +73,6 @@ class Muon(WideState):
         }
         super().__init__(params, defaults | _READING)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        try:
-            self._check(self.param_groups[-1])
-        except Exception:
-            self.param_groups.pop()
-            raise
-
     def step(self, closure: Closure = None) -> Any:
         """Updates every parameter that has a gradient, and returns what `closure` does."""
         loss = evaluate(closure)
@@ -94,9 +80,8 @@ class Muon(WideState):
         for group in self.param_groups:
             options_on = functools.cache(functools.partial(_options, group))
             items += [
-                (p, self.state[p], options_on(p.device.type))
+                (p, None if p.grad is None else self.state[p], options_on(p.device.type))
                 for p in group["params"]
-                if p.grad is not None
             ]
         self._native.step(items, Adopter())
         return loss
@@ -110,6 +95,8 @@ class Muon(WideState):
             state["param_groups"], vars(self).get("param_groups", ()), strict=False
         ):
             saved |= {key: own[key] for key in ("ns_dtype", *_READING) if key not in saved}
+            if missing := sorted(self.defaults.keys() - saved.keys() - {"differentiable"}):
+                raise ValueError(f"this is not a state dict of Muon: its groups lack {missing}")
         super().__setstate__(state)
         if "_native" not in vars(self):
             self._native = self._create_native()
@@ -119,10 +106,7 @@ class Muon(WideState):
         return _C.Muon(bucket_bytes, None if mesh is None else native_mesh(mesh), group_of_mesh)
 
     def _check(self, group: dict[str, Any]) -> None:
-        for key in sorted(group.keys() - self.defaults.keys() - _OTHERS_KEYS):
-            nearest = difflib.get_close_matches(key, self.defaults, n=1)
-            advice = f"did you mean {nearest[0]!r}?" if nearest else f"it has {list(self.defaults)}"
-            raise ValueError(f"Muon has no setting {key!r}; {advice}")
+        super()._check(group)
         options = _options(group, "cpu")
         names = group.get("param_names") or [None] * len(group["params"])
         for name, parameter in zip(names, group["params"], strict=True):
@@ -147,6 +131,8 @@ def _options(group: dict[str, Any], device_type: str) -> _C.MuonOptions:
         raise ValueError(f"ns_dtype must be torch.bfloat16, float32 or float64, got {dtype!r}")
     if group["split_dim"] not in (0, 1, -1, -2):
         raise ValueError(f"split_dim must be 0 for rows or 1 for columns, got {group['split_dim']}")
+    if group["flatten"] not in (None, True, False):
+        raise ValueError(f"flatten must be True, False or None, got {group['flatten']!r}")
     return _C.MuonOptions(
         **amounts,
         nesterov=bool(group["nesterov"]),

@@ -1,10 +1,10 @@
 """Which of a model's parameters are Muon's, and which AdamW's."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import nn
@@ -15,7 +15,8 @@ from shardwise.optim._adamw import AdamW
 from shardwise.optim._chained import Chained
 from shardwise.optim._muon import Muon
 
-_HEAD_NAMES = {"head", "heads", "lm_head", "classifier", "score", "output", "fc", "qa_outputs"}
+_HEAD = re.compile(r"(^|[._])(heads?|classifier|cls|score|pred|qa_outputs)$")
+_EMBEDDING = re.compile(r"embed|token|^(wpe|wte|pos|pos_emb)$")
 _HIDDEN = "hidden matrix"
 
 
@@ -77,9 +78,12 @@ def _members_of(model: nn.Module, exclude: Collection[str]) -> list[_Member]:
         "exclude", exclude, [n for n, _ in model.named_parameters(remove_duplicate=False)]
     )
     members: dict[nn.Parameter, _Member] = {}
-    for path, owner in model.named_modules(remove_duplicate=False):
-        for name, parameter in owner.named_parameters(path, recurse=False):
-            role = "head" if owner in head else _role_of(name, parameter, owner)
+    for path, holder in model.named_modules(remove_duplicate=False):
+        for name, parameter in holder.named_parameters(path, recurse=False):
+            # A parametrization, such as a weight norm, holds the parameters of its layer.
+            plain_name = re.sub(r"parametrizations\.(\w+)\.original\d*$", r"\1", name)
+            owner = model.get_submodule(plain_name.rpartition(".")[0])
+            role = "head" if owner in head else _role_of(plain_name, parameter, owner)
             if any(fnmatchcase(name, pattern) for pattern in exclude):
                 role = "excluded"
             # A tied weight is hidden only if it is so in every place.
@@ -90,30 +94,41 @@ def _members_of(model: nn.Module, exclude: Collection[str]) -> list[_Member]:
 
 
 def _role_of(path: str, parameter: nn.Parameter, owner: nn.Module) -> str:
-    name = path.rpartition(".")[2].lower()
-    if isinstance(owner, nn.Embedding | nn.EmbeddingBag) or re.search("embed|token|pos_emb", name):
-        return "embedding"
+    *layers, name = path.lower().split(".")
     if "bias" in name:
         return "bias"
     if re.search(r"Norm(\dd)?$", type(owner).__name__):
         return "norm"
-    return _HIDDEN if sum(size > 1 for size in parameter.shape) >= 2 else "vector"
+    # A patch embedding is a convolution or a linear layer, and only its name tells.
+    is_named_so = _EMBEDDING.search(name) or any("embed" in layer for layer in layers[-2:])
+    if isinstance(owner, nn.Embedding | nn.EmbeddingBag) or is_named_so:
+        return "embedding"
+    is_matrix = sum(size > 1 for size in parameter.shape) >= 2
+    return _HIDDEN if is_matrix and name != "a_log" else "elementwise"  # Mamba's decay rates.
 
 
 def _heads_of(model: nn.Module) -> list[nn.Module]:
-    while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
-        model = next(model.children())
-    declared = getattr(model, "get_output_embeddings", lambda: None)()
-    if declared is not None:
-        return [declared]
-    named = [child for name, child in model.named_children() if name in _HEAD_NAMES]
-    if named or hasattr(model, "get_output_embeddings"):
-        return named
-    # Else the last layer, unless it is part of a block in a list, as in a model with no head.
-    layers = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear | _ConvNd)]
-    if len(layers) < 2 or re.search(r"(^|\.)\d+\.", layers[-1][0]):
-        return []
-    return [layers[-1][1]]
+    within_blocks = {inner for block in _blocks_of(model) for inner in [*block.modules()][1:]}
+    outer = {name: one for name, one in model.named_modules() if one not in within_blocks}
+    askable = [one for one in outer.values() if hasattr(one, "get_output_embeddings")]
+    heads = [cast(Any, one).get_output_embeddings() for one in askable]
+    heads = [one for one in heads if one is not None]
+    heads += [one for name, one in outer.items() if _HEAD.search(name)]
+    if heads or model in askable:
+        return heads
+    layers = [one for one in model.modules() if any(p.ndim > 1 for p in one.parameters(False))]
+    is_head = len(layers) > 1 and isinstance(layers[-1], nn.Linear | _ConvNd)
+    return layers[-1:] if is_head and layers[-1] not in within_blocks else []
+
+
+def _blocks_of(model: nn.Module) -> Iterator[nn.Module]:
+    """The repeated layers. A Sequential within a Sequential only groups layers."""
+    for stack in model.modules():
+        if isinstance(stack, nn.ModuleList):
+            yield from stack.children()
+        elif isinstance(stack, nn.Sequential):
+            kinds = [type(child) for child in stack if not isinstance(child, nn.Sequential)]
+            yield from (child for child in stack if kinds.count(type(child)) > 1)
 
 
 def _check_patterns(argument: str, patterns: Collection[str], names: list[str]) -> None:

@@ -86,6 +86,17 @@ void before(torch::autograd::Node& node, std::function<void()> callback) {
   node.add_pre_hook(std::make_unique<CallbackHook>(std::move(callback)));
 }
 
+// It becomes what autograd treats that way: a view that a custom function has returned.
+void forbid_tracked_writes(at::Tensor& tensor) {
+  using namespace torch::autograd;
+  const NodePtr history = tensor.grad_fn();
+  const at::Tensor base = alias_versioned_by(tensor, tensor);
+  tensor = make_variable_differentiable_view(
+      alias_versioned_by(tensor, tensor), ViewInfo(base, nullptr, nullptr), std::nullopt,
+      /*shared_view_info=*/true, CreationMeta::IN_CUSTOM_FUNCTION);
+  impl::set_gradient_edge(tensor, {history, 0});
+}
+
 at::Tensor alias_versioned_by(const at::Tensor& tensor, const at::Tensor& owner) {
   // Inference tensors have no version.
   const at::Tensor& versioned = tensor.is_inference() || owner.is_inference() ? tensor : owner;

@@ -33,6 +33,9 @@ at::Tensor connect_always(const char* name, const at::Tensor& input, at::Tensor 
 // Calls `callback` whenever backward reaches `node`.
 void before(torch::autograd::Node& node, std::function<void()> callback);
 
+// From now on an in-place op on `tensor` raises if autograd would have to record it.
+void forbid_tracked_writes(at::Tensor& tensor);
+
 // The same memory as `tensor` with no history, whose in-place changes count as `owner`'s.
 at::Tensor alias_versioned_by(const at::Tensor& tensor, const at::Tensor& owner);
 

@@ -52,7 +52,8 @@ class Kernel final : public c10::OperatorKernel {
                      "to_local(), or call redistribute()");
 
     Call call(op, *stack);
-    if (!treatment->has_lanes && move_to_one_mesh(call)) {
+    // An `out` may change its shape, which an alias on another mesh would keep to itself.
+    if (!treatment->has_lanes && !has_out_ && move_to_one_mesh(call)) {
       const PastDispatchModes seen;
       (*this)(op, keys, stack);
       return;
@@ -85,6 +86,7 @@ class Kernel final : public c10::OperatorKernel {
                               !op.hasKernelForDispatchKey(DispatchKey::CPU);
     is_collective_ =
         op.operator_name().getNamespace().value_or("").find("c10d") != std::string_view::npos;
+    has_out_ = std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out);
     is_random_ = op.hasTag(at::Tag::nondeterministic_seeded);
     if (!is_composite) treatment_ = new Treatment(treatment_of(op));
   }
@@ -92,6 +94,7 @@ class Kernel final : public c10::OperatorKernel {
   c10::SafeKernelFunction previous_;
   std::once_flag studied_;
   std::atomic<const Treatment*> treatment_ = nullptr;  // Never freed; see plan_for.
+  bool has_out_ = false;
   bool is_random_ = false;
   bool is_collective_ = false;
   std::atomic<bool> has_warned_ = false;

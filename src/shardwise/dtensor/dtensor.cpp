@@ -53,7 +53,7 @@ at::Tensor wrap_local(const at::Tensor& local, const DeviceMesh& mesh, const Lay
                   to_string(Partial{reduction}), " has no gradient; detach the local tensor");
       if (reduction == Reduction::kAvg) mine = mine / mesh.shape()[mesh_dim];
     }
-    return mine;
+    return dtensor::unshared(mine, gradient);
   });
 }
 
@@ -63,8 +63,14 @@ at::Tensor unwrap(const at::Tensor& tensor, const Layout& gradient_layout) {
       "ToLocal", tensor, autograd::alias_versioned_by(contents.local, tensor),
       [mesh = contents.mesh, gradient_layout, layout = contents.layout.without_partials(),
        shape = tensor.sizes().vec()](const at::Tensor& gradient) {
-        return redistribute(wrap_local(gradient, mesh, gradient_layout, shape), mesh, layout);
+        const at::Tensor spread = wrap_local(gradient, mesh, gradient_layout, shape);
+        return dtensor::unshared(redistribute(spread, mesh, layout), gradient);
       });
+}
+
+Layout gradient_layout_of(const at::Tensor& tensor, const std::optional<Placements>& placements) {
+  return placements ? Layout::of(*placements, tensor.sizes().vec(), device_mesh_of(tensor).shape())
+                    : contents_of(tensor).layout.without_partials();
 }
 
 // The layout and global shape that the ranks' local tensors make up. Shards may have any sizes.
@@ -106,10 +112,6 @@ std::pair<Layout, Shape> infer_layout(const at::Tensor& local, const DeviceMesh&
                       to_string(layout.local_shape(shape, coordinate)), " would fit");
   }
   return {layout, shape};
-}
-
-Layout layout_for(const at::Tensor& tensor, const Placements& placements) {
-  return Layout::of(placements, tensor.sizes().vec(), device_mesh_of(tensor).shape());
 }
 
 }  // namespace
@@ -154,8 +156,10 @@ at::Tensor to_local(const at::Tensor& tensor,
   if (!is_dtensor(tensor)) return tensor;
   const Contents& contents = contents_of(tensor);
   if (contents.mirror) contents.mirror->refresh();
-  return unwrap(tensor, gradient_placements ? layout_for(tensor, *gradient_placements)
-                                            : contents.layout.without_partials());
+  at::Tensor local = unwrap(tensor, gradient_layout_of(tensor, gradient_placements));
+  // A write would change the DTensor's value and not its history.
+  if (local.requires_grad() && !tensor.is_leaf()) autograd::forbid_tracked_writes(local);
+  return local;
 }
 
 at::Tensor redistribute(const at::Tensor& dtensor, const Placements& placements) {
@@ -198,7 +202,8 @@ at::Tensor empty(const Shape& shape, at::ScalarType dtype, const DeviceMesh& mes
 
 at::Tensor full_tensor(const at::Tensor& dtensor,
                        const std::optional<Placements>& gradient_placements) {
-  return to_local(redistribute(dtensor, device_mesh_of(dtensor), Layout()), gradient_placements);
+  const at::Tensor whole = redistribute(dtensor, device_mesh_of(dtensor), Layout());
+  return dtensor::unshared(unwrap(whole, gradient_layout_of(whole, gradient_placements)), dtensor);
 }
 
 }  // namespace shardwise

@@ -43,7 +43,7 @@ at::Tensor redistribute(const at::Tensor& dtensor, const DeviceMesh& mesh, const
 at::Tensor empty(const Shape& shape, at::ScalarType dtype, const DeviceMesh& mesh,
                  const Placements& placements);
 
-// The whole value as a plain tensor.
+// A copy of the whole value, as a plain tensor.
 at::Tensor full_tensor(const at::Tensor& dtensor,
                        const std::optional<Placements>& gradient_placements = std::nullopt);
 

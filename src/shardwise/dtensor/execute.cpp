@@ -40,6 +40,7 @@ class Execution {
     for (std::size_t i = 0; i < operands.size(); ++i) {
       if (operands[i].is_written) write_back(operands[i], plan_.inputs[i], locals_[i]);
     }
+    if (!refreshed.empty()) carry_back_mirrors();
     const auto& returns = call_.schema().returns();
     const auto results = std::span(call_.stack()).last(returns.size());
     for (std::size_t i = 0; i < returns.size(); ++i) wrap_result(results[i], returns[i]);
@@ -99,7 +100,24 @@ class Execution {
     } else if (input.layout != operand.layout()) {
       operand.local().copy_(redistribute_local(local, mesh, input.layout, operand.layout()));
     }
-    if (const Mirror* mirror = mirror_of(operand)) mirror->carry_back();
+  }
+
+  // A mirror is carried back whole, so it must first get what the op has written by other ways.
+  void carry_back_mirrors() const {
+    const bool has_other_writes =
+        std::ranges::count(call_.operands(), true, &Operand::is_written) > 1;
+    std::vector<std::pair<const Operand*, at::Tensor>> written;
+    for (const Operand& operand : call_.operands()) {
+      if (!operand.is_written || mirror_of(operand) == nullptr) continue;
+      written.emplace_back(&operand, has_other_writes ? operand.local().clone() : at::Tensor());
+    }
+    for (const auto& [operand, values] : written) {
+      if (has_other_writes) {
+        mirror_of(*operand)->refresh();
+        operand->local().copy_(values);
+      }
+      mirror_of(*operand)->carry_back();
+    }
   }
 
   void wrap_result(c10::IValue& result, const c10::Argument& declared) {

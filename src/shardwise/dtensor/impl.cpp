@@ -125,6 +125,13 @@ at::Tensor wrap_replicated(const at::Tensor& tensor, const DeviceMesh& mesh) {
   return wrap({tensor.variable_data(), mesh, Layout()}, Geometry::of(tensor));
 }
 
+at::Tensor unshared(const at::Tensor& tensor, const at::Tensor& origin) {
+  const auto local = [](const at::Tensor& one) -> const at::Tensor& {
+    return impl_of(one) != nullptr ? contents_of(one).local : one;
+  };
+  return local(tensor).is_alias_of(local(origin)) ? tensor.clone() : tensor;
+}
+
 void set_creation_hook(void (*hook)(const at::Tensor&)) { creation_hook = hook; }
 
 }  // namespace shardwise::dtensor

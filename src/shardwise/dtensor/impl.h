@@ -81,6 +81,10 @@ at::Tensor wrap_view(Contents contents, const Geometry& geometry, const at::Tens
 // A DTensor on `mesh` that is `tensor` on every rank.
 at::Tensor wrap_replicated(const at::Tensor& tensor, const DeviceMesh& mesh);
 
+// `tensor`, or a copy if it lies in the memory of `origin`. Either may be plain. Autograd takes a
+// gradient that is a new object for its own, to keep and to add to.
+at::Tensor unshared(const at::Tensor& tensor, const at::Tensor& origin);
+
 // `hook` sees each new wrapper before anything else does. The bindings give it its Python type.
 void set_creation_hook(void (*hook)(const at::Tensor&));
 

@@ -47,16 +47,30 @@ class HomecomingHook final : public torch::autograd::FunctionPreHook {
   std::optional<std::pair<DeviceMesh, Layout>> home_;
 };
 
-void bring_gradient_home(const at::Tensor& tensor) {
-  if (!tensor.requires_grad() || !at::GradMode::is_enabled()) return;
-  auto& hooks = tensor.is_leaf() ? torch::autograd::impl::hooks(tensor)
-                                 : tensor.grad_fn()->tensor_pre_hooks();
+void install_once(std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>& hooks,
+                  const at::Tensor& tensor) {
   const bool is_installed = std::ranges::any_of(hooks, [&](const auto& hook) {
     const auto* ours = dynamic_cast<const HomecomingHook*>(hook.get());
     return ours != nullptr && std::cmp_equal(ours->index(), tensor.output_nr());
   });
   // First, so that the user's hooks see that kind too.
   if (!is_installed) hooks.insert(hooks.begin(), std::make_unique<HomecomingHook>(tensor));
+}
+
+// Also without grad mode, as in the forward of a custom function.
+void bring_gradient_home(const at::Tensor& tensor) {
+  namespace impl = torch::autograd::impl;
+  if (!tensor.requires_grad() || tensor.is_inference()) return;
+  if (torch::autograd::Node* history = impl::grad_fn_unsafe(tensor)) {
+    install_once(at::GradMode::is_enabled() ? tensor.grad_fn()->tensor_pre_hooks()
+                                            : history->tensor_pre_hooks(),
+                 tensor);
+  } else if (impl::get_autograd_meta(tensor)->requires_grad_) {
+    install_once(impl::hooks(tensor), tensor);
+    // A leaf's first register_hook() drops its other hooks.
+    if (const auto accumulator = impl::try_get_grad_accumulator(tensor))
+      install_once(accumulator->pre_hooks(), tensor);
+  }
 }
 
 bool is_checking() {

@@ -45,10 +45,10 @@ Plan plan_whole(const Call& call) {
   return plan;
 }
 
-Plan plan_by_rule(const Call& call, const RuleFunction& make_rule) {
+Plan plan_by_rule(const Call& call, const Treatment& treatment) {
   const bool returns_views = is_view(call.schema());
   const auto views = returns_views ? view_geometries(call) : std::vector<Geometry>();
-  const std::optional<Rule> rule = make_rule(call);
+  const std::optional<Rule> rule = treatment.rule(call);
   if (!rule) return plan_whole(call);
   const Propagation layouts = propagate(*rule, call.operands());
 
@@ -60,7 +60,9 @@ Plan plan_by_rule(const Call& call, const RuleFunction& make_rule) {
   for (const Geometry& view : views) plan.outputs.push_back({layouts.outputs[0], mesh, view});
   for (std::size_t i = 0; i < layouts.outputs.size() && !returns_views; ++i) {
     plan.outputs.push_back({layouts.outputs[i], mesh, std::nullopt,
-                            result_order(call, call.operands(), rule->outputs[i].size())});
+                            treatment.is_contiguous
+                                ? Shape()
+                                : result_order(call, call.operands(), rule->outputs[i].size())});
   }
   for (const char* name : {"size", "input_sizes"}) {
     if (!call.argument(name).isIntList()) continue;
@@ -104,7 +106,7 @@ Plan make_plan(const Call& call, const Treatment& treatment) {
   if (treatment.has_lanes) return plan_lanes(call);
   const bool is_replicated = std::ranges::all_of(
       call.operands(), [](const Operand& operand) { return operand.layout().is_replicated(); });
-  return treatment.rule && !is_replicated ? plan_by_rule(call, treatment.rule) : plan_whole(call);
+  return treatment.rule && !is_replicated ? plan_by_rule(call, treatment) : plan_whole(call);
 }
 
 // The numbers that decide a plan, as bytes.

@@ -67,8 +67,7 @@ class Norm {
     const comm::ScopedLabel label("the gradient norm");
     const comm::OptimizerPhase phase;
     for (const comm::Group& group : groups) {
-      const at::Tensor reduced = at::stack(sums);
-      group.all_reduce(reduced, is_max() ? Reduction::kMax : Reduction::kSum);
+      const at::Tensor reduced = reduce(at::stack(sums), group);
       for (std::int64_t i = 0; i < std::ssize(tallies_); ++i) {
         if (std::ranges::count(tallies_[i].groups, group) > 0) sums[i] = reduced[i];
       }
@@ -86,6 +85,17 @@ class Norm {
   bool is_max() const { return std::isinf(order_); }
   at::Tensor combine(const at::Tensor& shares) const {
     return is_max() ? shares.max() : shares.sum();
+  }
+
+  at::Tensor reduce(const at::Tensor& sums, const comm::Group& group) const {
+    if (!is_max()) {
+      group.all_reduce(sums, Reduction::kSum);
+      return sums;
+    }
+    // Not every backend's maximum keeps a NaN.
+    const at::Tensor flagged = at::stack({sums, sums.isnan().to(options_)});
+    group.all_reduce(flagged, Reduction::kMax);
+    return flagged[0].masked_fill(flagged[1] > 0, NAN);
   }
 
   at::Tensor share_of(const at::Tensor& shard) const {

@@ -11,8 +11,9 @@ namespace shardwise::optim {
 namespace {
 
 std::vector<Interval> parts_of(const Shape& shape, std::int64_t dim, const Shape& ratio) {
-  TORCH_CHECK_VALUE(!ratio.empty() && std::ranges::min(ratio) > 0,
-                    "split must be positive sizes, got ", to_string(ratio));
+  TORCH_CHECK_VALUE(
+      !ratio.empty() && std::ranges::min(ratio) > 0 && std::ranges::max(ratio) <= INT32_MAX,
+      "split must be positive sizes below 2**31, got ", to_string(ratio));
   const std::int64_t total = c10::sum_integers(ratio);
   std::vector<Interval> parts;
   std::int64_t start = 0;

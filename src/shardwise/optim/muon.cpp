@@ -25,6 +25,7 @@ double scale_of(const Matrix& matrix, MuonOptions::Scaling scaling) {
 // All that decides who orthogonalises a parameter's matrices.
 struct Member {
   std::size_t entry = 0;
+  std::size_t position = 0;  // Among the crew's parameters, with or without a gradient.
   Layout layout;
   Shape shape;
   Reading reading;
@@ -132,9 +133,10 @@ class Muon::Crew {
     std::vector<plan::Task> tasks;
     std::size_t hash = c10::get_hash(bucket_bytes_, options_.dtype().itemsize());
     for (std::size_t i = 0; i < members.size(); ++i) {
-      const auto& [entry, layout, shape, reading, iteration] = members[i];
+      const auto& [entry, position, layout, shape, reading, iteration] = members[i];
       // Other ranks may have parameters of their own in between, so `entry` is left out.
-      hash = c10::get_hash(hash, to_string(layout), shape, reading.parts, iteration.steps.size());
+      hash = c10::get_hash(hash, position, to_string(layout), shape, reading.parts,
+                           iteration.steps.size());
       for (Matrix& matrix : matrices_of(shape, reading)) {
         const double cost =
             orthogonalization_cost(matrix.rows, matrix.columns, iteration, options_);
@@ -190,23 +192,29 @@ Muon::~Muon() = default;
 void Muon::step(std::span<const Entry> entries) {
   const at::NoGradGuard no_grad;
   const comm::OptimizerPhase phase;
+  struct Shift {
+    Crew* crew;
+    std::vector<Member> members{};
+    std::size_t parameters = 0;
+  };
   // In the order of the entries, so that ranks meet on their meshes in one order.
-  std::vector<std::pair<Crew*, std::vector<Member>>> shifts;
+  std::vector<Shift> shifts;
   for (std::size_t i = 0; i < entries.size(); ++i) {
     const auto& [parameter, gradient, state, options] = entries[i];
-    if (!gradient.defined()) continue;
-    TORCH_CHECK_VALUE(!parameter.is_complex(), "Muon takes no complex parameters");
-    check_inputs("Muon", parameter, gradient, {state.momentum_buffer}, state.master);
     const auto [mesh, layout] = home_of(parameter, settings_.replica_mesh);
     const at::Device device = mesh ? mesh->device() : parameter.device();
     Crew* crew = &crew_for(mesh, at::TensorOptions(options->ns_dtype).device(device));
-    auto shift = std::ranges::find(shifts, crew, [](const auto& one) { return one.first; });
-    if (shift == shifts.end()) shift = shifts.insert(shift, {crew, {}});
-    shift->second.push_back(
-        {i, layout, parameter.sizes().vec(), options->reading, options->iteration});
+    auto shift = std::ranges::find(shifts, crew, &Shift::crew);
+    if (shift == shifts.end()) shift = shifts.insert(shift, {crew});
+    const std::size_t position = shift->parameters++;
+    if (!gradient.defined()) continue;
+    TORCH_CHECK_VALUE(!parameter.is_complex(), "Muon takes no complex parameters");
+    check_inputs("Muon", parameter, gradient, {state.momentum_buffer}, state.master);
+    shift->members.push_back(
+        {i, position, layout, parameter.sizes().vec(), options->reading, options->iteration});
   }
-  for (auto& [crew, members] : shifts) crew->prepare(std::move(members));
-  for (const auto& [crew, members] : shifts) crew->step(entries);
+  for (Shift& shift : shifts) shift.crew->prepare(std::move(shift.members));
+  for (const Shift& shift : shifts) shift.crew->step(entries);
 }
 
 Muon::Crew& Muon::crew_for(const std::optional<DeviceMesh>& mesh, at::TensorOptions options) {

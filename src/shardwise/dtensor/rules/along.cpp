@@ -155,6 +155,10 @@ void add_along_rules(Table& table) {
              "_scaled_dot_product_efficient_attention_backward",
              "_scaled_dot_product_cudnn_attention", "_scaled_dot_product_cudnn_attention_backward"},
             attention);
+  table.mark_contiguous({"_softmax", "_log_softmax", "_safe_softmax", "_softmax_backward_data",
+                         "_log_softmax_backward_data", "cumsum", "cumprod", "logcumsumexp", "topk",
+                         "cat", "stack", "constant_pad_nd", "repeat", "native_layer_norm",
+                         "native_layer_norm_backward", "slice_backward", "select_backward"});
 }
 
 }  // namespace shardwise::dtensor::rules

@@ -115,6 +115,7 @@ void add_indexing_rules(Table& table) {
   table.add(
       {"index.Tensor", "_unsafe_index.Tensor", "index_put.", "index_put_.", "_index_put_impl_."},
       advanced);
+  table.mark_contiguous({"gather", "index_select"});
 }
 
 }  // namespace shardwise::dtensor::rules

@@ -42,11 +42,14 @@ void store(const at::Tensor& out, const at::Tensor& result) {
               result.scalar_type(), " can't be cast to the desired output type ",
               out.scalar_type());
   if (out.sizes() != result.sizes()) {
-    if (impl_of(out) != nullptr) {
+    if (impl_of(out) == nullptr) {
+      out.resize_(result.sizes());
+    } else if (out.is_view() && out.is_contiguous() && out.numel() == result.numel()) {
+      become(out, out.view(result.sizes()));
+    } else {
       become(out, result.to(out.scalar_type()));
       return;
     }
-    out.resize_(result.sizes());
   }
   out.copy_(result);
 }

@@ -56,6 +56,9 @@ void add_notated_rules(Table& table) {
               return call.argument("scale_grad_by_freq").toBool() ? std::nullopt : rule(call);
             });
 
+  table.mark_contiguous(
+      {"mm", "bmm", "addmm", "baddbmm", "tril", "triu", "embedding", "embedding_dense_backward"});
+
   const Rule picky{.needs_elements = true};
   table.add({"convolution"}, notated("n_,_,_->n_", picky));
   table.add({"convolution_backward"}, notated("n_,n_,_->n_,_,*", picky));

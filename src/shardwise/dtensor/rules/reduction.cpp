@@ -112,6 +112,16 @@ bool variance(Call& call) {
   return true;
 }
 
+// Rounded to 16 bits, the shards' sums could lose or overflow what the whole sum keeps.
+bool sum_of_narrow_floats(Call& call) {
+  const at::ScalarType dtype = dtype_argument(call).value_or(call.self().scalar_type());
+  if ((dtype != at::kHalf && dtype != at::kBFloat16) || !reduces_a_split(call)) return false;
+  const at::Tensor wide =
+      call.self().to(dtype).sum(reduced_dims(call), keeps_dims(call), at::toOpMathType(dtype));
+  call.finish({wide.add(0).to(dtype)});
+  return true;
+}
+
 // A mean of the shards' means would weigh short shards too much, and be NaN for empty ones.
 bool mean(Call& call) {
   const at::Tensor& self = call.self();
@@ -178,6 +188,8 @@ void add_reduction_rules(Table& table) {
   table.add(
       {"prod", "nansum", "logsumexp", "aminmax", "median.dim", "nanmedian.dim", "kthvalue", "mode"},
       over_whole_dims);
+  table.decompose({"sum"}, sum_of_narrow_floats);
+  table.mark_contiguous({"sum", "amax", "amin", "prod", "logsumexp"});
   table.decompose({"mean"}, mean);
   table.decompose({"norm", "linalg_vector_norm"}, norm);
   table.decompose({"equal"}, equal);

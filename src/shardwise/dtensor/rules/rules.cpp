@@ -14,6 +14,10 @@ void Table::decompose(std::initializer_list<const char*> names,
   }
 }
 
+void Table::mark_contiguous(std::initializer_list<const char*> names) {
+  for (const char* name : names) entries_.at(std::string("aten::") + name).is_contiguous = true;
+}
+
 const Treatment* Table::find(const c10::OperatorName& op) const {
   auto found = entries_.find(op.name + "." + op.overload_name);
   if (found == entries_.end()) found = entries_.find(op.name);

@@ -30,6 +30,8 @@ struct Treatment {
   RuleFunction rule{};
   // The op is a pointwise op on each *lane*: on the tensors at one index of its lists.
   bool has_lanes = false;
+  // Its results are contiguous, whereas most ops' lie in memory as an operand does.
+  bool is_contiguous = false;
 };
 
 Treatment treatment_of(const c10::OperatorHandle& op);
@@ -51,6 +53,7 @@ class Table {
  public:
   void add(std::initializer_list<const char*> names, const RuleFunction& rule);
   void decompose(std::initializer_list<const char*> names, const Decomposition& decomposition);
+  void mark_contiguous(std::initializer_list<const char*> names);
 
   const Treatment* find(const c10::OperatorName& op) const;
   std::vector<std::string> names() const;
