@@ -1,10 +1,16 @@
 cmake_minimum_required(VERSION 3.26)
-project(shardwise LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+[0-9]" version "${version}")
+project(shardwise VERSION ${version} LANGUAGES CXX)
 
+option(SHARDWISE_PYTHON "Build the Python extension" ON)
 option(SHARDWISE_TESTS "Build the C++ tests" OFF)
 set(SHARDWISE_SANITIZER "" CACHE STRING "Build only the layers without torch, with this -fsanitize")
 set(OPENMPI_ROOT "" CACHE PATH "Build the benchmark, against the Open MPI under this prefix")
 
+if(NOT CMAKE_BUILD_TYPE AND NOT SHARDWISE_SANITIZER)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -27,9 +33,15 @@ if(SHARDWISE_SANITIZER)
   add_compile_options(-fsanitize=${SHARDWISE_SANITIZER} -fno-sanitize-recover=all -O1 -g1)
   add_link_options(-fsanitize=${SHARDWISE_SANITIZER})
 else()
-  list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
-  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-  find_package(TorchFromPython REQUIRED)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/build_support/torch_binding.py"
+    OUTPUT_VARIABLE torch_facts OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  list(POP_FRONT torch_facts TORCH_ROOT TORCH_VERSION TORCH_CXX11_ABI)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${TORCH_ROOT}/version.py")
+  add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
+  # Installers keep the headers' old dates, so only this makes another torch recompile everything.
+  add_compile_definitions(SHARDWISE_TORCH_VERSION="${TORCH_VERSION}")
+  include(cmake/TorchTargets.cmake)
 endif()
 
 function(sources_in result)
@@ -61,8 +73,11 @@ endif()
 sources_in(torch_sources src/shardwise/comm src/shardwise/device src/shardwise/dtensor
            src/shardwise/fsdp src/shardwise/optim)
 add_library(shardwise SHARED ${torch_sources})
-target_link_libraries(shardwise PRIVATE shardwise_core PUBLIC torch::cpu Threads::Threads)
-target_include_directories(shardwise PUBLIC src)
+target_link_libraries(shardwise PRIVATE $<BUILD_LOCAL_INTERFACE:shardwise_core>
+                      PUBLIC torch::cpu Threads::Threads)
+target_include_directories(shardwise PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>
+                           $<INSTALL_INTERFACE:include>)
+target_compile_features(shardwise PUBLIC cxx_std_20)
 target_compile_options(shardwise PRIVATE -O2)
 target_link_options(shardwise PRIVATE LINKER:--no-undefined)
 target_precompile_headers(shardwise PRIVATE
@@ -73,14 +88,25 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   target_link_options(shardwise PRIVATE -fopenmp)
 endif()
 
-sources_in(binding_sources bindings)
-Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
-target_link_libraries(_C PRIVATE shardwise torch::python)
-target_compile_options(_C PRIVATE -O1 -fvisibility=hidden)
-target_precompile_headers(_C PRIVATE <torch/csrc/utils/pybind.h> <pybind11/chrono.h>
-  <torch/csrc/distributed/c10d/ProcessGroup.hpp>)
+if(SHARDWISE_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  add_library(torch::python INTERFACE IMPORTED)
+  target_link_libraries(torch::python INTERFACE torch::cpu "${TORCH_ROOT}/lib/libtorch_python.so")
+  sources_in(binding_sources bindings)
+  Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
+  target_link_libraries(_C PRIVATE shardwise torch::python)
+  target_compile_options(_C PRIVATE -O1 -fvisibility=hidden)
+  target_precompile_headers(_C PRIVATE <torch/csrc/utils/pybind.h> <pybind11/chrono.h>
+    <torch/csrc/distributed/c10d/ProcessGroup.hpp>)
+  # Torch's libraries need no path: whoever loads this has loaded them.
+  set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN")
+  if(SHARDWISE_TESTS)
+    add_subdirectory(tests/device)
+  endif()
+endif()
 
-set_target_properties(shardwise _C PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
-install(TARGETS shardwise _C LIBRARY DESTINATION shardwise)
-file(CONFIGURE OUTPUT _build.py CONTENT "TORCH_VERSION = \"@TORCH_VERSION@\"\n" @ONLY)
-install(FILES "${PROJECT_BINARY_DIR}/_build.py" DESTINATION shardwise)
+# Only so that the linter sees it. `make cpp-example` builds it against the installed package.
+add_executable(train_mlp EXCLUDE_FROM_ALL examples/cpp/train_mlp.cpp)
+target_link_libraries(train_mlp PRIVATE shardwise)
+
+include(cmake/Install.cmake)

@@ -4,17 +4,30 @@ PYTHON ?= python3
 # Compiling against torch takes about 2 GiB a job.
 JOBS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
 
-VENV := .venv
+# Any other version of torch gets an environment and a build of its own. `make wheel` takes several.
+USUAL_TORCH := 2.14.1
+OLDEST_TORCH := 2.11.0
+NEWEST_TORCH := 2.15.0
+TORCH ?= $(USUAL_TORCH)
+THIS_TORCH := $(lastword $(TORCH))
+OTHER_TORCHES := $(filter-out $(THIS_TORCH),$(TORCH))
+home_of = build$(if $(filter $(USUAL_TORCH),$(1)),,/torch-$(1))
+
+VENV := $(if $(filter $(USUAL_TORCH),$(THIS_TORCH)),.venv,$(call home_of,$(THIS_TORCH))/venv)
 BIN := $(VENV)/bin
-CMAKE_DIR := build/cmake
+BUILD := $(call home_of,$(THIS_TORCH))
+CMAKE_DIR := $(BUILD)/cmake
+export SHARDWISE_BUILD_DIR := $(CURDIR)/$(BUILD)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-CXX_FILES := $(shell find src bindings bench tests/cpp -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find src bindings bench examples tests -name '*.cpp' -o -name '*.h')
 # Folders are listed too, so that removing a file counts as a change.
 BUILD_INPUTS := $(shell find src bindings cmake) $(shell find python -name __init__.py) CMakeLists.txt
+BUILD_INPUTS += $(wildcard build_support/*.py $(VENV)/lib/*/site-packages/torch/version.py)
 
-.PHONY: build demo test opinfo lint format wheel clean cpp-tests sanitize
+.PHONY: build demo lint format wheel sdist payload clean
+.PHONY: test test-suite test-gpu test-install opinfo cpp-tests cpp-example sanitize
 .PHONY: bench bench-collectives bench-dtensor bench-muon bench-step
 
 build: $(VENV)/.built
@@ -22,9 +35,20 @@ build: $(VENV)/.built
 demo: build
 	$(BIN)/python examples/demo.py
 
-test: build cpp-tests sanitize $(VENV)/.test-group
+test: test-suite sanitize
+
+test-suite: cpp-tests cpp-example $(VENV)/.test-group
 	ctest --test-dir $(CMAKE_DIR) --output-on-failure --no-tests=error
 	$(BIN)/pytest
+
+test-gpu: build $(VENV)/.test-group
+	$(BIN)/pytest tests/python/test_on_accelerator.py --device cuda
+
+test-install: build sdist $(VENV)/.test-group
+	$(MAKE) wheel TORCH="$(OLDEST_TORCH) $(NEWEST_TORCH)"
+	$(BIN)/pytest tests/install
+	$(MAKE) test-suite TORCH=$(OLDEST_TORCH)
+	$(MAKE) test-suite TORCH=$(NEWEST_TORCH)
 
 opinfo: build $(VENV)/.test-group
 	PYTHONPATH=tests/python $(BIN)/python tests/python/opinfo.py
@@ -60,8 +84,18 @@ bench-muon: build $(VENV)/.bench-group
 bench-step: build $(VENV)/.bench-group
 	$(BIN)/python bench/training_step.py
 
-wheel: $(VENV)/.build-group
-	$(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir dist -Cbuild-dir=build/wheel .
+wheel: build
+	for version in $(OTHER_TORCHES); do $(MAKE) payload TORCH=$$version || exit; done
+	SHARDWISE_OTHER_PAYLOADS="$(foreach version,$(OTHER_TORCHES),$(call home_of,$(version))/shardwise/_payload)" \
+	  $(BIN)/pip wheel --no-build-isolation --no-deps --wheel-dir dist -Cbuild-dir=$(CMAKE_DIR) .
+
+payload: build
+	rm -rf $(BUILD)/shardwise
+	cmake --install $(CMAKE_DIR) --component python --prefix $(BUILD) --strip
+
+sdist: $(VENV)/.build-group
+	git rev-parse HEAD > COMMIT
+	$(BIN)/python -m build --sdist --no-isolation; status=$$?; rm COMMIT; exit $$status
 
 clean:
 	rm -rf build dist $(VENV)
@@ -70,6 +104,13 @@ clean:
 cpp-tests: build
 	cmake -S . -B $(CMAKE_DIR) -DSHARDWISE_TESTS=ON --log-level=WARNING
 	cmake --build $(CMAKE_DIR)
+
+# As a user would: against an installed package.
+cpp-example: build
+	cmake --install $(CMAKE_DIR) --component cpp --prefix $(BUILD)/install --strip > /dev/null
+	cmake -S examples/cpp -B $(BUILD)/example -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/$(BUILD)/install --log-level=WARNING
+	cmake --build $(BUILD)/example
+	$(BIN)/torchrun --standalone --local-addr localhost --no-python --nproc-per-node 2 $(BUILD)/example/train_mlp
 
 # ThreadSanitizer cannot map its memory where addresses are randomised too widely.
 sanitize: $(VENV)/.build-group
@@ -84,6 +125,7 @@ sanitize: $(VENV)/.build-group
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install torch==$(THIS_TORCH)
 	touch $@
 
 $(VENV)/.%-group: pyproject.toml | $(VENV)/.created

@@ -14,6 +14,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_shm(py::module_& module);
 void bind_layout(py::module_& module);
+void bind_device(py::module_& module);
 void bind_comm(py::module_& module);
 void bind_dtensor(py::module_& module);
 void bind_fsdp(py::module_& module);

@@ -42,6 +42,13 @@ void bind_backend(py::module_& module) {
             return std::vector<py::bytes>(all.begin(), all.end());
           },
           py::arg("payload"), py::arg("label"))
+      .def(
+          "can_read",
+          [](const Group& self, int rank) {
+            return self.shared_memory(at::kCPU) != nullptr &&
+                   self.backend()->communicator().roster().can_read(rank);
+          },
+          "Whether this rank may read that one's private memory directly.")
       .def("abandon_calls",
            [](const Group& self) {
              if (self.backend() != nullptr) self.backend()->abandon_calls();

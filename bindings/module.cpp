@@ -5,6 +5,7 @@ PYBIND11_MODULE(_C, module) {
   module.doc() = "Shardwise's C++ core. Private: use the names of the shardwise package.";
   bind_shm(module);
   bind_layout(module);
+  bind_device(module);
   bind_comm(module);
   bind_dtensor(module);
   bind_fsdp(module);

@@ -4,15 +4,17 @@ Importing this package registers the c10d backend "shardwise". It never raises: 
 cannot be loaded, the names that need it raise `NativeUnavailableError` when they are used.
 """
 
+import contextlib
 from typing import TYPE_CHECKING
 
-from shardwise import _loader
+from shardwise import accelerator, native
 from shardwise.errors import (
     CollectiveMismatchError,
     Error,
     NativeUnavailableError,
     RankFailedError,
 )
+from shardwise.native import _loader
 
 __all__ = [
     "CPUOffloadPolicy",
@@ -28,6 +30,7 @@ __all__ = [
     "Replicate",
     "Shard",
     "StridedShard",
+    "accelerator",
     "clip_grad_norm_",
     "collectives",
     "debug",
@@ -41,6 +44,7 @@ __all__ = [
     "lifecycle",
     "local_map",
     "manual_seed",
+    "native",
     "ones",
     "optim",
     "rand",
@@ -52,31 +56,19 @@ __all__ = [
     "to_torch",
     "zeros",
 ]
+_NATIVE_NAMES = [name for name in __all__ if name not in globals()]
 
-try:
-    _loader.load()
-except NativeUnavailableError as error:
-    _load_error = error
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(name: str) -> object:
-            if name in __all__:
-                raise NativeUnavailableError(str(_load_error), _load_error.code) from _load_error
-            raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
-
+if TYPE_CHECKING:
+    from shardwise._api import *
 else:
-    from shardwise import _backend, _teardown, collectives, debug, lifecycle, optim, shmem
-    from shardwise._C import Partial, Replicate, Shard, StridedShard
-    from shardwise._clip import clip_grad_norm_
-    from shardwise._custom import local_map, register_rule
-    from shardwise._dtensor import DTensor, distribute_tensor, is_dtensor, to_local
-    from shardwise._factories import empty, full, manual_seed, ones, rand, randn, zeros
-    from shardwise._fsdp.module import FSDPModule, register_fsdp_forward_method
-    from shardwise._fsdp.policies import CPUOffloadPolicy, MixedPrecisionPolicy
-    from shardwise._fsdp.shard import fully_shard
-    from shardwise._interop import from_torch, to_torch
-    from shardwise._mesh import DeviceMesh, init_device_mesh
 
-    _backend.register()
-    _teardown.install()
+    def __getattr__(name: str) -> object:
+        if name == "_C" or name in _NATIVE_NAMES:
+            _loader.load()
+        if name not in globals():
+            raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
+        return globals()[name]
+
+
+with contextlib.suppress(NativeUnavailableError):
+    _loader.load()

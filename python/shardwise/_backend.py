@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, HashStore, Store, _DistributedBackendOptions
 
-from shardwise import _C
+from shardwise import _C, accelerator
+from shardwise.native import _loader
 
 NAME = "shardwise"
 
@@ -42,12 +43,25 @@ def register() -> None:
 
 
 def default_device_type() -> str:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return "cpu" if accelerator is None else accelerator.type
+    return accelerator.current_accelerator().type if accelerator.is_available() else "cpu"
+
+
+def check_available(device_type: str) -> None:
+    accelerator.is_available()  # Imports the vendor's package, if torch has not.
+    vendor = getattr(torch, device_type, None)
+    if not getattr(vendor, "is_available", bool)():
+        raise _loader.failure(
+            "device_backend_unavailable",
+            f"no device of type {device_type!r} is available",
+            f"use {default_device_type()!r}, or install the driver and the torch for that device; "
+            "`shardwise doctor` lists the devices",
+        )
 
 
 def ensure_world(device_type: str) -> None:
     """Starts the world group from the launcher's environment, or with this process alone."""
+    if device_type != "cpu":
+        check_available(device_type)
     if dist.is_initialized():
         return
     backend = NAME if device_type == "cpu" else dist.get_default_backend_for_device(device_type)

@@ -30,8 +30,7 @@ def to_torch(x: DTensor) -> "TorchDTensor":
 
     Shards that no placement describes, such as those of a slice, are first redistributed.
     """
-    from torch.distributed.tensor import DTensor as TorchDTensor
-    from torch.distributed.tensor import placement_types
+    from torch.distributed.tensor import DTensor as TorchDTensor, placement_types
 
     if not isinstance(x, DTensor):
         raise TypeError(f"to_torch takes a shardwise DTensor, got a {type(x).__name__}")
@@ -59,8 +58,7 @@ def _arrived(local: torch.Tensor) -> torch.Tensor:
 
 def from_torch(x: torch.Tensor) -> DTensor:
     """A DTensor on the shards of PyTorch's. Differentiable."""
-    from torch.distributed.tensor import DTensor as TorchDTensor
-    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor import DTensor as TorchDTensor, Replicate
 
     if not isinstance(x, TorchDTensor):
         raise TypeError(f"from_torch takes PyTorch's DTensor, got a {type(x).__name__}")

@@ -134,7 +134,7 @@ def native_mesh(mesh: AnyMesh) -> _C.DeviceMesh:
         raise ValueError(f"rank {dist.get_rank()} is not in the mesh {ranks.tolist()}")
     device = torch.device(mesh.device_type)
     if device.type != "cpu":
-        device = torch.device(device.type, torch.accelerator.current_device_index())
+        device = torch.device(device.type, torch.get_device_module(device).current_device())
     names = list(mesh.mesh_dim_names or ())
     return _C.DeviceMesh(device, mesh.get_all_groups(), ranks.flatten().tolist(), names)
 

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardwise import _loader
 from shardwise.errors import NativeUnavailableError
+from shardwise.native import _loader
 
 _TRAIN_EXTRA = ("numpy", "pydantic", "rich", "safetensors", "tensorboard", "transformers", "yaml")
 
@@ -27,11 +27,24 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument(
         "--dry-run", action="store_true", help="check recipe, model and data, and print the plan"
     )
+    doctor = commands.add_parser(
+        "doctor", help="say what was built, what is running, and what does not fit"
+    )
+    doctor.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments, overrides = _parser().parse_known_args(argv)
+    if arguments.command == "train":
+        return _train(arguments, overrides)
+
+    from shardwise._doctor.report import doctor
+
+    return doctor(_parser().parse_args(argv).json)
+
+
+def _train(arguments: argparse.Namespace, overrides: list[str]) -> int:
     try:
         _loader.load()
     except NativeUnavailableError as error:

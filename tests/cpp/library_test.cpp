@@ -90,12 +90,10 @@ TEST(Library, SeveralHostsNeedAFactory) {
   });
 }
 
-void update(const at::Tensor& weight, optim::AdamWState& state) {
+void update(const at::Tensor& weight, optim::AdamW& optimizer) {
   clip_grad_norm_({&weight, 1}, 0.5);
-  state.complete(weight, /*amsgrad=*/false);
-  const optim::AdamWEntry entry{weight, weight.grad(), state};
-  optim::adamw_step({&entry, 1}, {.lr = 0.1});
-  weight.mutable_grad().reset();
+  optimizer.step();
+  optimizer.zero_grad();
 }
 
 TEST(Library, MuonGivesShardsTheWholeMatrixUpdate) {
@@ -124,26 +122,20 @@ TEST(Library, AUnitTrainsAsOneProcessDoes) {
   };
 
   const at::Tensor expected = initial.clone().requires_grad_();
-  optim::AdamWState expected_state;
+  optim::AdamW reference({expected}, {.lr = 0.1});
   for (const at::Tensor& batch : batches.unbind()) {
     loss_of(expected, batch).backward();
-    update(expected, expected_state);
+    update(expected, reference);
   }
 
   for (const bool pooled : {true, false}) {
     with_meshes(3, [&](const DeviceMesh& mesh) {
       at::Tensor weight = initial.clone().requires_grad_();
-      const fsdp::Slot slot{std::make_shared<fsdp::Parameter>(weight, mesh), [&] { return weight; },
-                            [&](const at::Tensor& tensor) { weight = tensor; }};
-      const auto unit = std::make_shared<fsdp::Unit>("layer", std::vector{slot}, mesh,
-                                                     fsdp::Options{.pooled = pooled});
-      optim::AdamWState state;
+      const auto unit = fsdp::fully_shard("layer", {weight}, mesh, {.pooled = pooled});
+      optim::AdamW optimizer({weight}, {.lr = 0.1});
       for (const at::Tensor& batch : batches.unbind()) {
-        unit->enter();
-        const at::Tensor loss = loss_of(weight, batch[mesh.coordinate()[0]]);
-        unit->leave({&loss, 1});
-        loss.backward();
-        update(weight, state);
+        unit->run([&] { return loss_of(weight, batch[mesh.coordinate()[0]]); }).backward();
+        update(weight, optimizer);
       }
       EXPECT_TRUE(at::allclose(full_tensor(weight), expected));
     });

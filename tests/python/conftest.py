@@ -11,6 +11,12 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", default="sim", choices=["sim", "cuda"], help="the accelerator to test"
+    )
+
+
 @pytest.fixture(scope="session")
 def ranks():
     pool = RankPool()

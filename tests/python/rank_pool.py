@@ -19,7 +19,7 @@ _CONTEXT.set_forkserver_preload(["shardwise", "torch._dynamo", "models", "pytest
 DIED = "died"
 
 
-def _serve(connection):
+def _serve(connection, prepare):
     torch.set_num_threads(1)
     while True:
         try:
@@ -28,6 +28,7 @@ def _serve(connection):
             return
         os.environ["SHARDWISE_HOST_ID"] = host
         try:
+            prepare(rank)
             store = dist.PrefixStore(prefix, dist.TCPStore("127.0.0.1", port))
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
@@ -42,9 +43,9 @@ def _serve(connection):
 
 
 class _Worker:
-    def __init__(self):
+    def __init__(self, prepare):
         self.connection, theirs = _CONTEXT.Pipe()
-        self.process = _CONTEXT.Process(target=_serve, args=(theirs,), daemon=True)
+        self.process = _CONTEXT.Process(target=_serve, args=(theirs, prepare), daemon=True)
         self.process.start()
         theirs.close()
 
@@ -55,7 +56,9 @@ class _Worker:
 
 
 class RankPool:
-    def __init__(self):
+    def __init__(self, prepare=int):
+        """Each process calls `prepare(rank)` before it joins a group."""
+        self._prepare = prepare
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self._runs = itertools.count()
         self._workers = []
@@ -69,7 +72,7 @@ class RankPool:
         """
         hosts = "a" * hosts if isinstance(hosts, int) else hosts
         size = len(hosts)
-        self._workers += [_Worker() for _ in range(size - len(self._workers))]
+        self._workers += [_Worker(self._prepare) for _ in range(size - len(self._workers))]
         workers = self._workers[:size]
         prefix = f"run{next(self._runs)}"
         for rank, worker in enumerate(workers):

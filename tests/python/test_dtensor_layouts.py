@@ -98,8 +98,7 @@ def test_from_local_takes_shards_of_any_sizes(ranks):
 
 
 def check_mesh():
-    from torch.distributed.tensor import Shard as TorchShard
-    from torch.distributed.tensor import distribute_tensor, init_device_mesh
+    from torch.distributed.tensor import Shard as TorchShard, distribute_tensor, init_device_mesh
 
     rank = dist.get_rank()
     mesh = sw.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))

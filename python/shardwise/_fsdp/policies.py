@@ -22,6 +22,9 @@ class MixedPrecisionPolicy:
 
 @dataclass(frozen=True)
 class CPUOffloadPolicy:
-    """Keeps shards, their gradients and so the optimizer on the CPU. No effect on a CPU mesh."""
+    """Keeps shards, their gradients and so the optimizer on the CPU. No effect on a CPU mesh.
+
+    Shards are uploaded through a pinned buffer, whatever `pin_memory` says.
+    """
 
     pin_memory: bool = True

@@ -80,7 +80,13 @@ def _claim_device() -> torch.device:
     if device_type == "cpu":
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", 0))
-    torch.accelerator.set_device_index(index)
+    vendor = torch.get_device_module(device_type)
+    if index >= vendor.device_count():
+        raise InputError(
+            f"local rank {index} has no device: this host has {vendor.device_count()} of type "
+            f"{device_type}; start no more ranks than that"
+        )
+    vendor.set_device(index)
     return torch.device(device_type, index)
 
 
@@ -101,7 +107,7 @@ def _run_rank(request: Request, report_before_leaving: bool = False) -> Failure 
     if failure is not None and report_before_leaving:
         is_first = int(os.environ.get("RANK", 0)) == 0
         _report(failure, is_reported=failure.is_on_every_rank and not is_first)
-        if failure.exit_code == 2:
+        if failure.exit_code == 2 and dist.is_initialized():
             dist.barrier()  # torchrun stops all ranks as soon as one exits.
     if dist.is_initialized():
         dist.destroy_process_group()

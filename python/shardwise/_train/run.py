@@ -1,7 +1,6 @@
 """What each rank does, from a checked recipe to the exported model."""
 
 import math
-import resource
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -167,10 +166,6 @@ def _run_steps(recipe: Recipe, inputs: Inputs, device: torch.device, report: Rep
 
 
 def _peak_memory(device: torch.device) -> int:
-    if device.type == "cpu":
-        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    else:
-        own = torch.accelerator.max_memory_allocated()
-    peak = torch.tensor(own, device=device)
+    peak = torch.tensor(sw.accelerator.max_memory_allocated(), device=device)
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     return int(peak)

@@ -71,6 +71,11 @@ class Heap {
     free_.give(offset, size);
   }
 
+  void trim() {
+    const std::scoped_lock lock(mutex);
+    for (const auto& [offset, size] : free_.ranges()) madvise(base_ + offset, size, MADV_DONTNEED);
+  }
+
   std::mutex mutex;
 
  private:
@@ -127,6 +132,10 @@ class CachingAllocator final : public c10::Allocator {
 };
 
 }  // namespace
+
+void empty_cpu_cache() {
+  if (dynamic_cast<CachingAllocator*>(c10::GetCPUAllocator()) != nullptr) heap().trim();
+}
 
 void cache_cpu_memory() {
   static std::once_flag once;

@@ -8,4 +8,7 @@ namespace shardwise {
 // again, or if something else has replaced torch's allocator.
 void cache_cpu_memory();
 
+// Gives what that heap keeps back to the kernel.
+void empty_cpu_cache();
+
 }  // namespace shardwise

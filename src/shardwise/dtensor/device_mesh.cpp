@@ -97,6 +97,24 @@ bool DeviceMesh::operator==(const DeviceMesh& other) const {
                                   shape() == other.shape() && ranks() == other.ranks());
 }
 
+DeviceMesh init_device_mesh(comm::World& world, const Shape& shape,
+                            std::vector<std::string> names) {
+  TORCH_CHECK_VALUE(!shape.empty() && std::ranges::min(shape) > 0 &&
+                        c10::multiply_integers(shape) == world.size(),
+                    "a mesh of shape ", to_string(shape), " does not fit a job of ", world.size(),
+                    " rank(s); its sizes must multiply to ", world.size());
+  std::vector<comm::Group> groups;
+  int stride = world.size();
+  for (const std::int64_t size : shape) {
+    stride /= static_cast<int>(size);
+    const int own = world.rank() / stride % static_cast<int>(size);
+    std::vector<int> line(size);
+    for (int i = 0; i < size; ++i) line[i] = world.rank() + ((i - own) * stride);
+    groups.push_back(size == world.size() ? world.group() : world.new_group(line));
+  }
+  return {at::kCPU, std::move(groups), world.group().job_ranks(), std::move(names)};
+}
+
 std::string to_string(const DeviceMesh& mesh) {
   std::ostringstream text;
   text << "DeviceMesh('" << mesh.device().type() << "', ";

@@ -9,6 +9,7 @@
 #include <c10/core/Device.h>
 
 #include "shardwise/comm/group.h"
+#include "shardwise/comm/world.h"
 #include "shardwise/layout/placement.h"
 
 namespace shardwise {
@@ -57,6 +58,10 @@ class DeviceMesh {
 
   std::shared_ptr<const Data> data_;
 };
+
+// All ranks of `world` as an array of CPUs. Collective.
+DeviceMesh init_device_mesh(comm::World& world, const Shape& shape,
+                            std::vector<std::string> names = {});
 
 // "DeviceMesh('cpu', dp=2, tp=2, ranks=[0, 1, 2, 3])"
 std::string to_string(const DeviceMesh& mesh);

@@ -1,8 +1,11 @@
 #include "shardwise/fsdp/strategy.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 #include <vector>
+
+#include "shardwise/device/streams.h"
 
 namespace shardwise::fsdp {
 namespace {
@@ -47,7 +50,7 @@ class PooledStrategy final : public Strategy {
 class GatheringStrategy final : public Strategy {
  public:
   GatheringStrategy(comm::Group group, at::Device device)
-      : group_(std::move(group)), device_(device) {}
+      : group_(std::move(group)), device_(device), side_stream_(device) {}
 
   void prefetch(Weights weights) override {
     if (transfer_ || weights.empty()) return;
@@ -55,15 +58,32 @@ class GatheringStrategy final : public Strategy {
     at::Tensor gathered =
         at::empty({group_.size(), offsets.back()}, at::TensorOptions(at::kByte).device(device_));
     const at::Tensor mine = gathered[group_.rank()];
+    // Offloaded shards are packed on the host, so the optimizer may change them during the upload.
+    const bool is_offloaded =
+        !device_.is_cpu() && std::ranges::all_of(weights, [](const Weight* weight) {
+          return weight->parameter->local().is_cpu();
+        });
+    const at::Tensor packed = is_offloaded ? pinned_bytes(mine.numel()) : mine;
     for (std::size_t i = 0; i < weights.size(); ++i) {
       const at::Tensor& local = weights[i]->parameter->local();
-      mine.slice(0, offsets[i], offsets[i + 1])
+      packed.slice(0, offsets[i], offsets[i + 1])
           .view(weights[i]->dtype)
           .narrow(0, 0, local.numel())
           .copy_(local.view(-1));
     }
-    comm::Pending pending = group_.start_all_gather(gathered.view(-1), mine);
-    transfer_ = Transfer{std::move(gathered), std::move(pending)};
+    Transfer transfer{.gathered = gathered};
+    const auto gather = [&] {
+      transfer.pending = group_.start_all_gather(gathered.view(-1), mine);
+    };
+    if (is_offloaded) {
+      transfer.upload = side_stream_.run([&] {
+        mine.copy_(packed, /*non_blocking=*/true);
+        gather();
+      });
+    } else {
+      gather();
+    }
+    transfer_ = std::move(transfer);
   }
 
   void cancel() override { transfer_.reset(); }
@@ -86,7 +106,8 @@ class GatheringStrategy final : public Strategy {
  private:
   struct Transfer {
     at::Tensor gathered;  // A row of bytes from each rank.
-    comm::Pending pending;
+    comm::Pending pending{};
+    SideWork upload{};
   };
 
   static std::vector<std::int64_t> offsets_of(Weights weights) {
@@ -102,6 +123,7 @@ class GatheringStrategy final : public Strategy {
 
   comm::Group group_;
   at::Device device_;
+  SideStream side_stream_;
   std::optional<Transfer> transfer_;
 };
 

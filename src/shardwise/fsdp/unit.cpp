@@ -149,6 +149,19 @@ void Unit::leave(std::span<const at::Tensor> outputs, int member) {
   weights_.keep_writes(/*is_in_window=*/true);
 }
 
+at::Tensor Unit::run(const std::function<at::Tensor()>& forward) {
+  enter();
+  at::Tensor output;
+  try {
+    output = forward();
+  } catch (...) {
+    leave({});
+    throw;
+  }
+  leave({&output, 1});
+  return output;
+}
+
 void Unit::end_stay() {
   const std::optional<Stay> stay = std::exchange(stay_, std::nullopt);
   if (!stay) return;
@@ -174,6 +187,23 @@ void Unit::reshard() {
     const auto restore = c10::make_scope_exit([&] { weights_.withdraw(); });
     weights_.keep_writes(/*is_in_window=*/false);
   }
+}
+
+std::shared_ptr<Unit> fully_shard(std::string name,
+                                  const std::vector<std::reference_wrapper<at::Tensor>>& weights,
+                                  const DeviceMesh& mesh, const Options& options,
+                                  std::vector<std::shared_ptr<Unit>> nested) {
+  std::vector<Slot> slots;
+  for (const auto place : weights) {
+    const auto tied = std::ranges::find_if(
+        slots, [&](const Slot& slot) { return slot.get().is_same(place.get()); });
+    slots.push_back(
+        {tied != slots.end() ? tied->parameter : std::make_shared<Parameter>(place, mesh),
+         [place] { return place.get(); },
+         [place](const at::Tensor& tensor) { place.get() = tensor; }});
+  }
+  return std::make_shared<Unit>(std::move(name), std::move(slots), mesh, options,
+                                std::move(nested));
 }
 
 }  // namespace shardwise::fsdp

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -35,6 +36,9 @@ class Unit : public std::enable_shared_from_this<Unit> {
   void enter();
   // `outputs` are all tensors that the loss may depend on. Call this after an exception too.
   void leave(std::span<const at::Tensor> outputs, int member = 0);
+
+  // `forward()` between the two, for code with one output.
+  at::Tensor run(const std::function<at::Tensor()>& forward);
 
   // Puts copies of the whole parameters in the slots, until `reshard` or the next forward.
   void unshard();
@@ -80,5 +84,12 @@ class Unit : public std::enable_shared_from_this<Unit> {
   bool is_unsharded_by_hand_ = false;
   lifecycle::Registration teardown_;
 };
+
+// Makes a unit of the weights in these variables, which must outlive it. They are replaced by
+// DTensors, so create the optimizer afterwards. Collective.
+std::shared_ptr<Unit> fully_shard(std::string name,
+                                  const std::vector<std::reference_wrapper<at::Tensor>>& weights,
+                                  const DeviceMesh& mesh, const Options& options = {},
+                                  std::vector<std::shared_ptr<Unit>> nested = {});
 
 }  // namespace shardwise::fsdp

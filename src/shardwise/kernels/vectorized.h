@@ -8,6 +8,16 @@ namespace shardwise::kernels {
 
 #ifdef __x86_64__
 
+inline bool has_avx512() {
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vl");
+}
+
+inline const char* vector_instructions() {
+  if (has_avx512()) return "AVX-512";
+  return __builtin_cpu_supports("avx2") ? "AVX2" : "SSE2";
+}
+
 template <class Loop>
 [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl"), gnu::flatten]] auto with_avx512(Loop loop) {
   return loop();
@@ -20,15 +30,20 @@ template <class Loop>
 
 template <class Loop>
 auto vectorized(Loop loop) {
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    return with_avx512(loop);
-  }
+  if (has_avx512()) return with_avx512(loop);
   if (__builtin_cpu_supports("avx2")) return with_avx2(loop);
   return loop();
 }
 
 #else
+
+inline const char* vector_instructions() {
+#ifdef __aarch64__
+  return "NEON";
+#else
+  return "the compiler's default";
+#endif
+}
 
 template <class Loop>
 auto vectorized(Loop loop) {

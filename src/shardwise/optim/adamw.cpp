@@ -1,5 +1,6 @@
 #include "shardwise/optim/adamw.h"
 
+#include <algorithm>
 #include <map>
 #include <tuple>
 #include <vector>
@@ -96,6 +97,29 @@ void adamw_step(std::span<const AdamWEntry> entries, const AdamWOptions& options
     if (batch.is_full()) batch.run(options);
   }
   for (auto& [kind, batch] : batches) batch.run(options);
+}
+
+AdamW::AdamW(const std::vector<at::Tensor>& parameters, AdamWOptions options) : options(options) {
+  for (const at::Tensor& parameter : parameters) {
+    const auto is_tied = [&](const AdamWEntry& entry) {
+      return entry.parameter.is_same(parameter);
+    };
+    if (std::ranges::none_of(entries_, is_tied)) entries_.push_back({parameter, {}, {}});
+  }
+}
+
+void AdamW::step() {
+  std::vector<AdamWEntry> due;
+  for (auto& [parameter, gradient, state] : entries_) {
+    if (!parameter.grad().defined()) continue;
+    state.complete(parameter, options.amsgrad);
+    due.push_back({parameter, parameter.grad(), state});
+  }
+  adamw_step(due, options);
+}
+
+void AdamW::zero_grad() {
+  for (const AdamWEntry& entry : entries_) entry.parameter.mutable_grad().reset();
 }
 
 }  // namespace shardwise::optim

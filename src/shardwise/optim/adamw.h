@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -38,5 +39,19 @@ struct AdamWEntry {
 // and DTensors on any meshes; one whose gradient is undefined is left alone. Communicates only for
 // a gradient that is laid out unlike its parameter.
 void adamw_step(std::span<const AdamWEntry> entries, const AdamWOptions& options);
+
+// The same with the state kept, from each parameter's `.grad`.
+class AdamW {
+ public:
+  explicit AdamW(const std::vector<at::Tensor>& parameters, AdamWOptions options = {});
+
+  void step();
+  void zero_grad();
+
+  AdamWOptions options;
+
+ private:
+  std::vector<AdamWEntry> entries_;
+};
 
 }  // namespace shardwise::optim

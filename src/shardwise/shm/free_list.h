@@ -11,6 +11,10 @@ namespace shardwise::shm {
 // The unused ranges of a heap. Neighbours merge, and a request gets the smallest range that fits.
 class FreeList {
  public:
+  using Ranges = std::map<std::size_t, std::size_t>;  // Sizes by offset.
+
+  const Ranges& ranges() const { return size_by_offset_; }
+
   void give(std::size_t offset, std::size_t size);
   // The offset of `size` bytes that are no longer in the list, if there is room.
   std::optional<std::size_t> take(std::size_t size);
@@ -18,8 +22,6 @@ class FreeList {
   std::size_t free_before(std::size_t end) const;
 
  private:
-  using Ranges = std::map<std::size_t, std::size_t>;
-
   void erase(Ranges::const_iterator range);
 
   Ranges size_by_offset_;

@@ -1,0 +1,12 @@
+#include "bindings.h"
+#include "shardwise/device/cpu_allocator.h"
+#include "shardwise/kernels/vectorized.h"
+
+namespace shardwise::bindings {
+
+void bind_device(py::module_& module) {
+  module.def("empty_cpu_cache", &empty_cpu_cache, WithoutGil());
+  module.def("vector_instructions", &kernels::vector_instructions);
+}
+
+}  // namespace shardwise::bindings

@@ -1,0 +1,48 @@
+"""The names that need the compiled core. The loader imports this, which registers with torch."""
+
+from shardwise import (
+    _backend,
+    _teardown,
+    collectives as collectives,
+    debug as debug,
+    lifecycle as lifecycle,
+    optim as optim,
+    shmem as shmem,
+)
+from shardwise._C import (
+    Partial as Partial,
+    Replicate as Replicate,
+    Shard as Shard,
+    StridedShard as StridedShard,
+)
+from shardwise._clip import clip_grad_norm_ as clip_grad_norm_
+from shardwise._custom import local_map as local_map, register_rule as register_rule
+from shardwise._dtensor import (
+    DTensor as DTensor,
+    distribute_tensor as distribute_tensor,
+    is_dtensor as is_dtensor,
+    to_local as to_local,
+)
+from shardwise._factories import (
+    empty as empty,
+    full as full,
+    manual_seed as manual_seed,
+    ones as ones,
+    rand as rand,
+    randn as randn,
+    zeros as zeros,
+)
+from shardwise._fsdp.module import (
+    FSDPModule as FSDPModule,
+    register_fsdp_forward_method as register_fsdp_forward_method,
+)
+from shardwise._fsdp.policies import (
+    CPUOffloadPolicy as CPUOffloadPolicy,
+    MixedPrecisionPolicy as MixedPrecisionPolicy,
+)
+from shardwise._fsdp.shard import fully_shard as fully_shard
+from shardwise._interop import from_torch as from_torch, to_torch as to_torch
+from shardwise._mesh import DeviceMesh as DeviceMesh, init_device_mesh as init_device_mesh
+
+_backend.register()
+_teardown.install()

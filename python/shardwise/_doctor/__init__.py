@@ -1,0 +1,1 @@
+"""`shardwise doctor`: what was built, what is running, and what does not fit."""
