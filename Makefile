@@ -28,7 +28,7 @@ BUILD_INPUTS += $(wildcard build_support/*.py $(VENV)/lib/*/site-packages/torch/
 
 .PHONY: build demo lint format wheel sdist payload clean
 .PHONY: test test-suite test-gpu test-install opinfo cpp-tests cpp-example sanitize
-.PHONY: bench bench-collectives bench-dtensor bench-muon bench-step
+.PHONY: bench bench-collectives bench-dtensor bench-import bench-muon bench-step
 
 build: $(VENV)/.built
 
@@ -42,7 +42,7 @@ test-suite: cpp-tests cpp-example $(VENV)/.test-group
 	$(BIN)/pytest
 
 test-gpu: build $(VENV)/.test-group
-	$(BIN)/pytest tests/python/test_on_accelerator.py --device cuda
+	$(BIN)/pytest --device cuda -k "on_accelerator or finds_the_accelerator"
 
 test-install: build sdist $(VENV)/.test-group
 	$(MAKE) wheel TORCH="$(OLDEST_TORCH) $(NEWEST_TORCH)"
@@ -68,7 +68,7 @@ format: $(VENV)/.lint-group
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-bench: bench-collectives bench-dtensor bench-muon bench-step
+bench: bench-collectives bench-dtensor bench-import bench-muon bench-step
 
 bench-collectives: build $(VENV)/.bench-group
 	cmake -S . -B $(CMAKE_DIR) -DOPENMPI_ROOT=$(CURDIR)/$(VENV) --log-level=WARNING
@@ -77,6 +77,9 @@ bench-collectives: build $(VENV)/.bench-group
 
 bench-dtensor: build $(VENV)/.bench-group
 	$(BIN)/python bench/dtensor_ops.py
+
+bench-import: build
+	$(BIN)/python bench/import_time.py
 
 bench-muon: build $(VENV)/.bench-group
 	$(BIN)/python bench/muon_step.py
@@ -110,7 +113,8 @@ cpp-example: build
 	cmake --install $(CMAKE_DIR) --component cpp --prefix $(BUILD)/install --strip > /dev/null
 	cmake -S examples/cpp -B $(BUILD)/example -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/$(BUILD)/install --log-level=WARNING
 	cmake --build $(BUILD)/example
-	$(BIN)/torchrun --standalone --local-addr localhost --no-python --nproc-per-node 2 $(BUILD)/example/train_mlp
+	! ldd $(BUILD)/example/train_mlp | grep -E 'lib(torch_)?python'
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr localhost --no-python --nproc-per-node 2 $(BUILD)/example/train_mlp
 
 # ThreadSanitizer cannot map its memory where addresses are randomised too widely.
 sanitize: $(VENV)/.build-group

@@ -1,8 +1,11 @@
+import functools
 import os
 from pathlib import Path
 
 import pytest
+import torch
 
+import simulated_device
 from rank_pool import RankPool
 
 # The ranks' server is a new interpreter, which must find the test modules too.
@@ -33,3 +36,33 @@ def every_way(request, ranks):
     }
     backend = "gloo" if request.param == "gloo" else "shardwise"
     return lambda size, function, *args: ranks.run(size, function, options, *args, backend=backend)
+
+
+def claim_cuda(rank):
+    os.environ["LOCAL_RANK"] = str(rank % torch.cuda.device_count())
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+
+
+def claim_simulated(rank):
+    simulated_device.install()
+
+
+@pytest.fixture(scope="session")
+def device_type(request):
+    return request.config.getoption("--device")
+
+
+@pytest.fixture(scope="session")
+def on_device(device_type):
+    """Runs `function(*args)` on two ranks that have the device."""
+    if device_type == "cuda":
+        assert torch.cuda.is_available(), "there is no CUDA device"
+        # NCCL takes one rank for each device.
+        backend, claim = "nccl" if torch.cuda.device_count() > 1 else "gloo", claim_cuda
+    elif simulated_device.is_built():
+        backend, claim = "simulated", claim_simulated
+    else:
+        pytest.skip("the simulated device is not built; run `make test`")
+    pool = RankPool(prepare=claim)
+    yield functools.partial(pool.run, 2, backend=backend)
+    pool.close()

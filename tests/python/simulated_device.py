@@ -30,7 +30,7 @@ def install():
         {name: value for name, value in vars(native).items() if not name.startswith("_")},
         is_available=lambda: True,
         is_initialized=lambda: True,
-        device_count=lambda: 8,  # All ranks are given device 0.
+        device_count=lambda: 1,
         current_device=lambda: 0,
         set_device=lambda index: None,
         current_stream=lambda: torch.accelerator.current_stream(),

@@ -117,7 +117,7 @@ DAMAGES = {
 FIRST_USE = """
 import shardwise as sw
 assert sw.accelerator.__all__ and "libshardwise" not in open("/proc/self/maps").read()
-for use in (lambda: sw.fully_shard, lambda: __import__("shardwise.optim")):
+for use in (lambda: sw.fully_shard, lambda: exec("from shardwise import optim")):
     try:
         use()
     except sw.NativeUnavailableError as error:

@@ -1,6 +1,5 @@
 """The paths that only an accelerator takes: on the simulated one, or with --device cuda."""
 
-import functools
 import re
 
 import pytest
@@ -13,37 +12,7 @@ from torch.testing import assert_close
 import shardwise as sw
 import simulated_device
 from models import Stack, relative_error, samples, sharded_twin, whole
-from rank_pool import RankPool
 from shardwise import Partial, Replicate, Shard
-
-
-def claim_cuda(rank):
-    torch.cuda.set_device(rank % torch.cuda.device_count())
-
-
-def claim_simulated(rank):
-    simulated_device.install()
-
-
-@pytest.fixture(scope="module")
-def device_type(request):
-    return request.config.getoption("--device")
-
-
-@pytest.fixture(scope="module")
-def on_device(device_type):
-    """Runs `function(*args)` on two ranks that have the device."""
-    if device_type == "cuda":
-        assert torch.cuda.is_available(), "there is no CUDA device"
-        # NCCL takes one rank for each device.
-        backend, claim = "nccl" if torch.cuda.device_count() > 1 else "gloo", claim_cuda
-    elif simulated_device.is_built():
-        backend, claim = "simulated", claim_simulated
-    else:
-        pytest.skip("the simulated device is not built; run `make test`")
-    pool = RankPool(prepare=claim)
-    yield functools.partial(pool.run, 2, backend=backend)
-    pool.close()
 
 
 @pytest.fixture
@@ -145,7 +114,7 @@ def order_of_gathers():
     with torch.profiler.profile() as profile:
         model(torch.ones(2, 5, device=mesh.device_type)).sum().backward()
     names = [event.name for event in sorted(profile.events(), key=lambda one: one.time_range.start)]
-    marks = {"^c10d::.*gather": "g", "^aten::tanh$": "F", "^TanhBackward0$": "B"}
+    marks = {"^c10d::.*gather": "g", "^aten::layer_norm$": "F", "^TanhBackward0$": "B"}
     return "".join(
         mark for name in names for pattern, mark in marks.items() if re.search(pattern, name)
     )

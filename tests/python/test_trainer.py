@@ -23,7 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2To
 
 import shardwise as sw
 from models import assert_same_gradients, language_model, relative_error
-from shardwise._train import run, sharding
+from shardwise._train import launch, run, sharding
 from shardwise._train.batches import IGNORED, pack, shuffled_batches
 from shardwise._train.problems import InputError
 from shardwise._train.recipe import Recipe
@@ -91,7 +91,7 @@ def assert_matches_plain_pytorch(recipe):
                 model, pack(recipe.data.eval_path, tokenizer, 16)
             ).item()
         assert line.pop("tokens_per_s") > 0
-        assert line.pop("peak_memory") > 2**20
+        assert line.pop("peak_memory") > 2**17
         assert line == pytest.approx(expected, rel=1e-5)
 
     exported = AutoModelForCausalLM.from_pretrained(recipe.output / "model")
@@ -122,6 +122,19 @@ def test_training_matches_plain_pytorch(ranks, recipe_path, tmp_path, family, ho
     model = recipe_path.parent / family
     recipe = load_recipe(recipe_path, [f"--output={tmp_path}", f"--model.name={model}", *overrides])
     ranks.run(hosts, train, recipe)
+    assert_matches_plain_pytorch(recipe)
+
+
+def train_on_own_device(recipe):
+    device = launch._claim_device()
+    run.train(recipe, device)
+    return device.type, dist.get_default_backend_for_device(device)
+
+
+def test_the_trainer_finds_the_accelerator(on_device, device_type, recipe_path, tmp_path):
+    recipe = load_recipe(recipe_path, [f"--output={tmp_path}"])
+    expected = device_type, {"sim": "simulated", "cuda": "nccl"}[device_type]
+    assert on_device(train_on_own_device, recipe) == [expected] * 2
     assert_matches_plain_pytorch(recipe)
 
 

@@ -100,7 +100,7 @@ class Chained(Optimizer):
         for one, own in self._deal_out(groups):
             one.param_groups = own
 
-    @property
+    @property  # type: ignore[override]
     def state(self) -> MutableMapping[torch.Tensor, Any]:
         return _JointState(self.optimizers)
 
