@@ -22,9 +22,7 @@ def main() -> int:
     rounds = [map(float, output.split()) for output in outputs]
     torchs, ours = map(statistics.median, zip(*rounds, strict=True))
     verdict = "met" if ours < MOST_SECONDS else "MISSED"
-    print(
-        f"import torch {torchs:.2f} s; shardwise adds {ours:.3f} s (under {MOST_SECONDS}: {verdict})"
-    )
+    print(f"import torch {torchs:.2f} s; ours adds {ours:.3f} s (under {MOST_SECONDS}: {verdict})")
     return int(ours >= MOST_SECONDS)
 
 
