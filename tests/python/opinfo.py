@@ -33,7 +33,7 @@ def database():
         op.full_name: op
         for op in op_db
         if torch.float32 in op.supported_dtypes("cpu")
-        and not op.has_nondeterministic_output
+        and not getattr(op, "has_nondeterministic_output", False)
         and not any(word in op.full_name for word in ["sparse", "empty"])
         and "wrapper_set_seed" not in getattr(getattr(op.op, "__code__", None), "co_names", ())
     }

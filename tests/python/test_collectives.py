@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
+import renamed
 import shardwise as sw
 
 # Around the size of one round, and of several pieces with a remainder.
@@ -45,12 +46,12 @@ def check_every_collective(hosts):
         assert torch.equal(summed, total(parts))
 
         gathered = torch.empty(size * count)
-        dist.all_gather_single(gathered, parts[rank])
+        renamed.all_gather_single(gathered, parts[rank])
         assert torch.equal(gathered, torch.cat(parts))
 
         wholes = everyones(size * count)
         scattered = torch.empty(count)
-        dist.reduce_scatter_single(scattered, wholes[rank])
+        renamed.reduce_scatter_single(scattered, wholes[rank])
         assert torch.equal(scattered, total(wholes).view(size, count)[rank])
 
         shared = parts[rank].clone()
@@ -133,7 +134,9 @@ def check_rarer_dtypes():
         for op, combine in {ReduceOp.SUM: torch.add, ReduceOp.PRODUCT: torch.mul}.items():
             mine = pairs[rank].clone()
             dist.all_reduce(mine, op)
-            expected = combine(pairs[0].float(), pairs[1].float()).to(dtype)
+            exact = combine(pairs[0].float(), pairs[1].float())
+            # It has no infinity, and only newer versions of torch saturate it themselves.
+            expected = (exact.clamp(-448, 448) if dtype == torch.float8_e4m3fn else exact).to(dtype)
             assert_close(mine.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
 
     for dtype in [torch.uint16, torch.uint32, torch.uint64]:
@@ -147,7 +150,7 @@ def check_rarer_dtypes():
 
     halves = dist._make_nccl_premul_sum(0.5)
     mine, part = torch.tensor([2.0, 4.0]) * (rank + 1), torch.empty(1)
-    dist.reduce_scatter_single(part, mine, halves)
+    renamed.reduce_scatter_single(part, mine, halves)
     dist.reduce(mine, 0, halves)
     assert (part.item(), mine.tolist()) == [(3, [3, 6]), (6, [4, 8])][rank]
 
@@ -207,10 +210,10 @@ def check_coalesced():
     parts = [tensor.new_empty(len(tensor) // 3) for tensor in tensors]
     with dist._coalescing_manager():
         for whole, tensor in zip(wholes, tensors, strict=True):
-            dist.all_gather_single(whole, tensor)
+            renamed.all_gather_single(whole, tensor)
     with dist._coalescing_manager(async_ops=True) as manager:
         for part, tensor in zip(parts, tensors, strict=True):
-            dist.reduce_scatter_single(part, tensor)
+            renamed.reduce_scatter_single(part, tensor)
     manager.wait()
     lists = [[torch.empty(1), torch.empty(2)] for _ in range(3)]
     world.allgather_coalesced(lists, [torch.ones(1) * rank, torch.ones(2) * -rank]).wait()
@@ -315,9 +318,9 @@ def check_bad_arguments():
     with pytest.raises(ValueError, match="AVG is not defined for int64"):
         dist.all_reduce(torch.ones(2, dtype=torch.long), ReduceOp.AVG)
     with pytest.raises(ValueError, match="needs 6, but it has 5"):
-        dist.all_gather_single(torch.empty(5), torch.ones(3))
+        renamed.all_gather_single(torch.empty(5), torch.ones(3))
     with pytest.raises(TypeError, match="one dtype"):
-        dist.reduce_scatter_single(torch.empty(2), torch.ones(4).double())
+        renamed.reduce_scatter_single(torch.empty(2), torch.ones(4).double())
     with pytest.raises(
         ValueError, match=r"2 counts that add up to the tensor's 4 rows, got \[1, 2\]"
     ):
@@ -330,7 +333,7 @@ def check_bad_arguments():
         dist.all_to_all_single(torch.empty(3, 2), torch.ones(3, 2))
     if dist.get_rank() == 1:
         with pytest.raises(ValueError, match="needs 4, but it has 3"):
-            dist.all_gather_single(torch.empty(3), torch.ones(2), async_op=True)
+            renamed.all_gather_single(torch.empty(3), torch.ones(2), async_op=True)
     survivor = torch.ones(1)
     dist.all_reduce(survivor)
     assert survivor == 2

@@ -72,7 +72,7 @@ def check_memory_is_shared():
     shard = layer.weight.to_local()
     offsets = []
     layer.register_forward_pre_hook(
-        lambda m, _: offsets.append(shard.data_ptr() - m.weight.const_data_ptr())
+        lambda m, _: offsets.append(shard.data_ptr() - torch._C._data_address(m.weight))
     )
     layer(torch.ones(4))
     assert shard.untyped_storage().nbytes() == 3 * 4 * 4

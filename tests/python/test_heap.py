@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import renamed
 import shardwise as sw
 
 
@@ -84,7 +85,7 @@ def collectives_on_symmetric_tensors(is_symmetric):
     parts = torch.randn(3, count)
     total = parts[0] + parts[1] + parts[2]
     mine.copy_(parts[rank])
-    dist.reduce_scatter_single(other[: count // 3], mine)
+    renamed.reduce_scatter_single(other[: count // 3], mine)
     assert torch.equal(other[: count // 3], total.chunk(3)[rank])
     dist.all_to_all_single(other, mine)
     assert torch.equal(other, parts.view(3, 3, -1)[:, rank].flatten())

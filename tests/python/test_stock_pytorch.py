@@ -12,6 +12,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing import assert_close
 
+import renamed
 import shardwise as sw
 from models import Stack, backward_both, square_loss
 
@@ -61,8 +62,8 @@ def check_functional_collectives():
     x = torch.arange(4.0) + 10 * rank
     assert functional.all_reduce(x, "avg", world).tolist() == [15, 16, 17, 18]
     assert functional.broadcast(x, 2, world).tolist() == [20, 21, 22, 23]
-    assert functional.all_gather_single(x, 0, world)[::4].tolist() == [0, 10, 20, 30]
-    assert functional.reduce_scatter_single(x, "sum", 0, world).tolist() == [60 + 4 * rank]
+    assert renamed.functional_all_gather(x, 0, world)[::4].tolist() == [0, 10, 20, 30]
+    assert renamed.functional_reduce_scatter(x, "sum", 0, world).tolist() == [60 + 4 * rank]
     assert (functional.all_to_all_single(x, None, None, world) - rank).tolist() == [0, 10, 20, 30]
     assert functional.permute_tensor(x, [1, 2, 3, 0], world)[0] == 10 * ((rank - 1) % 4)
     assert functional.all_reduce_coalesced([x, x[:1]], "max", world)[1].tolist() == [30]

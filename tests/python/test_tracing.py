@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
+import renamed
 import shardwise as sw
 from models import Stack, sharded_twin
 from shardwise.debug import CollectiveTracer, CommDebugMode
@@ -21,7 +22,7 @@ def every_call():
         return
     x, whole = torch.ones(3, dtype=torch.int16), torch.empty(6, dtype=torch.int16)
     with CollectiveTracer(events.append):
-        dist.all_gather_single(whole, x, group, async_op=True).wait()
+        renamed.all_gather_single(whole, x, group, async_op=True).wait()
         assert len(events) == 1
         dist.send(x, 2, group) if rank == 1 else dist.recv(x, 1, group)
         dist.barrier(group)
