@@ -1,6 +1,7 @@
 """Fine-tunes distilgpt2 on Python's own documentation, with two ranks."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -95,6 +96,8 @@ def main() -> int:
     (FOLDER / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
     command = ["shardwise", "train", str(FOLDER / "recipe.yaml"), "--nproc", "2"]
     print("$", *command, flush=True)
+    if torch.cuda.device_count() < 2:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Each rank would need a GPU of its own.
     status = subprocess.call([sys.executable, "-m", *command])
     if status == 0:
         show_result(FOLDER)

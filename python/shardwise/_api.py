@@ -1,5 +1,7 @@
 """The names that need the compiled core. The loader imports this, which registers with torch."""
 
+import sys
+
 from shardwise import (
     _backend,
     _teardown,
@@ -46,3 +48,6 @@ from shardwise._mesh import DeviceMesh as DeviceMesh, init_device_mesh as init_d
 
 _backend.register()
 _teardown.install()
+
+_package = vars(sys.modules["shardwise"])
+_package.update({name: globals()[name] for name in _package["_NATIVE_NAMES"]})

@@ -49,6 +49,8 @@ def default_device_type() -> str:
 def check_available(device_type: str) -> None:
     accelerator.is_available()  # Imports the vendor's package, if torch has not.
     vendor = getattr(torch, device_type, None)
+    if vendor is None and device_type != "npu":
+        raise ValueError(f"expected a device type such as 'cpu' or 'cuda', got {device_type!r}")
     if not getattr(vendor, "is_available", bool)():
         raise _loader.failure(
             "device_backend_unavailable",

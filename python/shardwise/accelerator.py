@@ -17,7 +17,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from shardwise.errors import Error
+from shardwise.errors import Error, NativeUnavailableError
+from shardwise.native._loader import import_torch
 
 if TYPE_CHECKING:
     import torch
@@ -57,8 +58,10 @@ def _import_ascend() -> None:
 
 def _vendor() -> _Vendor | None:
     try:
-        import torch
-    except ImportError:
+        torch = import_torch()
+    except NativeUnavailableError as error:
+        if error.code != "torch_missing":
+            warnings.warn(str(error), stacklevel=3)
         return None
     if "torch_npu" not in sys.modules and importlib.util.find_spec("torch_npu") is not None:
         _import_ascend()
@@ -135,8 +138,7 @@ def max_memory_allocated(device_index: _Device = None, /) -> int:
 
 def install() -> list[str]:
     """Gives `torch.accelerator` those of the six calls that it lacks, and returns their names."""
-    import torch
-
+    torch = import_torch()
     if not hasattr(torch, "accelerator"):
         created = ModuleType("torch.accelerator", __doc__)
         sys.modules[created.__name__] = vars(torch)["accelerator"] = created

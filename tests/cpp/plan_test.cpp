@@ -10,7 +10,7 @@
 namespace shardwise::plan {
 namespace {
 
-constexpr std::int64_t kUnbounded = std::int64_t{1} << 60;
+constexpr std::int64_t kUnbounded = INT64_MAX;
 
 Task whole_of(const Shape& shape, const std::vector<Placement>& placements, const Shape& mesh_shape,
               double cost = 1) {
@@ -58,6 +58,25 @@ TEST(Ownership, ReplicasShareTheWorkOn4096Ranks) {
   EXPECT_EQ(std::ranges::count(itinerary.owned, true, &Piece::is_gathered), 2 * ((64 * 8) - 1));
 }
 
+// Also adds the volume that is gathered for each task to `gathered`.
+void expect_both_ends_agree(const Bucket& bucket, std::span<const Task> tasks,
+                            const Shape& mesh_shape, std::vector<std::int64_t>& gathered) {
+  // By owner and holder, the boxes in the order in which they are packed.
+  std::map<std::pair<int, int>, std::vector<Box>> at_holders;
+  std::map<std::pair<int, int>, std::vector<Box>> at_owners;
+  for (int rank = 0; rank < mesh_shape[0] * mesh_shape[1]; ++rank) {
+    const auto [held, owned] = itinerary_of(rank, bucket, tasks, mesh_shape);
+    for (const Piece& piece : owned) at_owners[{rank, piece.holder}].push_back(piece.in_box);
+    for (const Piece& piece : held) {
+      if (piece.is_gathered) gathered[piece.assignment.task] += volume_of(piece.in_box);
+      if (piece.assignment.owner == rank) continue;
+      at_holders[{piece.assignment.owner, rank}].push_back(piece.in_box);
+      EXPECT_TRUE(bucket.scatters && (bucket.gathers || !piece.is_gathered));
+    }
+  }
+  EXPECT_TRUE(at_holders == at_owners);
+}
+
 TEST(Ownership, HoldersAndOwnersAgreeOnPiecesThatFillEachBoxOnce) {
   std::mt19937 random(0);
   const auto below = [&](std::int64_t limit) {
@@ -78,20 +97,7 @@ TEST(Ownership, HoldersAndOwnersAgreeOnPiecesThatFillEachBoxOnce) {
     }
     std::vector<std::int64_t> gathered(tasks.size());
     for (const Bucket& bucket : assign_owners(tasks, mesh_shape, 1 + below(100))) {
-      // By owner and holder, the boxes in the order in which they are packed.
-      std::map<std::pair<int, int>, std::vector<Box>> at_holders;
-      std::map<std::pair<int, int>, std::vector<Box>> at_owners;
-      for (int rank = 0; rank < mesh_shape[0] * mesh_shape[1]; ++rank) {
-        const auto [held, owned] = itinerary_of(rank, bucket, tasks, mesh_shape);
-        for (const Piece& piece : owned) at_owners[{rank, piece.holder}].push_back(piece.in_box);
-        for (const Piece& piece : held) {
-          if (piece.is_gathered) gathered[piece.assignment.task] += volume_of(piece.in_box);
-          if (piece.assignment.owner == rank) continue;
-          at_holders[{piece.assignment.owner, rank}].push_back(piece.in_box);
-          EXPECT_TRUE(bucket.scatters && (bucket.gathers || !piece.is_gathered));
-        }
-      }
-      EXPECT_TRUE(at_holders == at_owners);
+      expect_both_ends_agree(bucket, tasks, mesh_shape, gathered);
     }
     for (std::size_t i = 0; i < tasks.size(); ++i) EXPECT_EQ(gathered[i], volume_of(tasks[i].box));
   }

@@ -30,6 +30,7 @@ class Environment:
 
     def run(self, program, *arguments, code=0):
         variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        variables["CUDA_VISIBLE_DEVICES"] = ""
         command = [self.folder / "venv/bin" / program, *arguments]
         result = subprocess.run(
             command, cwd=self.folder, env=variables, capture_output=True, text=True
@@ -89,7 +90,8 @@ assert torch.cuda.is_available() or torch.accelerator.max_memory_allocated() > 0
 
 def test_an_sdist_is_built_for_the_torch_that_is_installed(environment):
     environment.install("torch==2.13.0")
-    environment.install(f"{built('*.tar.gz')}[train]")
+    # From a new path, since pip would reuse the wheel that it once built from the old one.
+    environment.install(f"{shutil.copy(built('*.tar.gz'), environment.folder)}[train]")
     environment.assert_trains_with("2.13.0")
 
 

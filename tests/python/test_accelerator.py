@@ -11,11 +11,6 @@ import shardwise as sw
 from shardwise import accelerator
 
 
-@pytest.fixture(autouse=True)
-def _no_cuda(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-
-
 def test_without_a_device_the_getters_raise():
     assert not accelerator.is_available()
     for getter in (accelerator.current_accelerator, accelerator.current_stream):
@@ -101,11 +96,19 @@ print(sw.accelerator.is_available() and sw.accelerator.current_accelerator())
     [(ASCEND, "npu", ""), ("raise OSError('no libhccl.so')", "False", "no libhccl.so")],
     ids=["working", "broken"],
 )
-def test_torch_npu_is_imported_only_when_needed(tmp_path, monkeypatch, package, expected, warning):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_torch_npu_is_imported_only_when_needed(tmp_path, package, expected, warning):
     (tmp_path / "torch_npu.py").write_text(package)
     result = subprocess.run(
         [sys.executable, "-c", SCRIPT], cwd=tmp_path, capture_output=True, text=True
     )
     assert result.stdout.strip() == expected, result.stderr
     assert warning in result.stderr
+
+
+def test_a_torch_that_failed_to_import_is_not_tried_again(tmp_path):
+    (tmp_path / "torch.py").write_text("print('importing'); raise OSError('no libhccl.so')")
+    result = subprocess.run(
+        [sys.executable, "-c", SCRIPT], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert result.stdout == "importing\nFalse\n"
+    assert "no libhccl.so" in result.stderr

@@ -40,7 +40,11 @@ class Copy:
     def python(self, *arguments, **environment):
         environment = os.environ | {"PYTHONPATH": str(self.folder)} | environment
         return subprocess.run(
-            [sys.executable, *arguments], env=environment, capture_output=True, text=True
+            [sys.executable, *arguments],
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=200,
         )
 
     def output_of(self, script, **environment):
@@ -138,6 +142,19 @@ def test_importing_never_raises_and_each_use_explains(copy, name):
     assert any(command in output for command in ("pip install", "make build", "export TORCH_"))
 
 
+def test_importing_a_submodule_explains_too(copy):
+    flip_a_byte(copy)
+    script = """
+import shardwise as sw
+for name in ("collectives", "debug", "lifecycle", "optim", "shmem"):
+    try:
+        __import__(f"shardwise.{name}")
+    except sw.NativeUnavailableError as error:
+        print(error.code)
+"""
+    assert copy.output_of(script) == "payload_corrupt\n" * 5
+
+
 def test_a_missing_torch_can_be_retried_from_many_threads(copy):
     script = """
 import sys
@@ -149,8 +166,11 @@ try:
 except sw.NativeUnavailableError as error:
     print(error.code, str(error).splitlines()[-1].split("-m ")[1], sw.accelerator.is_available())
 del sys.modules["torch"]
+def use(module):
+    __import__(f"shardwise{module}")
+    return sw.DTensor
 with ThreadPoolExecutor(4) as pool:
-    print(len(set(pool.map(lambda _: sw.DTensor, range(4)))), sw.Shard(0).dim)
+    print(len(set(pool.map(use, ["", ".optim", ".debug", ""]))), sw.Shard(0).dim)
 """
     assert copy.output_of(script) == f"torch_missing pip install torch=={RELEASE}` False\n1 0\n"
 

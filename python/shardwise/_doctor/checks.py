@@ -88,6 +88,7 @@ def _self_test() -> dict[str, Any]:
 def _start_rank(rank: int, store: Path, log: Path) -> subprocess.Popen[bytes]:
     command = [
         sys.executable,
+        "-P",
         "-m",
         "shardwise._doctor.self_test",
         str(rank),

@@ -84,7 +84,8 @@ def _claim_device() -> torch.device:
     if index >= vendor.device_count():
         raise InputError(
             f"local rank {index} has no device: this host has {vendor.device_count()} of type "
-            f"{device_type}; start no more ranks than that"
+            f"{device_type}; start no more ranks than that, or hide the devices to train on the "
+            "CPU, as with CUDA_VISIBLE_DEVICES=''"
         )
     vendor.set_device(index)
     return torch.device(device_type, index)

@@ -14,6 +14,8 @@ from shardwise.native._manifest import Manifest, release_of
 
 PYTHON_ABI = f"{sys.implementation.cache_tag}{getattr(sys, 'abiflags', '')}"
 PIP_INSTALL = f"{shlex.quote(sys.executable)} -m pip install"
+_REINSTALL = f"{PIP_INSTALL} --force-reinstall --no-deps --no-cache-dir"
+_CHECKOUT = Path(__file__).parents[3]  # If the package runs from its source.
 
 
 def _distribution(name: str) -> Any:
@@ -77,22 +79,29 @@ def torch_command(manifest: Manifest | None, *flags: str) -> str:
     return " ".join([PIP_INSTALL, *flags, shlex.quote(f"torch{version}")])
 
 
-def reinstall_command(must_compile: bool) -> str:
-    """It installs shardwise again from where it came, for the torch that is here."""
-    checkout = Path(__file__).parents[3]
-    if Path(sys.prefix) == checkout / ".venv":
-        return f"cd {shlex.quote(str(checkout))} && rm -f .venv/.built && make build"
-    source = ["--no-binary", "shardwise", "shardwise"] if must_compile else ["shardwise"]
+def _origin() -> list[str]:
+    """The arguments with which pip would install shardwise from where it came."""
     try:
         origin = json.loads(_distribution("shardwise").read_text("direct_url.json"))
-        url = origin["url"]
+        url = str(origin["url"])
         if vcs := origin.get("vcs_info"):
-            source = [f"{vcs['vcs']}+{url}@{vcs['commit_id']}"]
-        elif origin.get("dir_info", {}).get("editable"):
-            source = ["--editable", unquote(urlparse(url).path)]
-        elif not (must_compile and url.endswith(".whl")):
-            source = [url]
+            return [f"{vcs['vcs']}+{url}@{vcs['commit_id']}"]
+        is_editable = origin.get("dir_info", {}).get("editable")
+        return ["--editable", unquote(urlparse(url).path)] if is_editable else [url]
     except Exception:
-        if (checkout / "CMakeLists.txt").exists():
-            source = ["--editable", str(checkout)]
-    return f"{PIP_INSTALL} --force-reinstall --no-deps --no-cache-dir {shlex.join(source)}"
+        is_checkout = (_CHECKOUT / "CMakeLists.txt").exists()
+        return ["--editable", str(_CHECKOUT)] if is_checkout else ["shardwise"]
+
+
+def reinstall_command() -> str:
+    if Path(sys.prefix) == _CHECKOUT / ".venv":
+        return f"cd {shlex.quote(str(_CHECKOUT))} && rm -f .venv/.built && make build"
+    return f"{_REINSTALL} {shlex.join(_origin())}"
+
+
+def rebuild_advice() -> str:
+    """How to compile shardwise for the torch that is here."""
+    origin = _origin()[-1]
+    if origin == "shardwise" or origin.endswith(".whl"):
+        return f"run `{_REINSTALL} .` in a checkout or an unpacked sdist of shardwise"
+    return f"run `{reinstall_command()}`"

@@ -9,17 +9,27 @@ import platform
 import sys
 import threading
 from collections.abc import Iterator
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
 from shardwise.errors import NativeUnavailableError
 from shardwise.native import _facts
-from shardwise.native._manifest import Manifest, ManifestError, Variant, find_manifest, release_of
+from shardwise.native._manifest import (
+    ROLES,
+    Manifest,
+    ManifestError,
+    Variant,
+    find_manifest,
+    release_of,
+)
 
 _EXTENSION = "shardwise._C"
+_PRIVATE = os.RTLD_NOW | os.RTLD_LOCAL
+_SUPPORTED_TORCHES = ("2.11.", "2.12.", "2.13.", "2.14.", "2.15.")  # As in build_support/.
 
 _lock = threading.RLock()
-_variant: Variant | None = None  # Set from when its registration begins.
+_variant: Variant | None = None  # Set once its extension is loaded.
 # Neither torch nor the core can be initialised twice in a process, so these are for good.
 _torch_failure: Exception | None = None
 _registration_failure: BaseException | None = None
@@ -27,28 +37,41 @@ _registration_failure: BaseException | None = None
 
 def load() -> Variant:
     """Completes the `shardwise` package, once, or raises `NativeUnavailableError`."""
+    global _variant
     with _lock:
-        if _registration_failure is not None:
-            raise failure(
-                "earlier_initialisation_failed",
-                "its core failed halfway through registering with torch, which cannot be undone. "
-                f"The first cause was {_quote(_registration_failure)}",
-                "restart this process; if it happens again, run "
-                f"`{_facts.reinstall_command(must_compile=True)}`",
-            ) from _registration_failure
-        if _variant is not None:
-            return _variant
-        try:
-            return _load()
-        except NativeUnavailableError:
-            raise
-        except ManifestError as error:
-            mend = f"run `{_facts.reinstall_command(must_compile=False)}`"
-            raise failure(error.code, str(error), mend) from error
-        except Exception as error:
-            problem = f"its core failed to load with {_quote(error)}"
-            mend = f"run `{_facts.reinstall_command(must_compile=True)}`"
-            raise failure("load_failed", problem, mend) from error
+        _check_registration()
+        variant = _variant = _variant or _load_extension()
+    # Not under the lock: a thread that is importing one of these modules may be waiting for it.
+    with _registering():
+        import shardwise._api  # noqa: F401
+    return variant
+
+
+def _check_registration() -> None:
+    if _registration_failure is not None:
+        raise failure(
+            "earlier_initialisation_failed",
+            "its core failed halfway through registering with torch, which cannot be undone. "
+            f"The first cause was {_quote(_registration_failure)}",
+            f"restart this process; if it happens again, {_facts.rebuild_advice()}",
+        ) from _registration_failure
+
+
+@contextlib.contextmanager
+def _registering() -> Iterator[None]:
+    global _registration_failure
+    try:
+        yield
+    except BaseException as error:
+        _registration_failure = _registration_failure or error
+        # The modules that were imported so far must not pass for a working package.
+        package = vars(sys.modules["shardwise"])
+        for name in ("_C", *package["_NATIVE_NAMES"]):
+            sys.modules.pop(f"shardwise.{name}", None)
+            package.pop(name, None)
+        if isinstance(error, Exception):
+            _check_registration()
+        raise
 
 
 def failure(code: str, problem: str, mend: str) -> NativeUnavailableError:
@@ -73,29 +96,39 @@ def _quote(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _load() -> Variant:
-    global _variant, _registration_failure
-    torch = _import_torch()
-    manifest = find_manifest()
-    variant = _choose(manifest, str(torch.__version__), torch.compiled_with_cxx11_abi())
-    core, extension = (manifest.verified(variant.libraries[role]) for role in ("core", "extension"))
-    module = _open(core, extension)
-    _variant = variant
+def _load_extension() -> Variant:
+    torch = import_torch()
     try:
-        _register(module)
-    except BaseException as error:
-        _registration_failure = error
+        manifest = find_manifest()
+        variant = _choose(manifest, str(torch.__version__), torch.compiled_with_cxx11_abi())
+        core, extension = (manifest.verified(variant.libraries[role]) for role in ROLES)
+        # By its path and first, so that no other library of its name is taken for it.
+        ctypes.CDLL(str(core), _PRIVATE)
+    except NativeUnavailableError:
         raise
+    except ManifestError as error:
+        raise failure(error.code, str(error), f"run `{_facts.reinstall_command()}`") from error
+    except Exception as error:
+        problem = f"its core failed to load with {_quote(error)}"
+        raise failure("load_failed", problem, _facts.rebuild_advice()) from error
+    with _registering():
+        sys.modules[_EXTENSION] = vars(sys.modules["shardwise"])["_C"] = _import_privately(
+            extension
+        )
     return variant
 
 
-def _import_torch() -> ModuleType:
+def import_torch() -> ModuleType:
     global _torch_failure
     if _torch_failure is None:
         try:
             if "torch" not in sys.modules:
                 importlib.invalidate_caches()  # It may have been installed since the last try.
-            return importlib.import_module("torch")
+            torch = importlib.import_module("torch")
+            if not hasattr(torch, "__version__") and getattr(torch, "__file__", None) is None:
+                del sys.modules["torch"]  # A folder that an uninstall has left behind.
+                raise ModuleNotFoundError(name="torch")
+            return torch
         except Exception as error:
             if isinstance(error, ModuleNotFoundError) and error.name == "torch":
                 mend = f"run `{_facts.torch_command(_readable_manifest())}`"
@@ -117,7 +150,7 @@ def _import_torch() -> ModuleType:
 
 
 def _choose(manifest: Manifest, torch_version: str, cxx11_abi: bool) -> Variant:
-    mend = f"run `{_facts.reinstall_command(must_compile=True)}`"
+    mend = _facts.rebuild_advice()
     if (manifest.python_abi, manifest.architecture) != (_facts.PYTHON_ABI, platform.machine()):
         raise failure("abi_mismatch", "its core was built for another Python or CPU", mend)
     alike = [one for one in manifest.variants if release_of(one.torch) == release_of(torch_version)]
@@ -129,41 +162,20 @@ def _choose(manifest: Manifest, torch_version: str, cxx11_abi: bool) -> Variant:
         raise failure("abi_mismatch", problem, mend)
     built_for = " and ".join(variant.torch for variant in manifest.variants)
     problem = f"its core was built for torch {built_for}, but torch {torch_version} is running"
-    raise failure("abi_mismatch", problem, f"{mend}, or else `{_facts.torch_command(manifest)}`")
+    change_torch = f"run `{_facts.torch_command(manifest)}` and restart this process"
+    is_supported = torch_version.startswith(_SUPPORTED_TORCHES)
+    raise failure(
+        "abi_mismatch", problem, f"{mend}; or {change_torch}" if is_supported else change_torch
+    )
 
 
-@contextlib.contextmanager
-def _private_symbols() -> Iterator[int]:
+def _import_privately(path: Path) -> ModuleType:
+    loader = ExtensionFileLoader(_EXTENSION, str(path))
     flags = sys.getdlopenflags()
-    sys.setdlopenflags(os.RTLD_NOW | os.RTLD_LOCAL)
+    sys.setdlopenflags(_PRIVATE)
     try:
-        yield sys.getdlopenflags()
+        module = importlib.util.module_from_spec(ModuleSpec(_EXTENSION, loader, origin=str(path)))
     finally:
         sys.setdlopenflags(flags)
-
-
-def _open(core: Path, extension: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(_EXTENSION, extension)
-    if spec is None:
-        raise ManifestError(f"{extension} is not an extension module")
-    with _private_symbols() as mode:
-        # By its path and first, so that no other library of its name is taken for it.
-        ctypes.CDLL(str(core), mode)
-        return importlib.util.module_from_spec(spec)
-
-
-def _register(extension: ModuleType) -> None:
-    assert extension.__spec__ is not None
-    assert extension.__spec__.loader is not None
-    extension.__spec__.loader.exec_module(extension)
-    package = vars(sys.modules["shardwise"])
-    sys.modules[_EXTENSION] = package["_C"] = extension
-    try:
-        api = importlib.import_module("shardwise._api")
-    except BaseException:
-        # The modules that were imported so far must not pass for a working package.
-        for name in ("_C", *package["_NATIVE_NAMES"]):
-            sys.modules.pop(f"shardwise.{name}", None)
-            package.pop(name, None)
-        raise
-    package.update({name: getattr(api, name) for name in package["_NATIVE_NAMES"]})
+    loader.exec_module(module)
+    return module

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 import re
 import sys
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 SCHEMA_VERSION = 1
 FILE_NAME = "manifest.json"
+ROLES = ("core", "extension")
 
 _Value = TypeVar("_Value")
 
@@ -38,7 +40,7 @@ class Variant:
     cxx11_abi: bool
     compiler: str
     commit: str | None
-    libraries: dict[str, Library]  # "core" and "extension".
+    libraries: dict[str, Library]  # By role.
 
     def as_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -79,7 +81,7 @@ def find_manifest() -> Manifest:
     # An editable install has two folders: the source, and what was built from it.
     folders = [Path(folder, "_payload") for folder in sys.modules["shardwise"].__path__]
     for folder in folders:
-        if (folder / FILE_NAME).exists():
+        if os.path.exists(folder / FILE_NAME):  # noqa: PTH110 - Path.exists may raise.
             return read_manifest(folder / FILE_NAME)
     places = " or ".join(map(str, folders))
     raise ManifestError(f"there is no {FILE_NAME} in {places}", "payload_missing")
@@ -125,10 +127,7 @@ def _parse_variant(variant: Any, folder: Path) -> Variant:
         _field(variant, "cxx11_abi", bool),
         _field(variant, "compiler", str),
         None if variant.get("commit") is None else _field(variant, "commit", str),
-        {
-            role: _parse_library(_field(libraries, role, dict), folder)
-            for role in ("core", "extension")
-        },
+        {role: _parse_library(_field(libraries, role, dict), folder) for role in ROLES},
     )
 
 

@@ -135,7 +135,7 @@ at::Tensor Group::all_gather(const at::Tensor& part) const {
 
 at::Tensor Group::reduce_scatter(const at::Tensor& parts, Reduction reduction) const {
   return reduced(parts, reduction, [&](const at::Tensor& input, auto op) {
-    const at::Tensor part = at::empty(input.sizes().slice(1), input.options());
+    at::Tensor part = at::empty(input.sizes().slice(1), input.options());
     start_reduce_scatter(part.view(-1), input.contiguous().view(-1), op, /*is_async=*/false).wait();
     return part;
   });

@@ -46,6 +46,7 @@ class Router {
   at::Tensor run(const at::Tensor& local) const {
     const auto options = local.options().device(mesh_.device());
     std::vector<at::Tensor> parcels;
+    parcels.reserve(slots());
     for (std::int64_t slot = 0; slot < slots(); ++slot) {
       parcels.push_back(select_overlap(local, contents(slot, /*crossed=*/0)));
     }

@@ -84,14 +84,17 @@ std::optional<Rule> Notation::rule_for(std::span<const Operand> operands) const 
       if (may_broadcast && operands[i].shape[dim] == 1 && sizes.contains(one.factor)) one = {};
     }
   }
+  add_outputs(rule, batch, operands.empty() ? 0 : operands[0].shape.size());
+  return rule;
+}
+
+void Notation::add_outputs(Rule& rule, std::int64_t batch, std::size_t first_rank) const {
   for (const Term& term : outputs_) {
     if (term.is_constant) rule.constants.push_back(static_cast<int>(rule.outputs.size()));
     Dims& dims = rule.outputs.emplace_back(batch_dims(term.has_batch ? batch : 0));
     dims.insert(dims.end(), term.dims.begin(), term.dims.end());
-    if (term.has_rest && !operands.empty())
-      dims.resize(std::max(dims.size(), operands[0].shape.size()));
+    if (term.has_rest) dims.resize(std::max(dims.size(), first_rank));
   }
-  return rule;
 }
 
 }  // namespace shardwise

@@ -48,6 +48,8 @@ class Notation {
 
   static std::vector<Term> parse(std::string_view terms, std::string_view text);
 
+  void add_outputs(Rule& rule, std::int64_t batch, std::size_t first_rank) const;
+
   std::vector<Term> inputs_;
   std::vector<Term> outputs_;
 };

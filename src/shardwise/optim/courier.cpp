@@ -113,15 +113,15 @@ void Courier::assign(std::vector<plan::Task> tasks, std::int64_t bucket_bytes, s
 void Courier::prepare() {
   if (!mesh_ || travelling_size_ == 0) return;
   if (!group_) std::tie(group_, members_) = group_spanning(*mesh_, group_of_);
-  if (group_->backend() == nullptr) return;
+  if (group().backend() == nullptr) return;
   const comm::ScopedLabel label(label_);
-  group_->barrier();
+  group().barrier();
   const bool has_room = shared_desks_.defined() && shared_desks_.size(1) >= travelling_size_;
-  if (has_room || group_->shared_memory(options_.device()) == nullptr) return;
+  if (has_room || group().shared_memory(options_.device()) == nullptr) return;
   shared_desks_.reset();
-  const std::size_t bytes = options_.dtype().itemsize() * travelling_size_ * group_->size();
-  shared_desks_ = tensor_over(comm::storage_in(group_->allocate(bytes), 0, bytes),
-                              {group_->size(), travelling_size_}, options_.dtype().toScalarType());
+  const std::size_t bytes = options_.dtype().itemsize() * travelling_size_ * group().size();
+  shared_desks_ = tensor_over(comm::storage_in(group().allocate(bytes), 0, bytes),
+                              {group().size(), travelling_size_}, options_.dtype().toScalarType());
 }
 
 void Courier::run(const Work& work) const {
@@ -139,11 +139,11 @@ void Courier::run_in_shared_memory(const Round& round, const Work& work) const {
   for (const Piece& piece : round.itinerary.held) {
     if (piece.is_gathered) place(piece).copy_(work.supply(piece));
   }
-  if (round.gathers) group_->barrier();
+  if (round.gathers) group().barrier();
   work.perform(round.own, shared_desks_[rank_]);
-  group_->barrier();
+  group().barrier();
   for (const Piece& piece : round.itinerary.held) work.receive(piece, place(piece));
-  group_->barrier();
+  group().barrier();
 }
 
 void Courier::run_by_messages(const Round& round, const Work& work) const {
@@ -156,8 +156,8 @@ void Courier::run_by_messages(const Round& round, const Work& work) const {
     };
     const auto owner = [&](const Piece& piece) { return member(piece, piece.assignment.owner); };
     const auto holder = [&](const Piece& piece) { return member(piece, piece.holder); };
-    return std::pair(Parcels(held, owner, group_->size(), options_),
-                     Parcels(round.itinerary.owned, holder, group_->size(), options_));
+    return std::pair(Parcels(held, owner, group().size(), options_),
+                     Parcels(round.itinerary.owned, holder, group().size(), options_));
   };
 
   const at::Tensor desk = at::empty({round.desk_size}, options_);
@@ -167,14 +167,14 @@ void Courier::run_by_messages(const Round& round, const Work& work) const {
   if (round.gathers) {
     const auto [at_holder, at_owner] = parcels(/*is_gathering=*/true);
     for (const auto& [piece, place] : at_holder) place.copy_(work.supply(*piece));
-    at_holder.send_to(at_owner, *group_);
+    at_holder.send_to(at_owner, group());
     for (const auto& [piece, place] : at_owner) place_of(*piece, desk).copy_(place);
   }
   work.perform(round.own, desk);
   if (round.scatters) {
     const auto [at_holder, at_owner] = parcels(/*is_gathering=*/false);
     for (const auto& [piece, place] : at_owner) place.copy_(place_of(*piece, desk));
-    at_owner.send_to(at_holder, *group_);
+    at_owner.send_to(at_holder, group());
     for (const auto& [piece, place] : at_holder) work.receive(*piece, place);
   }
   for (const Piece& piece : held) {

@@ -51,6 +51,7 @@ class Courier {
     bool scatters = false;
   };
 
+  const comm::Group& group() const { return group_.value(); }
   void run_in_shared_memory(const Round& round, const Work& work) const;
   void run_by_messages(const Round& round, const Work& work) const;
   at::Tensor place_of(const plan::Piece& piece, const at::Tensor& desk) const;

@@ -47,7 +47,7 @@ class Update {
   }
 
   at::Tensor direction(const plan::Box& box) const {
-    const at::Tensor momentum = select_box(momentum_.values(), box);
+    at::Tensor momentum = select_box(momentum_.values(), box);
     if (!options_.nesterov) return momentum;
     return select_box(gradient_, box).to(momentum.scalar_type()).lerp(momentum, options_.momentum);
   }

@@ -47,7 +47,7 @@ class Muon {
  public:
   struct Settings {
     // What a rank orthogonalises between two exchanges, unless one matrix is larger.
-    std::int64_t bucket_bytes = std::int64_t{32} << 20;
+    std::int64_t bucket_bytes = std::int64_t{32} * 1024 * 1024;
     // Ranks that all have the same plain parameters, and those on slices of this mesh, as under
     // DDP. Without it, those are a rank's or a slice's own.
     std::optional<DeviceMesh> replica_mesh{};

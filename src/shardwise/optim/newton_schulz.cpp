@@ -128,7 +128,7 @@ void orthogonalize_(const at::Tensor& matrices, const NewtonSchulz& iteration) {
   const at::Tensor wide = matrices.size(1) > matrices.size(2) ? matrices.mT() : matrices;
   const auto runs = runs_of(iteration.steps, wide.size(1), wide.size(2), wide.options());
   // A CPU takes only as many at once as stay in its cache.
-  constexpr std::int64_t kCachedElements = 1 << 18;
+  constexpr std::int64_t kCachedElements = 262'144;
   const std::int64_t at_once =
       wide.is_cpu() ? kCachedElements / (wide.size(1) * wide.size(2)) : wide.size(0);
   for (const at::Tensor& batch : wide.split(std::max<std::int64_t>(at_once, 1))) {

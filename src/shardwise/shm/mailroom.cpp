@@ -235,7 +235,7 @@ void Mailroom::inspect() {
     if (!watch) continue;
     Absentees absentees;
     for (const int member : candidates(*transfer)) absentees.push_back({member, statuses[member]});
-    const auto failure = watch->look(roster_, absentees, describe(transfer->header));
+    const auto failure = watch.value().look(roster_, absentees, describe(transfer->header));
     if (failure) roster_.fail(*failure);
   }
 }

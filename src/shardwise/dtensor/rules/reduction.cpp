@@ -78,8 +78,9 @@ Decomposition find_extreme(bool is_max) {
         at::arange(c10::multiply_integers(shape), self.options().dtype(at::kLong)).view(shape);
 
     const at::Tensor best = (is_max ? self.amax(dims, true) : self.amin(dims, true)).add(0);
-    const at::Tensor holds = self.eq(best).logical_or(self.isnan());
-    const at::Tensor first = at::where(holds, positions, positions.numel()).amin(dims, keep).add(0);
+    const at::Tensor condition = self.eq(best).logical_or(self.isnan());
+    const at::Tensor first =
+        at::where(condition, positions, positions.numel()).amin(dims, keep).add(0);
     if (call.schema().returns().size() == 1) {
       call.finish({first});
     } else {
