@@ -96,5 +96,5 @@ def test_an_sdist_is_built_for_the_torch_that_is_installed(environment):
 
 
 def test_a_git_url_brings_the_torch_that_it_was_built_for(environment):
-    environment.install(f"shardwise[train] @ git+{CHECKOUT.as_uri()}")
+    environment.install(f"shardwise[train] @ git+file://localhost{CHECKOUT}")
     environment.assert_trains_with(TORCH["NEWEST"])
