@@ -7,6 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise as sw
 from models import language_model, relative_error, shard_language_model, whole
@@ -193,6 +194,24 @@ def test_it_is_torchs_muon_and_resumes_from_its_state(settings, ns_dtype):
     for p, q in zip(plain, twins, strict=True):
         assert relative_error(q, p) < 0.03
         assert_close(ours.state[q], theirs.state[p])
+
+
+def test_no_product_has_a_transposed_result():
+    """In bf16, oneDNN has only its reference loop for those."""
+    row_strides = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten.baddbmm_.default:
+                row_strides.append(args[0].stride(-1))
+            return op(*args, **kwargs or {})
+
+    parameters = [nn.Parameter(torch.zeros(shape)) for shape in [(40, 16), (16, 40)]]
+    for p in parameters:
+        p.grad = torch.randn_like(p)
+    with Watch():
+        sw.optim.Muon(parameters, ns_dtype=torch.bfloat16).step()
+    assert set(row_strides) == {1}
 
 
 def count_work(shape, placements, count, settings):

@@ -34,6 +34,15 @@ double symmetric_share(std::int64_t side, at::Device device) {
   return (bands + 1) / (2 * bands);
 }
 
+// result ← beta·result + left·right. Given a transposed result in bf16, oneDNN falls back to its
+// reference loop, which is 500 times slower.
+at::Tensor add_product(at::Tensor result, const at::Tensor& left, const at::Tensor& right,
+                       double beta) {
+  if (result.stride(2) == 1) return result.baddbmm_(left, right, beta);
+  result.mT().baddbmm_(right.mT(), left.mT(), beta);
+  return result;
+}
+
 // result ← beta·result + alpha·left·right, where all of that is known to be symmetric.
 at::Tensor add_symmetric_product(at::Tensor result, const at::Tensor& left, const at::Tensor& right,
                                  double beta, double alpha) {
@@ -86,7 +95,7 @@ std::vector<Run> runs_of(Run steps, std::int64_t side, std::int64_t length,
 // The result lies in memory as `x` does.
 at::Tensor after_run(const at::Tensor& x, Run run) {
   at::Tensor gram = symmetric_product(x, x.mT());
-  if (run.size() == 1) return x.clone().baddbmm_(higher_terms(gram, run[0]), x, run[0].a);
+  if (run.size() == 1) return add_product(x.clone(), higher_terms(gram, run[0]), x, run[0].a);
   at::Tensor product;
   for (const Quintic& step : run) {
     const at::Tensor z = higher_terms(gram, step);
@@ -94,7 +103,7 @@ at::Tensor after_run(const at::Tensor& x, Run run) {
     product = product.defined() ? symmetric_product(z, product) : z;
     if (&step != &run.back()) gram = symmetric_product(z, symmetric_product(gram, z));
   }
-  return at::empty_like(x).baddbmm_(product, x, /*beta=*/0);
+  return add_product(at::empty_like(x), product, x, /*beta=*/0);
 }
 
 }  // namespace
