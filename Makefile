@@ -68,7 +68,9 @@ format: $(VENV)/.lint-group
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
-bench: bench-collectives bench-dtensor bench-import bench-muon bench-step
+# One at a time, and all of them even if one misses a target.
+bench:
+	$(MAKE) -j1 --keep-going bench-collectives bench-dtensor bench-import bench-muon bench-step
 
 bench-collectives: build $(VENV)/.bench-group
 	cmake -S . -B $(CMAKE_DIR) -DOPENMPI_ROOT=$(CURDIR)/$(VENV) --log-level=WARNING
