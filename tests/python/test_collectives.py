@@ -1,6 +1,7 @@
 import functools
 import re
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -76,7 +77,7 @@ def check_every_collective(hosts):
         dist.all_to_all_single(gathered, wholes[rank])
         assert torch.equal(gathered, torch.cat([w.view(size, count)[rank] for w in wholes]))
         dist.barrier()
-        dist.monitored_barrier()
+        dist.group.WORLD.monitored_barrier(timedelta(minutes=1))
 
 
 @pytest.mark.parametrize("hosts", [1, 2, 3, 4, 7, "ab", "aab", "abcab"])
