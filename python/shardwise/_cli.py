@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardwise._sizes import parse_size
+from shardwise._text import printable
 from shardwise.errors import NativeUnavailableError
 from shardwise.native import _loader
 
@@ -85,6 +86,6 @@ def _export(arguments: argparse.Namespace) -> int:
             arguments.checkpoint, arguments.dir, arguments.max_shard_size, arguments.tokenizer
         )
     except InputError as error:
-        print(f"shardwise: error: {error}", file=sys.stderr)
+        print(f"shardwise: error: {printable(str(error))}", file=sys.stderr)
         return 2
     return 0

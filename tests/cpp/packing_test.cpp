@@ -39,10 +39,12 @@ TEST(Packer, TextRunsOnAndOpensEachRow) {
   EXPECT_TRUE(packer.finish().empty());
 }
 
-TEST(Packer, ALongRecordKeepsTheEndOfItsPrompt) {
+TEST(Packer, ALongRecordGetsARowOfItsOwn) {
   Packer packer(4);
-  EXPECT_TRUE(packer.add_whole(record(0, 9, 1)).empty());
-  EXPECT_EQ(packer.finish(), std::vector<Row>{record(6, 3, 1)});
+  EXPECT_TRUE(packer.add_whole(record(20, 3, 1)).empty());
+  EXPECT_EQ(packer.add_whole(record(0, 4, 1)), std::vector<Row>{record(0, 4, 1)});
+  EXPECT_TRUE(packer.add_whole(record(0, 9, 0)).empty());
+  EXPECT_EQ(packer.finish(), std::vector<Row>{record(20, 3, 1)});
 }
 
 TEST(Packer, RecordsThatFitStayWholeInWellFilledRows) {

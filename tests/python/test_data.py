@@ -18,10 +18,10 @@ from transformers import LlamaTokenizer
 
 from shardwise._C import ID_BITS, LABELLED, shuffled
 from shardwise._input_errors import InputError
-from shardwise._train.data import corpus
+from shardwise._train.data import cache
 from shardwise._train.data.files import passed_over
 from shardwise._train.recipe import Data
-from training import documents_in, rows_of, small_tokenizer
+from training import corpus_of, documents_in, rows_of, small_tokenizer
 
 TEXTS = ["NA", "007", 'café, "two"; €\nlines', "null", "1e3", " spaced "]
 END = "<|endoftext|>"
@@ -108,7 +108,7 @@ def test_so_do_columns_folders_globs_the_hub_and_a_named_encoding(tmp_path, toke
     (root / "parts" / "more" / "b.jsonl").write_text(lines(texts=TEXTS[3:]))
     for other in ("README.md", "._a.parquet", "picture.png"):
         (root / "parts" / other).write_text("not data")
-    assert passed_over(root / "parts") == [root / "parts" / "picture.png"]
+    assert passed_over(root / "parts", root / "out") == [root / "parts" / "picture.png"]
     (root / "ansi.csv").write_bytes(table().encode("cp1252"))
 
     with mock.patch("datasets.load_dataset", return_value=dataset.to_iterable_dataset()) as hub:
@@ -162,8 +162,8 @@ def test_the_loss_is_on_replies_only(tmp_path, tokenizer, thought):
     thought = "<think>" * (thought != "''")
     for record, text, labels in [
         ({"prompt": "Q: a?", "completion": " b"}, f"Q: a? b{END}", f" b{END}"),
-        ({"messages": CHAT, "text": "ignored"}, None, f"yes{END}\n{thought}no{END}\n"),
-        ({"prompt": CHAT[:3], "completion": CHAT[3:]}, None, f"{thought}no{END}\n"),
+        ({"messages": CHAT, "text": "ignored"}, None, f"yes{END}{thought}no{END}"),
+        ({"prompt": CHAT[:3], "completion": CHAT[3:]}, None, f"{thought}no{END}"),
     ]:
         (tmp_path / "a.json").write_text(json.dumps(record))
         rows = read(tmp_path / "a.json", tokenizer)
@@ -202,9 +202,9 @@ def test_a_reply_stays_in_the_row_of_its_prompt(tmp_path, tokenizer):
     pairs = [("?" * (n % 13 + 1), "!" * (n % 5 + 1)) for n in range(500)] + [("?" * 70, "!")]
     (tmp_path / "a.tsv").write_text("prompt\tcompletion\n" + "\n".join(map("\t".join, pairs)))
     rows = read(tmp_path / "a.tsv", tokenizer, seq_len=32)
-    expected = [(prompt + reply)[-31:] + END for prompt, reply in pairs]
+    expected = [prompt + reply + END for prompt, reply in pairs]
     assert sorted(texts_in(rows, tokenizer)) == sorted(expected)
-    assert (rows >= 0).float().mean() > 0.9
+    assert (rows >= 0).sum() > 0.9 * 32 * len(rows)
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
@@ -223,7 +223,7 @@ def test_a_long_text_has_the_tokens_of_the_whole(tmp_path, tokenizer, kind):
 def test_tokens_are_cached_until_the_file_or_tokenizer_changes(tmp_path, tokenizer):
     path = tmp_path / "a.txt"
     path.write_text("one")
-    with mock.patch.object(corpus, "tokenised", wraps=corpus.tokenised) as spy:
+    with mock.patch.object(cache, "Encoder", wraps=cache.Encoder) as spy:
         assert torch.equal(read(path, tokenizer), read(path, small_tokenizer()))
         assert spy.call_count == 1
         path.write_text("other")
@@ -240,7 +240,7 @@ def test_pythons_memory_does_not_grow_with_the_corpus(tmp_path, tokenizer, suffi
         path = tmp_path / f"{count}.{suffix}"
         path.write_text(json.dumps(texts) if suffix == "json" else "\n".join(["text", *texts]))
         tracemalloc.start()
-        corpus.open_corpus(path, "data.path", Data(path=path), tokenizer)
+        corpus_of(path, Data(path=path), tokenizer)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 2**19

@@ -1,6 +1,7 @@
 """A small project for the trainer, ways to run it, and the results that it must give."""
 
 import copy
+import datetime
 import json
 import subprocess
 import sys
@@ -17,7 +18,8 @@ from models import language_model, relative_error
 from shardwise._C import ID_BITS, LABELLED, OPENS, shuffled
 from shardwise._input_errors import InputError
 from shardwise._train import run
-from shardwise._train.data.corpus import open_corpus
+from shardwise._train.data.cache import Reading, open_corpus
+from shardwise._train.data.files import origins_of
 
 SHARDWISE = [sys.executable, "-m", "shardwise", "train"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
@@ -67,8 +69,15 @@ def metrics_of(output):
     return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
 
 
+def corpus_of(path, settings, tokenizer, stop_ids=()):
+    if settings.max_len == "auto":
+        settings = settings.model_copy(update={"max_len": 8192})
+    origin, _ = origins_of(path, None, path.with_name("out"))
+    return open_corpus(origin, Reading(settings, tokenizer, stop_ids, datetime.date.today()))
+
+
 def rows_of(path, settings, tokenizer):
-    corpus = open_corpus(path, "data.path", settings, tokenizer)
+    corpus = corpus_of(path, settings, tokenizer)
     return corpus.take(range(len(corpus)))
 
 
@@ -113,6 +122,7 @@ def assert_matches_plain_pytorch(recipe):
         optimizer.step()
         optimizer.zero_grad()
         expected = {"step": step, "loss": loss.item(), "grad_norm": norm.item(), "lr": lr}
+        expected["epoch"] = step * 7 / len(rows)
         if step >= 3:
             expected["eval_loss"] = mean_loss(model, eval_rows).item()
         assert line.pop("tokens_per_s") > 0

@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import shutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,36 +13,34 @@ import torch.distributed as dist
 import shardwise as sw
 from shardwise import _disk
 from shardwise._input_errors import InputError
-from shardwise._train import export, fit, output
+from shardwise._train import export, identity, output
 from shardwise._train.inputs import Inputs
 from shardwise._train.problems import say
-from shardwise._train.recipe import Recipe
+from shardwise._train.progress import Progress
+from shardwise._train.report import eval_losses_in
 from shardwise.checkpoint._errors import DamageError, explained, together
-
-
-@dataclass
-class Progress:
-    """The schedule is a function of `step`, and the order of the data one of `rows`."""
-
-    step: int = 0
-    rows: int = 0  # That training has taken.
-    recent_skips: list[bool] = field(default_factory=list)
+from shardwise.checkpoint._folder import is_checkpoint_file
 
 
 class Checkpoints:
     """All collective."""
 
     def __init__(
-        self, recipe: Recipe, inputs: Inputs, optimizer: torch.optim.Optimizer, device: torch.device
+        self,
+        inputs: Inputs,
+        beginning: identity.Beginning,
+        optimizer: torch.optim.Optimizer,
+        device: torch.device,
     ) -> None:
-        self._recipe = recipe
-        self._folder = recipe.output / output.CHECKPOINTS
+        self._inputs = inputs
+        self._recipe = inputs.recipe
+        self._folder = inputs.recipe.output / output.CHECKPOINTS
         self._model = inputs.model
         self._optimizer = optimizer
         self._generators: list[Any] = [torch]
         if device.type != "cpu" and hasattr(torch.get_device_module(device), "get_rng_state"):
             self._generators.append(torch.get_device_module(device))
-        self._identity = fit.identity_of(recipe, inputs)
+        self._identity = identity.identity_of(inputs, beginning)
         self._tokenizer = export.files_of(inputs.source.tokenizer) if dist.get_rank() == 0 else {}
         self._pending: sw.checkpoint.PendingSave | None = None
 
@@ -71,7 +69,7 @@ class Checkpoints:
         states = [generator.get_rng_state().numpy().tobytes() for generator in self._generators]
         extra = {
             "progress": asdict(progress),
-            "run": self._identity,
+            identity.KEY: self._identity,
             "random": [
                 [torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in of_rank]
                 for of_rank in sw.lifecycle.exchange(states)
@@ -97,12 +95,16 @@ class Checkpoints:
             self.wait()
 
     def prune(self) -> None:
+        """Keeps the newest, the one with the lowest `eval_loss`, and any with a user's files."""
         if dist.get_rank() > 0:
             return
-        paths = list(output.checkpoints_in(self._folder).values())
-        for path in paths[: -self._recipe.checkpoint.keep]:
+        paths = output.checkpoints_in(self._folder)
+        losses = eval_losses_in(self._recipe.output)
+        best = min(paths.keys() & losses.keys(), key=lambda n: (losses[n], -n), default=None)
+        for step, path in list(paths.items())[: -self._recipe.checkpoint.keep]:
             with contextlib.suppress(OSError):
-                path.rename(_disk.draft_of(path))  # Half a checkpoint must not look damaged.
+                if step != best and all(map(is_checkpoint_file, path.iterdir())):
+                    path.rename(_disk.draft_of(path))  # Half a checkpoint must not look damaged.
         for draft in self._folder.glob(_disk.draft_of(Path("step-*")).name):
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -111,7 +113,8 @@ class Checkpoints:
         if not isinstance(extra, dict) or "progress" not in extra:
             raise InputError(f"{path} was not saved by the trainer; move it out of {self._folder}")
         progress = Progress(**extra["progress"])
-        changes = fit.changes(extra["run"], self._identity, path, progress.step)
+        saved = extra[identity.KEY]
+        changes = identity.changes(saved, self._identity, self._inputs, path, progress)
 
         settings = [dict(group) for group in self._optimizer.param_groups]
         sw.checkpoint.load(path, self._model, self._optimizer)

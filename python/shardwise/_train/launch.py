@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from shardwise import _backend
 from shardwise._input_errors import InputError
-from shardwise._train.data.files import files_of
+from shardwise._text import printable
+from shardwise._train.data.files import origins_of
 from shardwise._train.problems import INTERRUPTED, Failure, StoppedError, on_every_rank
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
@@ -56,7 +57,7 @@ def _report(failure: Failure | None, is_reported: bool = False) -> int:
         return 0
     if not is_reported:
         kind = "" if failure.exit_code > 128 else "error: "
-        print(f"shardwise: {kind}{failure.message}", file=sys.stderr, flush=True)
+        print(f"shardwise: {kind}{printable(failure.message)}", file=sys.stderr, flush=True)
     return failure.exit_code
 
 
@@ -70,12 +71,7 @@ def _checked_recipe(request: Request, ranks: int) -> Recipe:
         raise InputError(f"--max-restarts must not be negative, got {request.max_restarts}")
     recipe = load_recipe(request.recipe, request.overrides)
     recipe.parallel.sizes(ranks)
-    for key, path in {
-        "data.path": recipe.data.path,
-        "data.eval_path": recipe.data.eval_path,
-    }.items():
-        if path is not None and path.is_absolute():
-            files_of(path, key)
+    origins_of(recipe.data.path, recipe.data.eval_path, recipe.output)
     return recipe
 
 

@@ -12,8 +12,17 @@ from shardwise._input_errors import InputError
 from shardwise.checkpoint import _manifest
 
 CHECKPOINTS = "checkpoints"
+METRICS = "metrics.jsonl"
+EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}")  # Other writers add the host's name.
+_OURS = re.compile(rf"model|adapter|{CHECKPOINTS}|damaged-step-.*|{METRICS}|{EVENTS.pattern}")
 _EXPORTED = ".exported"  # Has the checksum of the checkpoint that `model` was made from.
 _PATIENCE_SECONDS = 2  # The ranks of a run that was just killed take a moment to go.
+
+
+def is_written_by_run(file: Path, output: Path) -> bool:
+    """A folder of data may hold `output`, whose files must not become records."""
+    file, output = file.parent.resolve() / file.name, output.resolve()
+    return file.is_relative_to(output) and bool(_OURS.fullmatch(file.relative_to(output).parts[0]))
 
 
 def checkpoint_of(output: Path, step: int) -> Path:
@@ -32,6 +41,14 @@ def check_is_resumable(output: Path) -> None:
             raise InputError(
                 f"{output} already holds a trained {name}, and no checkpoint to go on from; remove "
                 f"{output / name}, or choose another folder with --output=..."
+            )
+    with contextlib.suppress(OSError), (output / METRICS).open("rb") as lines:
+        first = lines.readline(1 << 16)
+        is_whole = first.endswith(b"\n") or not first.startswith(b'{"step": ')
+        if first and is_whole and b'"tokens_per_s"' not in first:
+            raise InputError(
+                f"{output / METRICS} is another program's, and this run would overwrite it; move "
+                "it, or choose another folder with --output=..."
             )
 
 

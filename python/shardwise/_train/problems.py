@@ -10,10 +10,20 @@ import torch.distributed as dist
 
 from shardwise import lifecycle
 from shardwise._input_errors import InputError
+from shardwise._text import printable
 
 
 class RecordError(Exception):
     """A fault in one record of the data. Whoever catches it knows the place."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Turns a `RecordError` into an `InputError` that names the record."""
+    try:
+        yield
+    except RecordError as error:
+        raise InputError(f"{place}: {error}") from error
 
 
 class StoppedError(Exception):
@@ -42,7 +52,7 @@ INTERRUPTED = Failure(
 def say(text: str, is_alarm: bool = False) -> None:
     """Once for all ranks."""
     if dist.get_rank() == 0:
-        print(text, file=sys.stderr if is_alarm else sys.stdout, flush=True)
+        print(printable(text), file=sys.stderr if is_alarm else sys.stdout, flush=True)
 
 
 @contextmanager

@@ -3,12 +3,15 @@
 import itertools
 import math
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from shardwise._input_errors import InputError
 from shardwise._sizes import parse_size
+from shardwise._train.data import columns
+
+_MOST_TOKENS_A_STEP = 2**28  # Every rank holds a step's rows.
 
 
 def _not_bool(value: object) -> object:
@@ -25,6 +28,12 @@ def _known_encoding(name: str) -> str:
     return name
 
 
+def _known_columns(mapping: dict[str, str | None]) -> dict[str, str | None]:
+    if any(name not in columns.READ and key is not None for name, key in mapping.items()):
+        raise ValueError(f"Input should give the file's name for {' or '.join(columns.READ)}")
+    return mapping
+
+
 def _known_schedule(name: str) -> str:
     from shardwise import _C
 
@@ -39,6 +48,7 @@ _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16"}
 Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_not_bool), Field(ge=0, lt=2**63)]
 Amount = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, allow_inf_nan=False)]
+Length = Annotated[Count, Field(ge=2, le=2**24)]
 Size = Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))]
 
 
@@ -47,7 +57,7 @@ class Section(BaseModel):
 
 
 class Lora(Section):
-    rank: Count = 8
+    rank: Annotated[Count, Field(le=2**14)] = 8
     alpha: Count | None = None
     dropout: Annotated[Amount, Field(lt=1)] = 0.0
     targets: Annotated[list[str], Field(min_length=1)] | None = None
@@ -66,18 +76,31 @@ class Model(Section):
 class Data(Section):
     path: Path  # A relative one is a name on the hub.
     eval_path: Path | None = None
-    seq_len: Annotated[Count, Field(ge=2, le=2**24)] = 128
+    seq_len: Length | Literal["auto"] = "auto"
+    max_len: Length | Literal["auto"] = "auto"
+    overlong: Literal["refuse", "drop", "truncate"] = "refuse"
+    columns: Annotated[dict[str, str | None], AfterValidator(_known_columns)] | None = None
+    special_tokens: list[str] = []
     encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
 
 
 class Train(Section):
-    steps: Count = 20
-    global_batch: Count = 8
+    epochs: Annotated[Amount, Field(gt=0, le=10**6)] | None = 1.0  # None if `steps` is given.
+    steps: Annotated[Count, Field(le=10**12)] | None = None
+    global_batch: Annotated[Count, Field(le=2**16)] = 8
     micro_batch: Count = 2
     seed: Natural = 0
     clip: Annotated[Amount, Field(gt=0)] | None = 1.0
     eval_every: Count | None = None
     balancing_loss: Amount | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_one_length(cls, given: dict[str, Any]) -> dict[str, Any]:
+        values = {k: v for k, v in given.items() if v is not None or k not in ("epochs", "steps")}
+        if "steps" in values and "epochs" in values:
+            raise ValueError("takes train.epochs or train.steps, not both; remove one")
+        return values | {"epochs": None} if "steps" in values else values
 
 
 class Optimizer(Section):
@@ -166,3 +189,22 @@ class Recipe(Section):
         if self.train.eval_every is not None and self.data.eval_path is None:
             raise ValueError("train.eval_every needs data.eval_path")
         return self
+
+    @model_validator(mode="after")
+    def _check_step_size(self) -> Self:
+        rows, length = self.train.global_batch, self.data.seq_len
+        if length != "auto" and rows * length > _MOST_TOKENS_A_STEP:
+            raise ValueError(
+                f"train.global_batch ({rows}) times data.seq_len ({length}) must be at most "
+                f"{_MOST_TOKENS_A_STEP:,}; lower one"
+            )
+        return self
+
+    def with_values(self, values: dict[str, Any]) -> Self:
+        """A copy with these values for keys such as `data.seq_len`. They are not checked."""
+        sections: dict[str, Section] = {}
+        for key, value in values.items():
+            section, name = key.split(".")
+            before = sections.get(section, getattr(self, section))
+            sections[section] = before.model_copy(update={name: value})
+        return self.model_copy(update=sections)

@@ -10,12 +10,18 @@ from pydantic import ValidationError
 
 from shardwise._input_errors import InputError
 from shardwise._train import yaml_file
+from shardwise._train.data import columns
 from shardwise._train.data.files import is_hub_name
 from shardwise._train.recipe import Recipe, Section
 
 _DATA_KEYS = ("data.path", "data.eval_path")
 _TEXT_KEYS = (*_DATA_KEYS, "model.chat_template", "model.name", "output")
-_VERBATIM_KEYS = (*_TEXT_KEYS, "data.encoding", "model.lora.targets")
+_COLUMNS = "data.columns"  # Its own keys are the user's to choose.
+_VERBATIM_KEYS = (
+    *(*_TEXT_KEYS, "data.encoding", "data.special_tokens", "model.lora.targets"),
+    *(f"{_COLUMNS}.{name}" for name in columns.READ),
+)
+_ALTERNATIVES = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
 
 
 def _keys_of(section: type[Section], prefix: str = "") -> Iterator[str]:
@@ -37,10 +43,14 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     if not isinstance(content, dict):
         raise InputError(f"the recipe {path} must have the keys model, data and output")
     values = _with_absolute_paths(_flatten(content), path.absolute().parent)
+    changes: dict[str, Any] = {}
     for override in overrides:
-        changes = _with_absolute_paths(_flatten(_parse_override(override)), Path.cwd())
-        values |= changes
-        lines = {key: line for key, line in lines.items() if key not in changes}
+        changes |= _with_absolute_paths(_flatten(_parse_override(override)), Path.cwd())
+    for key, alternative in _ALTERNATIVES.items():
+        if changes.get(key) is not None:
+            values.pop(alternative, None)
+    values |= changes
+    lines = {key: line for key, line in lines.items() if key not in changes}
 
     problems = {key: text for key in values if (text := _objection(key, values[key]))}
     if not problems:
@@ -70,7 +80,7 @@ def _flatten(content: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, value in content.items():
         key = f"{prefix}{name}"
-        is_section = key in _SECTIONS or (not prefix and key not in _KEYS)
+        is_section = key in (*_SECTIONS, _COLUMNS) or (not prefix and key not in _KEYS)
         if isinstance(value, dict) and value and is_section:
             inner = _flatten(value, f"{key}.")
         else:
@@ -119,7 +129,7 @@ def _objection(key: str, value: Any) -> str | None:
     if key in _SECTIONS:
         example = next(known for known in _KEYS if known.startswith(f"{key}.")).rpartition(".")[2]
         return f"{key} must hold keys, as in `{key}: {{{example}: ...}}`, got {value!r}"
-    if key not in _KEYS:
+    if key not in _KEYS and key.rpartition(".")[0] != _COLUMNS:
         nearest = _nearest(key)
         return f"unknown key {key}" + (f"; did you mean {nearest}?" if nearest else "")
     if key in _TEXT_KEYS and value == "":
@@ -146,6 +156,8 @@ def _describe(error: ValidationError) -> dict[str, str]:
         message = detail["msg"].removeprefix("Value error, ")
         if detail["type"] == "missing":
             message = f"{key} is required"
+        elif key == "train":
+            message = f"it {message}"
         elif key:
             expected = message.removeprefix("Input ").replace("for <class 'pathlib.Path'>", "")
             message = f"{key} {expected.strip()}, got {detail['input']!r:.80}"

@@ -16,12 +16,14 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from shardwise._input_errors import InputError
+from shardwise._train.output import EVENTS, METRICS
 from shardwise.errors import Error
 
 
 @dataclass
 class StepMetrics:
     step: int
+    epoch: float  # How much of the data has been seen.
     loss: float
     grad_norm: float
     lr: float
@@ -31,6 +33,16 @@ class StepMetrics:
     eval_loss: float | None = None
     balancing_loss: float | None = None
     expert_imbalance: list[float] | None = None  # For each layer.
+
+
+def eval_losses_in(output: Path) -> dict[int, float]:
+    """By step."""
+    losses = {}
+    with contextlib.suppress(OSError, ValueError), (output / METRICS).open("rb") as lines:
+        for values in (json.loads(line) for line in lines if b'"eval_loss"' in line):
+            if values["eval_loss"] is not None:
+                losses[values["step"]] = values["eval_loss"]
+    return losses
 
 
 def _length_up_to(metrics: Path, step: int) -> int:
@@ -56,13 +68,14 @@ class Report:
 
     def __init__(self, output: Path, done: int, steps: int) -> None:
         """Forgets what an earlier attempt recorded after step `done`."""
-        path = output / "metrics.jsonl"
+        path = output / METRICS
         self._output = output
         with self._writing(InputError):
             self._metrics = path.open("a", buffering=1)
             self._metrics.truncate(_length_up_to(path, done))
-            for stale in output.glob("events.out.tfevents.*") if done == 0 else ():
-                stale.unlink()
+            for file in output.iterdir() if done == 0 else ():
+                if EVENTS.fullmatch(file.name):
+                    file.unlink()
             # SummaryWriter would fail in a thread of its own.
             events = output / f"events.out.tfevents.{time.time():.6f}"
             self._tensorboard = RecordWriter(events.open("wb"))
@@ -94,6 +107,7 @@ class Report:
             self._metrics.write(json.dumps(dict.fromkeys(values) | finite) + "\n")  # NaN as null.
             self._add_event(step=metrics.step, summary={"value": list(_scalars(finite))})
 
+    def show(self, metrics: StepMetrics) -> None:
         status = f"loss {metrics.loss:.4f}  {metrics.tokens_per_s:,.0f} tokens/s"
         self._bar.update(self._task, advance=1, description=status, refresh=True)
         position = f"step {metrics.step}/{self._steps}"

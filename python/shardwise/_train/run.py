@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -10,15 +11,15 @@ import transformers
 import yaml
 
 import shardwise as sw
-from shardwise._C import shuffled
 from shardwise._huggingface.model_files import open_weights
 from shardwise._huggingface.weights import load_weights
 from shardwise._input_errors import InputError
-from shardwise._train import lora, output, sharding
-from shardwise._train.checkpoints import Checkpoints, Progress
+from shardwise._train import identity, lora, output, overview, sharding
+from shardwise._train.checkpoints import Checkpoints
 from shardwise._train.export import export
 from shardwise._train.inputs import Inputs
 from shardwise._train.problems import StoppedError, on_every_rank, say
+from shardwise._train.progress import Progress
 from shardwise._train.recipe import Recipe
 from shardwise._train.report import Report, StepMetrics
 from shardwise._train.steps import Trainer, learning_rate
@@ -29,11 +30,12 @@ _SKIP_LIMIT, _SKIP_WINDOW = 5, 20
 
 
 def dry_run(recipe: Recipe, ranks: int, device_type: str) -> None:
+    recipe, beginning = identity.settled(recipe)
     with on_every_rank():
-        inputs = Inputs.open(recipe, ranks, device_type)
-    say(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False))
-    say(inputs.describe(recipe, ranks, device_type))
-    say(inputs.samples())
+        inputs = Inputs.open(recipe, beginning.date, ranks, device_type)
+    say(yaml.safe_dump(inputs.recipe.model_dump(mode="json"), sort_keys=False))
+    say(overview.describe(inputs, ranks, device_type))
+    say(overview.samples(inputs))
 
 
 def train(recipe: Recipe, device: torch.device) -> None:
@@ -46,14 +48,16 @@ def train(recipe: Recipe, device: torch.device) -> None:
             if rank == 0:
                 cleanup.enter_context(output.claimed(recipe.output))
                 output.check_is_resumable(recipe.output)
+        recipe, beginning = identity.settled(recipe)
         with on_every_rank():
-            inputs = Inputs.open(recipe, ranks, device.type)
-        say(inputs.describe(recipe, ranks, device.type))
+            inputs = Inputs.open(recipe, beginning.date, ranks, device.type)
+        recipe = inputs.recipe
+        say(overview.describe(inputs, ranks, device.type))
 
         layout = sharding.parallelize(inputs.model, recipe.parallel, inputs.dtype, device.type)
         inputs.model.to_empty(device=device)
         trainer = Trainer(inputs.model, recipe, layout)
-        checkpoints = Checkpoints(recipe, inputs, trainer.optimizer, device)
+        checkpoints = Checkpoints(inputs, beginning, trainer.optimizer, device)
         cleanup.callback(checkpoints.close)
         progress = checkpoints.resume() or _start(recipe, inputs)
         checkpoints.prune()
@@ -61,14 +65,15 @@ def train(recipe: Recipe, device: torch.device) -> None:
         if not trainer.can_pack:
             say("note    this model cannot keep packed documents apart, so each gets its own row")
 
+        steps = inputs.sampler.last_step(progress)
         stop = cleanup.enter_context(deferred_signals())
         report = None
         with on_every_rank():
             if rank == 0:
-                report = Report(recipe.output, progress.step, recipe.train.steps)
+                report = Report(recipe.output, progress.step, steps)
         with contextlib.closing(report) if report else contextlib.nullcontext():
-            _Loop(recipe, inputs, trainer, checkpoints, report, stop).run(progress)
-        _export(recipe)
+            _Loop(inputs, steps, trainer, checkpoints, report, stop).run(progress)
+        _export(recipe.output, steps)
 
 
 def _start(recipe: Recipe, inputs: Inputs) -> Progress:
@@ -83,8 +88,7 @@ def _start(recipe: Recipe, inputs: Inputs) -> Progress:
     return Progress()
 
 
-def _export(recipe: Recipe) -> None:
-    folder, steps = recipe.output, recipe.train.steps
+def _export(folder: Path, steps: int) -> None:
     if sw.lifecycle.exchange(dist.get_rank() == 0 and output.is_exported(folder, steps))[0]:
         say(f"done    all {steps} steps, and {folder / 'model'} has the result")
         return
@@ -97,14 +101,15 @@ def _export(recipe: Recipe) -> None:
 class _Loop:
     def __init__(
         self,
-        recipe: Recipe,
         inputs: Inputs,
+        steps: int,
         trainer: Trainer,
         checkpoints: Checkpoints,
         report: Report | None,
         stop: StopRequest,
     ) -> None:
-        self._recipe = recipe
+        self._recipe = inputs.recipe
+        self._steps = steps
         self._inputs = inputs
         self._trainer = trainer
         self._checkpoints = checkpoints
@@ -113,8 +118,7 @@ class _Loop:
 
     def run(self, progress: Progress) -> None:
         """Ends with the last step saved."""
-        steps = self._recipe.train.steps
-        while progress.step < steps:
+        while progress.step < self._steps:
             metrics = self._step(progress)
             metrics.peak_memory, signal, is_writing = self._largest_of_any_rank(
                 sw.accelerator.max_memory_allocated(),
@@ -130,25 +134,27 @@ class _Loop:
                 if self._report is not None:
                     self._report.sync()
                 self._checkpoints.save(progress)
-            if signal and progress.step < steps:
+            if self._report is not None:  # After the save, since the terminal may be gone.
+                self._report.show(metrics)
+            if signal and progress.step < self._steps:
                 self._checkpoints.wait()
                 raise StoppedError(signal, progress.step)
         self._checkpoints.wait()
 
     def _is_due(self, step: int, every: int | None) -> bool:
-        return step == self._recipe.train.steps or (every is not None and step % every == 0)
+        return step == self._steps or (every is not None and step % every == 0)
 
     def _step(self, progress: Progress) -> StepMetrics:
         settings, corpus = self._recipe.train, self._inputs.corpus
         start = time.perf_counter()
-        positions = range(progress.rows, progress.rows + settings.global_batch)
-        batch = corpus.take(shuffled(at, len(corpus), settings.seed) for at in positions)
+        batch = corpus.take(self._inputs.sampler.next_batch(progress))
         progress.step += 1
-        progress.rows = positions.stop
-        lr = learning_rate(self._recipe.optimizer, progress.step, settings.steps)
+        progress.rows += len(batch)
+        lr = learning_rate(self._recipe.optimizer, progress.step, self._steps)
         outcome = self._trainer.step(batch, lr)
         metrics = StepMetrics(
             progress.step,
+            epoch=progress.rows / len(corpus),
             lr=lr,
             tokens_per_s=int((batch >= 0).sum()) / (time.perf_counter() - start),
             skipped=not math.isfinite(outcome.grad_norm),
@@ -166,7 +172,7 @@ class _Loop:
     def _check_for_divergence(self, progress: Progress, is_skipped: bool) -> None:
         recent = progress.recent_skips = [*progress.recent_skips, is_skipped][-_SKIP_WINDOW:]
         # A run may be too short to reach the limit.
-        ends_badly = progress.step == self._recipe.train.steps and 2 * sum(recent) > len(recent)
+        ends_badly = progress.step == self._steps and 2 * sum(recent) > len(recent)
         if sum(recent) >= _SKIP_LIMIT or ends_badly:
             raise InputError(
                 f"training diverged at step {progress.step}: {sum(recent)} of the last "

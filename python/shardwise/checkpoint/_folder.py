@@ -22,6 +22,10 @@ def shard_file(rank: int, save: str) -> str:
     return f"rank{rank}-{save}.safetensors"
 
 
+def is_checkpoint_file(path: Path) -> bool:
+    return path.name == _manifest.NAME or bool(_SHARD_FILE.fullmatch(path.name))
+
+
 class Draft:
     """A save that is under way. Only rank 0 has one."""
 

@@ -33,20 +33,15 @@ std::vector<Row> Packer::add_text(std::span<const Token> tokens) {
 
 std::vector<Row> Packer::add_whole(std::span<const Token> tokens) {
   std::vector<Row> done;
-  while (!tokens.empty()) {
-    // From the end, so that the last reply keeps as much of its prompt as a row holds.
-    const auto part = tokens.last(std::min(tokens.size(), length_));
-    tokens = tokens.first(tokens.size() - part.size());
-    if (!has_labels(part.subspan(1))) continue;
+  if (tokens.empty() || !has_labels(tokens.subspan(1))) return done;
 
-    Row& row = best_fit(part.size());
-    row.push_back(as_opening(part.front()));
-    row.insert(row.end(), part.begin() + 1, part.end());
-    if (open_.size() > kOpenRows) {
-      const auto fullest = std::ranges::max_element(open_, {}, std::ranges::size);
-      close(std::move(*fullest), done);
-      open_.erase(fullest);
-    }
+  Row& row = tokens.size() > length_ ? done.emplace_back() : best_fit(tokens.size());
+  row.push_back(as_opening(tokens.front()));
+  row.insert(row.end(), tokens.begin() + 1, tokens.end());
+  if (open_.size() > kOpenRows) {
+    const auto fullest = std::ranges::max_element(open_, {}, std::ranges::size);
+    close(std::move(*fullest), done);
+    open_.erase(fullest);
   }
   return done;
 }

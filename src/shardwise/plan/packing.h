@@ -24,7 +24,7 @@ class Packer {
 
   // Text runs on from row to row.
   std::vector<Row> add_text(std::span<const Token> tokens);
-  // Stays in one row, the fullest that has room, unless it is longer than a row.
+  // Goes into the fullest row that has room. If it is longer than a row, it gets a longer one.
   std::vector<Row> add_whole(std::span<const Token> tokens);
   std::vector<Row> finish();
 

@@ -1,81 +1,226 @@
-"""A chat as its template writes it, and where the replies lie in that."""
+"""A chat as its template writes it, cut into what the assistant generates and what it reads.
 
-import os
-from typing import TYPE_CHECKING, Any
+Few templates say which text is the assistant's, and many rewrite a turn once others follow it. So
+the chat is rendered with marks in its strings. A reply starts where the generation prompt for it
+ends, and ends with the first stop token after its last mark. A mark that is not printed shows what
+the template drops.
+"""
 
-from shardwise._input_errors import first_line
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from shardwise._train.data.marks import Kind, Mark, MarkedChat
+from shardwise._train.data.messages import Message, Turn, function_of, with_function
+from shardwise._train.data.pieces import Piece
+from shardwise._train.data.template import Template
 from shardwise._train.problems import RecordError
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
-MOST_MESSAGES = 2000  # The work grows with their square.
-
-_STAND_IN = "\ufdd0"  # No character, so no text has it.
-
-Message = dict[str, Any]
+class _Reply(NamedTuple):
+    start: int
+    end: int
+    stop: str = ""  # The token that it ends with, if generation is to stop there.
+    addition: str = ""  # What the template would write only if another message followed.
 
 
 class Chat:
-    def __init__(
-        self, messages: list[Message], tools: list[Any] | None, tokenizer: "PreTrainedTokenizerBase"
-    ) -> None:
-        if not tokenizer.chat_template:
+    """It has at least one turn that is learnt.
+
+    Attributes:
+        text: What the template writes for it.
+    """
+
+    def __init__(self, turns: list[Turn], variables: dict[str, Any], template: Template) -> None:
+        self._turns = turns
+        self._variables = variables
+        self._template = template
+        self._learnt = [index for index, turn in enumerate(turns) if turn.is_learnt]
+        messages, self.text = _rendered([turn.message for turn in turns], variables, template)
+        self._marked = MarkedChat(messages, variables, self.text)
+        self._set_text(self._render(self._marked.messages))
+        if self._marked.unmarked(self._text) != self.text:
             raise RecordError(
-                "the model's tokenizer has no chat template for messages; set model.chat_template "
-                'to a Jinja file, or give "prompt" and "completion"'
+                "the chat template cuts or rewrites its messages, so the answers cannot be found; "
+                "set model.chat_template to a Jinja file that prints them as they are"
             )
-        if len(messages) > MOST_MESSAGES:
-            raise RecordError(f"the chat has more than {MOST_MESSAGES:,} messages; split it")
-        self._messages = messages
-        self._tools = tools
-        self._tokenizer = tokenizer
-        self.text = self._render(messages)
 
-    def replies(self, first: int) -> list[tuple[int, int]]:
-        """From message `first` on. Few templates mark them, so parts of the chat are rendered."""
-        roles = [message["role"] for message in self._messages]
-        turns = [turn for turn in range(first, len(roles)) if roles[turn] == "assistant"]
-        if not turns:
-            raise RecordError(
-                f'no message has the role "assistant" to learn from, only {sorted(set(roles))}'
-            )
-        return [self._by_prefixes(turn) or self._by_stand_in(turn) for turn in turns]
+    def pieces(self) -> Iterator[Piece]:
+        last = self._learnt[-1]
+        if last + 1 == len(self._turns):
+            self._use_generation_prompt(last)
+        elif {mark.turn for mark in self._dropped()} == {last}:
+            # The template may hide the last answer's reasoning because of messages that follow it.
+            yield from Chat(self._turns[: last + 1], self._variables, self._template).pieces()
+            return
+        self._check_nothing_is_dropped()
 
-    def _by_prefixes(self, turn: int) -> tuple[int, int] | None:
-        """From where generation would start to the end of the turn, if later turns only append."""
-        history, with_reply = self._messages[:turn], self._render(self._messages[: turn + 1])
-        if not history or not self.text.startswith(with_reply):
-            return None
-        prompt = self._render(history, is_prompt=True)
-        # A prompt may end with more than the reply starts with, such as the opening of a thought.
-        if self.text.startswith(prompt) or self.text.startswith(self._render(history)):
-            return _shared_length(prompt, self.text), len(with_reply)
-        return None
+        done, unmarked = 0, self._marked.unmarked
+        replies = (reply for turn in self._learnt for reply in self._replies(turn))
+        for start, end, stop, addition in replies:
+            yield Piece(unmarked(self._text[done:start]))
+            yield Piece(unmarked(self._text[max(done, start) : end]) + addition, True, stop)
+            done = max(done, end)
+        yield Piece(unmarked(self._text[done:]))
 
-    def _by_stand_in(self, turn: int) -> tuple[int, int]:
-        """For templates that move the system message or drop thoughts as the chat goes on."""
-        swapped = self._messages.copy()
-        swapped[turn] = {"role": "assistant", "content": _STAND_IN}
-        before, found, after = self._render(swapped).partition(_STAND_IN)
-        if not found or not self.text.endswith(after):
-            raise RecordError(f"message {turn + 1} cannot be found in what the template writes")
-        closing = self._render(swapped[: turn + 1]).partition(_STAND_IN)[2]
-        end = len(self.text) - len(after) + _shared_length(closing, after)
-        return _shared_length(before, self.text), end
+    def _set_text(self, text: str) -> None:
+        self._text = text
+        self._places = self._marked.places_in(text)
 
     def _render(self, messages: list[Message], is_prompt: bool = False) -> str:
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    messages, tools=self._tools, tokenize=False, add_generation_prompt=is_prompt
-                )
+        return self._template.render(messages, self._marked.variables, is_prompt)
+
+    def _prompt(self, turn: int) -> str | None:
+        """None if the template has none, as when the assistant speaks first."""
+        with contextlib.suppress(RecordError):
+            return self._render(self._marked.messages[:turn], is_prompt=True) if turn else None
+        return None
+
+    def _use_generation_prompt(self, turn: int) -> None:
+        """Adds what only a prompt has, such as an opening <think> or a system message."""
+        if (prompt := self._prompt(turn)) is None or self._text.startswith(prompt):
+            return
+        in_text, in_prompt = self._anchor(turn, prompt)
+        reply = self._text[self._start(turn, prompt) :]
+        if self._marked.places_in(prompt).keys() & self._dropped():
+            self._set_text(prompt + reply)
+        else:
+            self._set_text(self._text[:in_text] + prompt[in_prompt:] + reply)
+
+    def _dropped(self) -> list[Mark]:
+        missing = [mark for mark in self._marked.marks if mark not in self._places]
+        return [mark for mark in missing if not self._is_hidden_on_purpose(mark)]
+
+    def _is_hidden_on_purpose(self, mark: Mark) -> bool:
+        if mark.turn == self._learnt[-1]:
+            return False
+        if mark.kind is Kind.REMARK:
+            return mark.code in self._render(self._marked.messages[: mark.turn + 1])
+        return mark.kind is Kind.REASONING
+
+    def _check_nothing_is_dropped(self) -> None:
+        for mark in self._dropped():
+            where = f" in message {mark.turn + 1}" if mark.turn >= 0 else ""
+            raise RecordError(
+                f"the chat template drops {mark.what} (at {mark.word!r:.40}{where}); remove that, "
+                "write it as the template expects, or set model.chat_template to one that prints it"
             )
-        except Exception as error:  # A template may raise anything.
-            raise RecordError(f"the chat template refuses it ({first_line(error)})") from error
+
+    def _replies(self, turn: int) -> Iterator[_Reply]:
+        """More than one if the template puts a tool's result within the turn."""
+        start = self._start(turn, self._prompt(turn))
+        runs = itertools.groupby(self._places, lambda mark: _is_written_in(mark, turn))
+        own = [list(run) for is_own, run in runs if is_own]
+        if not own:  # An empty answer.
+            yield self._reply(turn, start, None)
+        for run in own:
+            yield self._reply(turn, start if run is own[0] else self._start_of(run[0]), run[-1])
+
+    def _start_of(self, mark: Mark) -> int:
+        return self._places[mark] - len(mark.code) - len(mark.word)
+
+    def _first_word(self, turn: int) -> int:
+        own = (self._start_of(mark) for mark in self._places if _is_written_in(mark, turn))
+        return next(own, len(self._text))
+
+    def _anchor(self, turn: int, other: str) -> tuple[int, int]:
+        """The last mark before the turn, in our text and in another rendering of the chat."""
+        limit = self._first_word(turn)
+        before = [mark for mark, at in self._places.items() if mark.turn < turn and at <= limit]
+        for mark in sorted(before, key=lambda mark: (-mark.turn, -self._places[mark])):
+            if (at := other.find(mark.code)) >= 0:
+                return self._places[mark], at + len(mark.code)
+        return 0, 0
+
+    def _start(self, turn: int, prompt: str | None) -> int:
+        limit = self._first_word(turn)
+        if prompt is None:
+            content = self._marked.messages[turn]["content"].strip()
+            return at if content and (at := self._text.find(content)) >= 0 else limit
+        in_text, in_prompt = self._anchor(turn, prompt)
+        text, ending = self._text[in_text:limit], prompt[in_prompt:]
+        if text.startswith(ending):
+            return in_text + len(ending)
+
+        # The prompt has more than the turn starts with, or ends the last message in another way.
+        history = self._render(self._marked.messages[:turn])
+        history = history[self._anchor(turn, history)[1] :]
+        header = ending[self._template.shared_length(history, ending) :].lstrip()
+        shared = self._template.shared_length(ending, text)
+        if shared >= len(ending) - len(header):
+            return in_text + shared
+        opening = self._template.first_unit(header) or self._template.last_unit(ending)
+        if (at := text.rfind(opening)) < 0:
+            raise RecordError(f"message {turn + 1} cannot be found in what the template writes")
+        header = ending[ending.rindex(opening) :]
+        return in_text + at + self._template.shared_length(header, text[at:])
+
+    def _reply(self, turn: int, start: int, last: Mark | None) -> _Reply:
+        """From `start` to its stop token, which comes after the mark `last`."""
+        after = start if last is None else self._places[last]
+        later = (self._start_of(mark) for mark, at in self._places.items() if at > after)
+        following = self._text[after : next(later, None)]
+        if stop := self._template.first_stop(following):
+            return _Reply(start, after + stop.end(), stop[0])
+
+        closing = self._after(turn, last, self._marked.messages[: turn + 1])
+        shared = self._template.shared_length(closing, following)
+        if self._template.is_stop(self._template.first_unit(closing[shared:])):
+            # The template closes earlier turns with another token than the last one.
+            token = self._template.last_special(self._template.first_unit(following[shared:]))
+            return _Reply(start, after + shared + len(token))
+        if token := self._template.last_special(following[:shared]):
+            return _Reply(start, after + len(following[:shared].rstrip()), token)
+        if turn + 1 < len(self._turns) or after + shared < len(self._text):
+            return _Reply(start, after + shared)
+        return _Reply(start, len(self._text), *self._final_stop(turn, last, closing))
+
+    def _final_stop(self, turn: int, last: Mark | None, closing: str) -> tuple[str, str]:
+        """For a last turn that the template leaves open: its stop token, and the text to add."""
+        messages = self._marked.messages
+        role = "tool" if "tool_calls" in messages[turn] else "user"
+        with contextlib.suppress(RecordError):
+            following = self._after(turn, last, [*messages, {"role": role, "content": "."}])
+            stop = self._template.first_stop(following)
+            if stop and following[: stop.start()].rstrip() == closing.rstrip():
+                return stop[0], following[min(len(closing), stop.start()) : stop.end()]
+        return self._template.eos, self._template.eos
+
+    def _after(self, turn: int, last: Mark | None, messages: list[Message]) -> str:
+        """What follows the turn's last mark, or its prompt, if the chat is `messages`."""
+        text = self._render(messages)
+        if last is not None:
+            return text.partition(last.code)[2]
+        return text[self._template.shared_length(self._prompt(turn) or "", text) :]
 
 
-def _shared_length(start: str, text: str) -> int:
-    if text.startswith(start):
-        return len(start)
-    return len(os.path.commonprefix([start, text]))  # noqa: RUF071 (these are no paths)
+def _is_written_in(mark: Mark, turn: int) -> bool:
+    return mark.turn == turn and mark.kind is not Kind.INPUT
+
+
+def _rendered(
+    messages: list[Message], variables: dict[str, Any], template: Template
+) -> tuple[list[Message], str]:
+    """The messages with the arguments of calls as the template takes them, and their text."""
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    if not calls:
+        return messages, template.render(messages, variables)
+    with contextlib.suppress(RecordError):
+        text = template.render(messages, variables)
+        arguments = (function_of(call)["arguments"] for call in calls)
+        if not any(one and repr(one) in text for one in arguments):  # Python's way to print them.
+            return messages, text
+    messages = list(map(_with_arguments_as_json, messages))
+    return messages, template.render(messages, variables)
+
+
+def _with_arguments_as_json(message: Message) -> Message:
+    calls = [
+        with_function(
+            call, arguments=json.dumps(function_of(call)["arguments"], ensure_ascii=False)
+        )
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message

@@ -3,8 +3,10 @@
 import glob
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from shardwise._input_errors import InputError
+from shardwise._train.output import is_written_by_run
 
 _KINDS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ""), "text"),
@@ -16,6 +18,41 @@ _KINDS = {
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+){0,2}")
 _NOTES = re.compile(r"(readme|licen[cs]e)(\.(md|rst|txt))?|dataset_infos?\.json", re.IGNORECASE)
+
+
+class Origin(NamedTuple):
+    """Where a corpus's records are."""
+
+    path: Path  # A relative one is a name on the hub.
+    split: str  # There, unless the name has one.
+    files: list[Path]
+    left_out: list[Path]  # Those that the path stands for too, but the other corpus has.
+
+
+def origins_of(path: Path, eval_path: Path | None, output: Path) -> tuple[Origin, Origin | None]:
+    """For training and for evaluation. They share no file, unless they name just the same ones."""
+
+    def origin(path: Path, key: str, split: str) -> Origin:
+        return Origin(path, split, _files_of(path, key, output) if path.is_absolute() else [], [])
+
+    trained = origin(path, "data.path", "train")
+    if eval_path is None:
+        return trained, None
+    held_out = origin(eval_path, "data.eval_path", "validation")
+    trained = _without(trained, held_out)
+    return trained, _without(held_out, trained)
+
+
+def _without(origin: Origin, other: Origin) -> Origin:
+    """Files go by their inodes, since a link or another spelling may lead to the same one."""
+
+    def inode(file: Path) -> tuple[int, int]:
+        return (stat := file.stat()).st_dev, stat.st_ino
+
+    theirs = set(map(inode, other.files))
+    own = [file for file in origin.files if inode(file) not in theirs]
+    shared = [file for file in origin.files if inode(file) in theirs]
+    return origin._replace(files=own, left_out=shared) if own else origin
 
 
 def _suffix(path: Path) -> str:
@@ -37,7 +74,7 @@ def is_hub_name(text: str, base: Path) -> bool:
     return bool(_HUB_NAME.fullmatch(text)) and not is_like_a_file and not owner.exists()
 
 
-def files_of(path: Path, key: str) -> list[Path]:
+def _files_of(path: Path, key: str, output: Path) -> list[Path]:
     """Of a file, a folder or a glob, in the order of their names."""
     if path.is_file():
         found = [path]
@@ -53,6 +90,8 @@ def files_of(path: Path, key: str) -> list[Path]:
     else:
         raise InputError(f"{key} must name a file, a folder or a glob, but {path} does not exist")
 
+    if not path.is_file():
+        found = [file for file in found if not is_written_by_run(file, output)]
     kinds = "text, JSON, JSON Lines, CSV, TSV or Parquet"
     if not found:
         raise InputError(f"{key} names {path}, which has no files of {kinds}")
@@ -64,10 +103,12 @@ def files_of(path: Path, key: str) -> list[Path]:
     return found
 
 
-def passed_over(path: Path) -> list[Path]:
-    """The files of a folder that `files_of` leaves out for their suffixes."""
+def passed_over(path: Path, output: Path) -> list[Path]:
+    """The files of a folder that are not read because of their suffixes."""
     files = _matches(path, "**/*") if path.is_absolute() and path.is_dir() else []
-    return [file for file in files if not _has_known_suffix(file)]
+    return [
+        file for file in files if not (_has_known_suffix(file) or is_written_by_run(file, output))
+    ]
 
 
 def _matches(root: Path, pattern: str) -> list[Path]:

@@ -1,13 +1,14 @@
 """CSV and TSV as spreadsheets save them. Every cell is text."""
 
 import csv
+import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from shardwise._input_errors import InputError
-from shardwise._train.data.documents import EXPECTED_COLUMNS, column_named
+from shardwise._train.data.columns import EXPECTED, Columns
 from shardwise._train.data.text_files import LONGEST_RECORD, too_long
 
 _HEADER_WITHIN = 20  # Lines.
@@ -21,12 +22,14 @@ class _Header(NamedTuple):
     delimiter: str
 
 
-def rows_of(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, dict[str, str]]]:
+def rows_of(
+    path: Path, lines: Iterator[str], columns: Columns
+) -> Iterator[tuple[str, dict[str, str]]]:
     """Each with its place."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     # Files that were joined have byte-order marks inside.
     lines, top = itertools.tee(line.removeprefix("\ufeff") for line in lines)
-    header_line, header, delimiter = _find_header(path, top)
+    header_line, header, delimiter = _find_header(path, top, columns)
     del top  # Or else every line would be kept for it.
     rows = csv.reader(
         itertools.islice(lines, header_line, None),
@@ -64,36 +67,38 @@ def _width_of(cells: list[str]) -> int:
     return max(index for index, cell in enumerate(cells) if cell.strip()) + 1
 
 
-def _as_header(number: int, line: str) -> _Header | None:
+def _as_header(columns: Columns, number: int, line: str) -> _Header | None:
     readings = [(next(csv.reader([line[:100_000]], delimiter=d)), d) for d in _DELIMITERS]
-    named = [(cells, d) for cells, d in readings if any(map(column_named, cells))]
+    named = [(cells, d) for cells, d in readings if any(map(columns.has_content, cells))]
     if not named:
         return None
     names, delimiter = max(named, key=lambda reading: len(reading[0]))
     return _Header(number, names, delimiter if len(names) > 1 else _NO_DELIMITER)
 
 
-def _find_header(path: Path, lines: Iterator[str]) -> _Header:
+def _find_header(path: Path, lines: Iterator[str], columns: Columns) -> _Header:
     """The first line that names a column. What is above it is a title."""
     filled = ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
     top = list(itertools.islice(filled, _HEADER_WITHIN))
-    header = next(filter(None, itertools.starmap(_as_header, top)), None)
+    as_header = functools.partial(_as_header, columns)
+    header = next(filter(None, itertools.starmap(as_header, top)), None)
     if header is None:
         raise InputError(
-            f"{path} has no header with {EXPECTED_COLUMNS} in its first {_HEADER_WITHIN} lines; "
-            f"line 1 is {top[0][1].strip()[:80] if top else ''!r}"
+            f"{path} has no header with {EXPECTED} in its first {_HEADER_WITHIN} lines; "
+            f"line 1 is {top[0][1].strip()[:80] if top else ''!r}. Name other columns in "
+            "data.columns, as in {prompt: question, completion: answer}"
         )
     below = (pair for pair in top if pair[0] > header.line)
     whole_rows = itertools.takewhile(lambda pair: pair[1].count('"') % 2 == 0, below)
     is_like_a_title = any(": " in f"{name} " for name in header.names)
-    for rival in filter(None, itertools.starmap(_as_header, whole_rows)):
+    for rival in filter(None, itertools.starmap(as_header, whole_rows)):
         is_wider = _width_of(rival.names) > _width_of(header.names)
         if is_wider or (is_like_a_title and rival.names != header.names):
             raise InputError(
                 f"{path}, line {header.line} and line {rival.line} both look like the header; "
                 "remove the title, or the columns' names from it"
             )
-    for name in filter(column_named, header.names):
+    for name in filter(columns.name_of, header.names):
         if header.names.count(name) > 1:
             raise InputError(f"{path}, line {header.line} has two columns {name!r}; rename one")
     return header

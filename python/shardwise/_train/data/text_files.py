@@ -39,7 +39,7 @@ def too_long(place: str) -> InputError:
     )
 
 
-def blocks_of(path: Path, encoding: str, advance: Callable[[int], None]) -> Iterator[str]:
+def blocks_of(path: Path, encoding: str, advance: Callable[[int], object]) -> Iterator[str]:
     """A byte-order mark overrules `encoding`. `advance` is told of the bytes that are read."""
     try:
         with path.open("rb") as raw:

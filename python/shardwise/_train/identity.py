@@ -1,0 +1,167 @@
+"""What a checkpoint records of its run, and whether a recipe is still that of the run."""
+
+import contextlib
+import datetime
+import json
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardwise import lifecycle
+from shardwise._input_errors import InputError
+from shardwise._train import output
+from shardwise._train.inputs import Inputs
+from shardwise._train.progress import Progress
+from shardwise._train.recipe import Data, Optimizer, Recipe, Train
+from shardwise.checkpoint._reader import Reader
+from shardwise.errors import CheckpointError
+
+KEY = "run"  # In a checkpoint's `extra`.
+FORMAT = 2
+
+# With another value, the saved state would mean something else.
+_FIXED = ("model.lora", "data.seq_len", "train.global_batch", "train.seed", "optimizer.name")
+# These change the results from here on, as they are meant to.
+_NOTED = (
+    *("model.dtype", "train.clip", "train.balancing_loss"),
+    *("optimizer.lr", "optimizer.weight_decay", "optimizer.warmup", "optimizer.schedule"),
+)
+_LENGTH = ("train.epochs", "train.steps")
+
+_DEFAULTS = {
+    "data.overlong": Data.model_fields["overlong"].default,
+    **{f"train.{name}": value for name, value in Train()},
+    **{f"optimizer.{name}": value for name, value in Optimizer()},
+}
+_DEFAULTS_OF_FORMAT_1 = {"data.overlong": "truncate", "train.epochs": None, "train.steps": 20}
+
+Identity = dict[str, Any]
+
+
+class Beginning(NamedTuple):
+    """What is settled when a run begins, so that it resumes alike on any day and in any release."""
+
+    date: datetime.date
+    defaults: dict[str, Any]
+
+
+def settled(recipe: Recipe) -> tuple[Recipe, Beginning]:
+    """The recipe with its run's own defaults for the keys that it leaves out. Collective."""
+    saved = _newest_in(recipe.output)
+    beginning = Beginning(datetime.date.today(), _DEFAULTS)
+    if saved is not None:
+        beginning = Beginning(datetime.date.fromisoformat(saved["began"]), saved["defaults"])
+    beginning = lifecycle.exchange(beginning)[0]
+
+    def is_given(key: str) -> bool:
+        section, name = key.split(".")
+        return name in getattr(recipe, section).model_fields_set
+
+    left_out = {key: value for key, value in beginning.defaults.items() if not is_given(key)}
+    if any(map(is_given, _LENGTH)):
+        left_out = {key: value for key, value in left_out.items() if key not in _LENGTH}
+    if saved is not None and recipe.data.seq_len == "auto":
+        left_out["data.seq_len"] = saved["recipe"]["data"]["seq_len"]
+    return recipe.with_values(left_out), beginning
+
+
+def _newest_in(folder: Path) -> Identity | None:
+    for path in reversed(output.checkpoints_in(folder / output.CHECKPOINTS).values()):
+        # Resuming says what is wrong with a checkpoint.
+        with contextlib.suppress(CheckpointError, KeyError, TypeError):
+            reader = Reader(path)
+            saved = reader.value(dict(reader.manifest["extra"]["dict"])[KEY])
+            return saved if "format" in saved else _of_format_1(saved, folder, path)
+    return None
+
+
+def _of_format_1(saved: Identity, folder: Path, checkpoint: Path) -> Identity:
+    """It has no date, but the names of its event files have the time at which each was begun."""
+    events = [file.name for file in folder.iterdir() if output.EVENTS.fullmatch(file.name)]
+    times = [int(name.split(".")[3]) for name in events] or [checkpoint.stat().st_mtime]
+    began = datetime.date.fromtimestamp(min(times)).isoformat()
+    return saved | {"began": began, "defaults": _DEFAULTS | _DEFAULTS_OF_FORMAT_1}
+
+
+def identity_of(inputs: Inputs, beginning: Beginning) -> Identity:
+    """Data goes by its tokens and a model by either of its paths, so that folders may move."""
+    recipe, name = inputs.recipe, inputs.recipe.model.name
+    names = [name, os.path.relpath(name, recipe.output)] if Path(name).is_absolute() else [name]
+    return {
+        "format": FORMAT,
+        "began": beginning.date.isoformat(),
+        "defaults": beginning.defaults,
+        "recipe": recipe.model_dump(mode="json"),
+        "model": names,
+        "config": json.loads(inputs.source.config.to_json_string(use_diff=False)),
+        "data": inputs.corpus.summary.fingerprint,
+        "eval_data": inputs.eval_corpus.summary.fingerprint if inputs.eval_corpus else None,
+    }
+
+
+def changes(
+    saved: Identity, now: Identity, inputs: Inputs, checkpoint: Path, progress: Progress
+) -> list[str]:
+    """Returns those that the run can go on with, and raises for the others. Collective."""
+
+    def values(key: str) -> list[Any]:
+        section, name = key.split(".")
+        return [one["recipe"][section].get(name) for one in (saved, now)]
+
+    def difference(key: str) -> str:
+        return "{} was {} and is now {}".format(key, *values(key))
+
+    def differences(keys: tuple[str, ...]) -> list[str]:
+        return [difference(key) for key in keys if values(key)[0] != values(key)[1]]
+
+    if (version := saved.get("format", 1)) > FORMAT:
+        raise InputError(
+            f"{checkpoint} has run format {version}, and this release reads up to {FORMAT}; "
+            "upgrade shardwise"
+        )
+    steps_left = inputs.sampler.last_step(progress) - progress.step
+    misfits, notes = differences(_FIXED), []
+    if not set(saved["model"]) & set(now["model"]):
+        misfits.insert(0, difference("model.name"))
+    if not misfits and saved["data"] != now["data"]:
+        if version == 1 and inputs.fingerprint_in_format_1() == saved["data"]:
+            notes.append(
+                "the release that began this run cut records, or gave them other tokens or labels; "
+                "it goes on with the right ones, so its losses differ from here on"
+            )
+        else:
+            before, after = values("data.path")
+            since = "than it did" if before == after else f"than {before} did"
+            misfits.append(f"data.path, {after}, gives other tokens {since}")
+    if steps_left < 0:
+        [key] = (key for key in _LENGTH if values(key)[1] is not None)
+        done = (
+            progress.step if key == "train.steps" else f"{progress.rows / len(inputs.corpus):.2f}"
+        )
+        misfits.append(f"{key} is {values(key)[1]}, but {done} are done")
+    if misfits:
+        raise InputError(
+            f"the recipe does not fit the checkpoint {checkpoint}: {'; '.join(misfits)}. Change it "
+            "back, or choose another folder with --output=..."
+        )
+
+    settings = [*differences(_NOTED), *_config_changes(saved["config"], now["config"])]
+    if now["eval_data"] not in (None, saved.get("eval_data", now["eval_data"])):
+        settings.append("data.eval_path gives other tokens than it did")
+    if settings and steps_left == 0:
+        raise InputError(
+            f"nothing was trained, because the run in {inputs.recipe.output} is finished; but "
+            f"{'; '.join(settings)}. To train with that, choose another folder with --output=..., "
+            "or raise train.epochs or train.steps to go on from here"
+        )
+    return [*differences(_LENGTH), *settings, *notes] if steps_left else []
+
+
+def _config_changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """A new release of transformers may have other keys, which is no change."""
+    keys = sorted((saved.keys() & now.keys()) - {"transformers_version", "_name_or_path"})
+    return [
+        f"{key} in the model's config was {saved[key]} and is now {now[key]}"
+        for key in keys
+        if saved[key] != now[key]
+    ]
