@@ -26,7 +26,7 @@ VOCABULARY = 303
 # For 1 to 8 ranks. Each costs time, and a prime number of them has only one axis.
 RANK_WEIGHTS = [1, 5, 3, 12, 1, 3, 1, 4]
 MIXTURES = ["mixtral", "qwen3_moe", "olmoe", "deepseek_v3"]
-# peft adapts the first two only together, and `parallel.expert` takes no adapters on any.
+# The first two are one weight, and so are adapted only together.
 EXPERT_LAYERS = ["gate_proj", "up_proj", "down_proj"]
 STAGES_PER_RANK = {"gpipe": 1, "1f1b": 1, "interleaved": 2, "zbv": 2}
 # They compute attention themselves, so docs/context-parallel.md rules out splitting the sequence.
@@ -87,7 +87,7 @@ def draw_leg(draw, family, seq_len):
     return Leg(("a" * on_first_host).ljust(ranks, "b"), parallel, micro_batch, memory)
 
 
-def draw_lora(draw, family, legs):
+def draw_lora(draw, family):
     lora = {"rank": draw.randint(1, 4)}
     if draw.random() < 0.5:
         model = model_of(family)
@@ -96,7 +96,7 @@ def draw_lora(draw, family, legs):
         names = {path.rpartition(".")[2] for path in paths}
         names -= set(EXPERT_LAYERS if family in MIXTURES else ())
         lora["targets"] = draw.sample(sorted(names), draw.randint(1, 3))
-        if family in MIXTURES and not any("expert" in leg.parallel for leg in legs):
+        if family in MIXTURES:
             lora["targets"] += EXPERT_LAYERS
     return lora
 
@@ -120,7 +120,7 @@ def draw_case(seed):
         is_tied=draw.random() < 0.5,
         dtype="bfloat16" if draw.random() < 0.1 else "float32",
         optimizer=draw.choice(["adamw", "muon"]),
-        lora=draw_lora(draw, family, legs) if draw.random() < 0.35 else None,
+        lora=draw_lora(draw, family) if draw.random() < 0.35 else None,
         seq_len=seq_len,
         global_batch=rows,
         clip=draw.choice([0.5, None]),
@@ -228,6 +228,15 @@ RARE_CASES = {
         [Leg("aaaa", {"pipeline": 2, "schedule": "zbv", "pooled": False}, 1, {"recompute": True})],
         layers=4,
         lora=ON_EXPERTS,
+    ),
+    "default adapters on spread experts": Case(
+        "deepseek_v3",
+        [
+            Leg("aaaa", {"expert": 2, "context": 2}, memory={"recompute": True}),
+            Leg("aabb", {"expert": 2, "pipeline": 2, "schedule": "gpipe"}),
+        ],
+        layers=3,
+        lora={"rank": 2},
     ),
     "only one replica spans hosts": Case("llama", [Leg("abbb", {"replicate": 2})]),
 }

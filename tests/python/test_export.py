@@ -4,13 +4,13 @@ import shutil
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwise as sw
 from checkpoints import flip_bit, laid_out
 from families import model_of, tokens
+from model_folders import stored_in
 from shardwise._cli import main
 from shardwise._train.recipe_file import load_recipe
 from training import TEXTS, metrics_of, small_tokenizer, train
@@ -18,10 +18,6 @@ from training import TEXTS, metrics_of, small_tokenizer, train
 
 def export(*arguments):
     return main(["export", *map(str, arguments)])
-
-
-def stored_in(folder):
-    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
 
 
 def save_sharded(family, path):

@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import shardwise as sw
 from models import language_model
-from shardwise._huggingface.model_files import StoredTensor, open_weights
-from shardwise._huggingface.weights import load_weights
+from shardwise._huggingface.model_files import StoredTensor
+from shardwise._huggingface.weights import StoredWeights
 from shardwise._train import sharding
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.source import Source
@@ -36,7 +36,7 @@ def fraction_read(name):
 
         return StoredTensor(stored.shape, read)
 
-    load_weights(model, {key: counting(one) for key, one in open_weights(name).items()}, {})
+    StoredWeights(model, {key: counting(one) for key, one in source.open_weights().items()}).load()
     tokens = torch.arange(8)[None]
     assert_close(model(tokens).logits, language_model("llama", 303)(tokens).logits)
     return sum(elements) / model.num_parameters()

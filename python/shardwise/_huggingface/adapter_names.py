@@ -1,19 +1,25 @@
 """What peft calls the weights of a model with LoRA adapters, in memory and in files."""
 
+import re
+
 from torch import nn
 
 PEFT_PREFIX = "base_model.model."
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta.default"
+
+_WRAPPERS = re.compile(
+    r"\.(base_layer|token_adapter|original_module|modules_to_save(\.default)?)\b"
+)
 
 
-def is_adapter(name: str) -> bool:
-    return ".lora_" in name
+def is_adapter(key: str) -> bool:
+    """Whether peft has added this weight to the model."""
+    return any(part in key for part in (".lora_", ".trainable_tokens_", ".modules_to_save."))
 
 
-def stored_name(name: str) -> str:
-    """What a weight is called in the model's files, or in the adapters'."""
-    if is_adapter(name):
-        return PEFT_PREFIX + name.replace(".default", "").replace("vector.weight", "vector")
-    return name.replace(".base_layer", "").replace(".modules_to_save.default", "")
+def unwrapped_name(key: str) -> str:
+    """What a weight, or peft's trainable copy of it, is called in the model without adapters."""
+    return _WRAPPERS.sub("", key)
 
 
 def keys_in_adapter_file(model: nn.Module) -> dict[str, str]:

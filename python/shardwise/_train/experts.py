@@ -11,19 +11,15 @@ from transformers import PreTrainedModel
 from shardwise._dtensor import DTensor
 from shardwise._input_errors import InputError
 from shardwise._parallel.absent import as_unsplit
+from shardwise._train.adapted_experts import without_adapters
 from shardwise.moe._forms import experts_in
 from shardwise.moe._swap import check_experts
 
 
 def check_can_spread_experts(model: PreTrainedModel) -> None:
-    for path, module in experts_in(model).items():
-        if hasattr(module, "base_layer"):
-            raise InputError(
-                f"model.lora.targets takes in {path}, which parallel.expert cannot spread with "
-                "adapters; leave the experts' layers out of it, or set parallel.expert to 1"
-            )
     try:
-        check_experts(model)
+        with without_adapters(model):
+            check_experts(model)
     except ValueError as error:
         raise InputError(f"parallel.expert must be 1 for this model: {error}") from error
 

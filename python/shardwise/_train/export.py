@@ -4,21 +4,25 @@ import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 from shardwise import _disk, _safetensors
+from shardwise._huggingface import tokenizer_files
+from shardwise._huggingface.repository import is_inside
 from shardwise._input_errors import InputError, first_line
+from shardwise._train import export_folder
+from shardwise._train.carried import tensor_of
+from shardwise._train.export_folder import Inventory
+from shardwise._train.export_layout import Bundle, bundles_of
 from shardwise._train.problems import on_every_rank
-from shardwise._train.saved_model import SavedModel
+from shardwise._train.saved_model import SavedModel, config_from
 from shardwise.checkpoint._reader import Reader
 from shardwise.errors import CheckpointError
 
@@ -28,18 +32,11 @@ TOKENIZER = "tokenizer_files"  # Its key in a checkpoint's `extra`.
 Tensors = dict[str, torch.Tensor]
 
 
-class _Bundle(NamedTuple):
-    """Weights that transformers converts together, and what its files have for them."""
-
-    names: list[str]
-    stored: Tensors  # On the meta device.
-
-
 def files_of(tokenizer: transformers.PreTrainedTokenizerBase) -> Tensors:
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         return {
-            str(file.relative_to(folder)): torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            str(file.relative_to(folder)): tensor_of(data)
             for file in Path(folder).rglob("*")
             if file.is_file() and (data := file.read_bytes())
         }
@@ -51,31 +48,44 @@ def export(
     folder: Path,
     adapter_folder: Path,
     shard_bytes: int = SHARD_BYTES,
-    tokenizer_files: Tensors | None = None,
-) -> None:
-    """Collective: the ranks take turns at the files. `folder` appears complete."""
+    tokenizer: Tensors | None = None,
+    previous: Mapping[str, Inventory] | None = None,
+) -> dict[str, Inventory]:
+    """Collective: the ranks take turns at the files. Each folder appears complete.
+
+    Returns on rank 0 what it wrote, by the folders' names. Given that as `previous`, a later export
+    tells those files from the user's.
+    """
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    draft = _disk.draft_of(folder)
+    draft, adapter_draft = (_disk.draft_of(one.resolve()) for one in (folder, adapter_folder))
+    written = {}
+
+    def publish(draft: Path, folder: Path) -> None:
+        known = (previous or {}).get(folder.name, {})
+        written[folder.name] = export_folder.publish(draft, folder.resolve(), known)
+
     try:
         with _writing(folder):
             reader = Reader(checkpoint)
             model = SavedModel(reader)
-            shards = _in_shards(_bundles(model), shard_bytes)
+            shards = _in_shards(bundles_of(model), shard_bytes)
             if rank == 0:
-                _start(draft)
+                _start(draft, reader, model.files, tokenizer)
                 _write_settings(model, shards, draft)
-                _write_tokenizer(tokenizer_files or tokenizer_in(reader), draft)
         with _writing(folder):
             for name, bundles in itertools.islice(shards.items(), rank, None, ranks):
-                _write_shard(model, bundles, draft / name)
+                _write_shard(bundles, draft / name)
         with _writing(folder):
             if rank == 0:
-                _finish(draft, folder)
+                publish(draft, folder)
                 if model.adapters:
-                    _write_adapters(model, adapter_folder)
+                    _start(adapter_draft, reader, model.adapter_files, tokenizer)
+                    _write_adapters(model, adapter_draft)
+                    publish(adapter_draft, adapter_folder)
     finally:
-        if rank == 0:
-            shutil.rmtree(draft, ignore_errors=True)
+        for one in (draft, adapter_draft) if rank == 0 else ():
+            shutil.rmtree(one, ignore_errors=True)
+    return written
 
 
 def tokenizer_in(reader: Reader) -> Tensors:
@@ -94,103 +104,90 @@ def _writing(folder: Path) -> Iterator[None]:
             raise InputError(f"cannot write the model to {folder}: {first_line(error)}") from error
 
 
-def _bundles(model: SavedModel) -> list[_Bundle]:
-    """The smallest that give what converting all weights at once does."""
-    mapping = get_model_conversion_mapping(model.skeleton, add_legacy=False)
-    model.skeleton._weight_conversions = [x for x in mapping if not isinstance(x, PrefixChange)]
-
-    def bundle(names: list[str]) -> _Bundle:
-        weights = {name: model.weights[name] for name in names}
-        return _Bundle(names, revert_weight_conversion(model.skeleton, weights))
-
-    def shapes(bundles: list[_Bundle]) -> list[tuple[str, torch.Size]]:
-        return sorted((key, t.shape) for one in bundles for key, t in one.stored.items())
-
-    everything = [bundle(list(model.weights))]
-    for depth in range(max(name.count(".") for name in model.weights) + 1):
-        groups: dict[str, list[str]] = {}
-        for name in model.weights:
-            groups.setdefault(name.rsplit(".", depth)[0], []).append(name)
-        try:
-            bundles = [bundle(names) for names in groups.values()]
-        except Exception:  # A conversion lacks one of its inputs.
-            continue
-        if shapes(bundles) == shapes(everything):
-            return bundles
-    return everything
-
-
-def _in_shards(bundles: list[_Bundle], limit: int) -> dict[str, list[_Bundle]]:
-    shards: list[list[_Bundle]] = []
+def _in_shards(bundles: list[Bundle], limit: int) -> dict[str, list[Bundle]]:
+    shards: list[list[Bundle]] = []
     room = -1
     for bundle in bundles:
-        size = sum(tensor.nbytes for tensor in bundle.stored.values())
-        if size > room:
+        if bundle.nbytes > room:
             shards.append([])
             room = limit
         shards[-1].append(bundle)
-        room -= size
+        room -= bundle.nbytes
     if len(shards) == 1:
         return {"model.safetensors": shards[0]}
     return {f"model-{n:05}-of-{len(shards):05}.safetensors": s for n, s in enumerate(shards, 1)}
 
 
-def _write_settings(model: SavedModel, shards: dict[str, list[_Bundle]], draft: Path) -> None:
-    skeleton, weights = model.skeleton, model.weights.values()
-    skeleton.config.architectures = [type(skeleton).__name__]
-    skeleton.config.dtype = max(weights, key=torch.numel).dtype
-    skeleton.config.save_pretrained(draft)
+def _start(draft: Path, reader: Reader, carried: dict[str, str], tokenizer: Tensors | None) -> None:
+    """Begins a folder with the files that came with the model, and with the tokenizer."""
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    for name, tensor in carried.items():
+        if tokenizer is None or name not in tokenizer_files.TOKENIZER_FILES:
+            _write_file(draft, name, reader.whole(tensor))
+    for name, data in (tokenizer or tokenizer_in(reader)).items():
+        _write_file(draft, name, data)
+
+
+def _write_file(draft: Path, name: str, data: torch.Tensor) -> None:
+    if not is_inside(name):
+        raise InputError(f"the checkpoint has a file outside its folder, {name!r}")
+    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+    (draft / name).write_bytes(_safetensors.bytes_of(data))
+
+
+def _write_settings(model: SavedModel, shards: dict[str, list[Bundle]], draft: Path) -> None:
+    skeleton, config = model.skeleton, draft / "config.json"
+    dtype = max(model.weights.values(), key=torch.numel).dtype
+    if config.exists():
+        config.write_text(_brought_up_to_date(config.read_text("utf-8"), model, dtype), "utf-8")
+    else:
+        skeleton.config.architectures = [type(skeleton).__name__]
+        skeleton.config.dtype = dtype
+        skeleton.config.save_pretrained(draft)
     if skeleton.can_generate():
         # Its own `save_pretrained` refuses settings that the model came with.
         skeleton.generation_config.to_json_file(draft / "generation_config.json")
     if len(shards) > 1:
-        files = {key: name for name in shards for one in shards[name] for key in one.stored}
-        index = {"metadata": {"total_size": sum(w.nbytes for w in weights)}, "weight_map": files}
+        files = {key: name for name in shards for one in shards[name] for key in one.layout}
+        size = sum(one.nbytes for bundles in shards.values() for one in bundles)
+        index = {"metadata": {"total_size": size}, "weight_map": files}
         (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _write_tokenizer(files: Tensors, draft: Path) -> None:
-    for name, data in files.items():
-        path = draft / name
-        if not path.resolve().is_relative_to(draft.resolve()):
-            raise InputError(f"the checkpoint's tokenizer has a file outside its folder, {name!r}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(_safetensors.bytes_of(data))
+def _brought_up_to_date(text: str, model: SavedModel, dtype: torch.dtype) -> str:
+    """The input's own config.json, since that of the trained model may be only a part of it."""
+    settings, before = json.loads(text), config_from(text)
+    text_config = before.get_text_config()
+    inner = next((key for key in settings if getattr(before, key, None) is text_config), None)
+    of_text: dict[str, Any] = settings if inner is None else settings[inner]
+
+    settings.pop("transformers_weights", None)
+    settings.setdefault("dtype")
+    for part in (settings, *(one for one in settings.values() if isinstance(one, dict))):
+        for key in part.keys() & {"dtype", "torch_dtype"}:
+            part[key] = str(dtype).removeprefix("torch.")
+    for part, config in ((settings, before), (of_text, text_config)):
+        if getattr(config, "tie_word_embeddings", False) and not model.is_tied:
+            part["tie_word_embeddings"] = False
+    size = getattr(model.skeleton.config.get_text_config(), "vocab_size", None)
+    if size != getattr(text_config, "vocab_size", None):
+        of_text["vocab_size"] = size
+    return json.dumps(settings, indent=2) + "\n"
 
 
-def _write_shard(model: SavedModel, bundles: list[_Bundle], path: Path) -> None:
-    layout = {key: (t.dtype, t.shape) for one in bundles for key, t in one.stored.items()}
+def _write_shard(bundles: list[Bundle], path: Path) -> None:
+    layout = {key: (t.dtype, t.shape) for one in bundles for key, t in one.layout.items()}
     with _safetensors.Writer(path, layout) as writer:
         for bundle in bundles:
-            weights = {name: model.read(name) for name in bundle.names}
-            for key, tensor in revert_weight_conversion(model.skeleton, weights).items():
+            for key, tensor in bundle.read().items():
                 writer.write(key, _safetensors.bytes_of(tensor))
 
 
-def _write_adapters(model: SavedModel, folder: Path) -> None:
-    draft = _disk.draft_of(folder)
-    _start(draft)
-    assert model.adapter_config is not None
+def _write_adapters(model: SavedModel, draft: Path) -> None:
     model.adapter_config.inference_mode = True
     model.adapter_config.save_pretrained(str(draft))
     layout = {name: (tensor.dtype, tensor.shape) for name, tensor in model.adapters.items()}
     with _safetensors.Writer(draft / "adapter_model.safetensors", layout) as writer:
         for name in layout:
             writer.write(name, _safetensors.bytes_of(model.read(name)))
-    _finish(draft, folder)
-
-
-def _start(draft: Path) -> None:
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-
-
-def _finish(draft: Path, folder: Path) -> None:
-    for file in draft.rglob("*"):
-        _disk.sync(file)
-    old = folder.with_name(f".{folder.name}.old")
-    shutil.rmtree(old, ignore_errors=True)
-    if folder.exists():
-        folder.rename(old)
-    _disk.publish(draft, folder)
-    shutil.rmtree(old, ignore_errors=True)

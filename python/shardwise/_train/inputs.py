@@ -1,4 +1,4 @@
-"""Opens and checks all that a recipe names but the weights."""
+"""Opens and checks all that a recipe names, but loads no weights."""
 
 import datetime
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import transformers
 
 from shardwise import lifecycle
 from shardwise._input_errors import InputError, explained
-from shardwise._train import experts, lora, sharding
+from shardwise._train import experts, sharding, starting
 from shardwise._train.data import format_1
 from shardwise._train.data.cache import Reading, open_corpus
 from shardwise._train.data.corpus import Corpus
@@ -35,7 +35,14 @@ class Inputs:
     stages: list[range]  # The blocks of each, if there is a pipeline.
 
     @classmethod
-    def open(cls, recipe: Recipe, today: datetime.date, ranks: int, device_type: str) -> "Inputs":
+    def open(
+        cls,
+        recipe: Recipe,
+        today: datetime.date,
+        ranks: int,
+        device_type: str,
+        reads_weights: bool = True,
+    ) -> "Inputs":
         source = Source.open(recipe.model.name)
         if (template := recipe.model.chat_template) is not None:
             with explained(f"cannot read model.chat_template, {template}"):
@@ -44,8 +51,6 @@ class Inputs:
         dtype = sharding.compute_dtype(recipe.model.dtype, device_type)
         model = source.build_on_meta(dtype)
         vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
-        _prepare(model, source, recipe, ranks)
-        stages = sharding.plan_stages(model, recipe, ranks) if recipe.parallel.pipeline > 1 else []
 
         origins = origins_of(recipe.data.path, recipe.data.eval_path, recipe.output)
         reading = Reading(recipe.data, source.tokenizer, tuple(_stop_ids(model)), today)
@@ -54,6 +59,9 @@ class Inputs:
         reading = replace(reading, settings=recipe.data)
         eval_corpus = origins[1] and _checked_corpus(origins[1], reading, vocabulary)
         _stop_also_at(model, corpus.summary.stop_ids)
+        starting.settle_structure(model, source, recipe, corpus, reads_weights)
+        _prepare(model, recipe, ranks)
+        stages = sharding.plan_stages(model, recipe, ranks) if recipe.parallel.pipeline > 1 else []
         return cls(recipe, source, model, dtype, origins, reading, corpus, eval_corpus, stages)
 
     @property
@@ -108,16 +116,13 @@ def _stop_also_at(model: transformers.PreTrainedModel, learnt: list[int]) -> Non
         model.generation_config.eos_token_id = known + new
 
 
-def _prepare(
-    model: transformers.PreTrainedModel, source: Source, recipe: Recipe, ranks: int
-) -> None:
+def _prepare(model: transformers.PreTrainedModel, recipe: Recipe, ranks: int) -> None:
     if ranks > 1:
         sharding.check_no_layer_drop(model)
     if recipe.parallel.context > 1:
         sharding.check_can_split_sequence(model)
     if recipe.memory.recompute:
         sharding.enable_recomputation(model)
-    lora.add_adapters(model, recipe.model.lora, source.adapter)
     if recipe.parallel.expert > 1:
         experts.check_can_spread_experts(model)
     experts.balancing_coefficient(model, recipe.train.balancing_loss)

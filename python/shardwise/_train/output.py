@@ -1,21 +1,25 @@
 """A run's output folder."""
 
 import contextlib
+import json
 import os
 import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from shardwise import _disk
 from shardwise._input_errors import InputError
+from shardwise._train import export_folder
+from shardwise._train.export_folder import Inventory
 from shardwise.checkpoint import _manifest
 
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
 EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}")  # Other writers add the host's name.
 _OURS = re.compile(rf"model|adapter|{CHECKPOINTS}|damaged-step-.*|{METRICS}|{EVENTS.pattern}")
-_EXPORTED = ".exported"  # Has the checksum of the checkpoint that `model` was made from.
+_EXPORTED = ".exported"  # Says which checkpoint the export was made from, and which files it had.
 _PATIENCE_SECONDS = 2  # The ranks of a run that was just killed take a moment to go.
 
 
@@ -53,13 +57,29 @@ def check_is_resumable(output: Path) -> None:
 
 
 def is_exported(output: Path, step: int) -> bool:
-    note = output / _EXPORTED
-    is_there = (output / "model").exists() and note.exists()
-    return is_there and note.read_text() == _checksum_of(output, step)
+    """Whether the export is of that step's checkpoint, and still has all its files."""
+    note = _note_of_export(output)
+    return note.get("checksum") == _checksum_of(output, step) and all(
+        export_folder.is_complete(output / name, files) for name, files in note["files"].items()
+    )
 
 
-def note_export(output: Path, step: int) -> None:
-    _disk.replace_text(output / _EXPORTED, _checksum_of(output, step))
+def exported_files(output: Path) -> dict[str, Inventory]:
+    files: dict[str, Inventory] = _note_of_export(output).get("files", {})
+    return files
+
+
+def note_export(output: Path, step: int, files: dict[str, Inventory]) -> None:
+    note = {"checksum": _checksum_of(output, step), "files": files}
+    _disk.replace_text(output / _EXPORTED, json.dumps(note))
+
+
+def _note_of_export(output: Path) -> dict[str, Any]:
+    """Empty if there is none, or if an earlier release wrote it, which listed no files."""
+    with contextlib.suppress(OSError, ValueError):
+        if isinstance(note := json.loads((output / _EXPORTED).read_bytes()), dict):
+            return note
+    return {}
 
 
 def _checksum_of(output: Path, step: int) -> str:

@@ -11,10 +11,8 @@ import transformers
 import yaml
 
 import shardwise as sw
-from shardwise._huggingface.model_files import open_weights
-from shardwise._huggingface.weights import load_weights
 from shardwise._input_errors import InputError
-from shardwise._train import identity, lora, output, overview, sharding
+from shardwise._train import carried, identity, lora, output, overview, sharding, starting
 from shardwise._train.checkpoints import Checkpoints
 from shardwise._train.export import export
 from shardwise._train.inputs import Inputs
@@ -32,7 +30,7 @@ _SKIP_LIMIT, _SKIP_WINDOW = 5, 20
 def dry_run(recipe: Recipe, ranks: int, device_type: str) -> None:
     recipe, beginning = identity.settled(recipe)
     with on_every_rank():
-        inputs = Inputs.open(recipe, beginning.date, ranks, device_type)
+        inputs = Inputs.open(recipe, beginning.date, ranks, device_type, reads_weights=False)
     say(yaml.safe_dump(inputs.recipe.model_dump(mode="json"), sort_keys=False))
     say(overview.describe(inputs, ranks, device_type))
     say(overview.samples(inputs))
@@ -60,6 +58,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
         checkpoints = Checkpoints(inputs, beginning, trainer.optimizer, device)
         cleanup.callback(checkpoints.close)
         progress = checkpoints.resume() or _start(recipe, inputs)
+        _carry(recipe, inputs, progress.step)
         checkpoints.prune()
         trainer.probe()
         if not trainer.can_pack:
@@ -77,24 +76,30 @@ def train(recipe: Recipe, device: torch.device) -> None:
 
 
 def _start(recipe: Recipe, inputs: Inputs) -> Progress:
-    source = inputs.source
     with on_every_rank():
-        unused = load_weights(inputs.model, open_weights(source.name), source.open_adapters())
-    if unused:
-        say(f"warning the model has no place for the stored weights {unused}")
-    if source.adapter is None:
+        starting.load(inputs.model, inputs.source)
+    if inputs.source.adapter is None:
         lora.initialise_adapters(inputs.model, recipe.train.seed)
     torch.manual_seed(recipe.train.seed + dist.get_rank())  # Each has its own samples to drop out.
     return Progress()
+
+
+def _carry(recipe: Recipe, inputs: Inputs, step: int) -> None:
+    resumed = output.checkpoint_of(recipe.output, step) if step > 0 else None
+    with on_every_rank():
+        if dist.get_rank() == 0:
+            for note in carried.attach(inputs.model, inputs.source, recipe, resumed):
+                say(f"note    {note}")
 
 
 def _export(folder: Path, steps: int) -> None:
     if sw.lifecycle.exchange(dist.get_rank() == 0 and output.is_exported(folder, steps))[0]:
         say(f"done    all {steps} steps, and {folder / 'model'} has the result")
         return
-    export(output.checkpoint_of(folder, steps), folder / "model", folder / "adapter")
+    checkpoint, previous = output.checkpoint_of(folder, steps), output.exported_files(folder)
+    written = export(checkpoint, folder / "model", folder / "adapter", previous=previous)
     if dist.get_rank() == 0:
-        output.note_export(folder, steps)
+        output.note_export(folder, steps, written)
     say(f"saved   {folder / 'model'}")
 
 

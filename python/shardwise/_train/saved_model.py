@@ -13,11 +13,12 @@ from shardwise._huggingface.adapter_names import (
     PEFT_PREFIX,
     is_adapter,
     keys_in_adapter_file,
-    stored_name,
+    unwrapped_name,
 )
 from shardwise._input_errors import InputError, explained
 from shardwise._text import listed
 from shardwise._train import lora
+from shardwise._train.carried import Carried, carried_in
 from shardwise.checkpoint._reader import Reader
 
 
@@ -27,6 +28,9 @@ class SavedModel:
         skeleton: The model on the meta device, without adapters.
         weights: Its tensors by name, with a tied one once.
         adapters: The same for the adapters' file.
+        unused: The same for the input's tensors that are no part of the model, by key.
+        stored_shapes: Those of the input's other tensors, if the checkpoint has them.
+        files, adapter_files: The input's other files, as names of the checkpoint's tensors.
     """
 
     def __init__(self, reader: Reader) -> None:
@@ -42,13 +46,8 @@ class SavedModel:
         with explained(f"cannot build the model of {reader.folder}"):
             self.skeleton = _build(description)
         self._adapted = self.skeleton
-        self.adapter_config = None
-        if "adapter_config" in description:
-            from peft import PeftConfig
-
-            self.adapter_config = PeftConfig.from_peft_type(
-                **json.loads(description["adapter_config"])
-            )
+        self.adapter_config = lora.config_in(reader.manifest, self.skeleton)
+        if self.adapter_config is not None:
             self._adapted = copy.deepcopy(self.skeleton)
             lora.inject(self._adapted, copy.deepcopy(self.adapter_config))
 
@@ -59,13 +58,30 @@ class SavedModel:
                     f'the adapters of {reader.folder} must be named "default" to be exported'
                 )
             raise InputError(f"{reader.folder} lacks the weights {listed(missing)}")
-        self._keys = {stored_name(key): key for key in keys}
+        carried = carried_in(reader) or Carried(
+            shapes={}, tensors={}, replaced=[], files={}, adapter_files={}
+        )
+        self.stored_shapes = carried["shapes"]
+        self.files, self.adapter_files = carried["files"], carried["adapter_files"]
+        self.unused = {key: self._on_meta(name) for key, name in carried["tensors"].items()}
+        self._unused = carried["tensors"]
+
+        # A trainable copy comes after the weight that it replaces, and so takes its name.
+        self._keys = {unwrapped_name(key): key for key in keys}
         adapters = keys_in_adapter_file(self._adapted) if self.adapter_config else {}
+        adapters |= {PEFT_PREFIX + key: key for key in carried["replaced"]}
         self._keys |= adapters
-        on_meta = {name: self._on_meta(key) for name, key in self._keys.items()}
-        self.adapters = {name: on_meta[name] for name in adapters}
-        left_out = self._tied_copies() | set(self.skeleton._keys_to_ignore_on_save or ())
-        self.weights = {n: on_meta[n] for n in self.skeleton.state_dict() if n not in left_out}
+        self.adapters = {name: self.on_meta(name) for name in adapters}
+        copies = self._tied_copies()
+        self.is_tied = bool(copies)
+        left_out = copies | set(self.skeleton._keys_to_ignore_on_save or ())
+        self.weights = {n: self.on_meta(n) for n in self.skeleton.state_dict() if n not in left_out}
+
+    def on_meta(self, name: str) -> torch.Tensor:
+        return self._on_meta(self._stored[self._keys[name]])
+
+    def read_unused(self, key: str) -> torch.Tensor:
+        return self._reader.whole(self._unused[key])
 
     def read(self, name: str) -> torch.Tensor:
         """A weight has its adapters merged in."""
@@ -85,8 +101,7 @@ class SavedModel:
     def _whole(self, key: str) -> torch.Tensor:
         return self._reader.whole(self._stored[key])
 
-    def _on_meta(self, key: str) -> torch.Tensor:
-        name = self._stored[key]
+    def _on_meta(self, name: str) -> torch.Tensor:
         return torch.empty(
             self._reader.shape_of(name), dtype=self._reader.dtype_of(name), device="meta"
         )
@@ -94,19 +109,29 @@ class SavedModel:
     def _tied_copies(self) -> set[str]:
         """Unties the model if its weights are not one after all, as with an adapter on the head."""
         ties = self.skeleton.all_tied_weights_keys
-        for pair in ties.items():
-            first, second = (self._keys[name] for name in pair)
-            if self._stored[first] != self._stored[second] or (first, second) != pair:
+        for first, second in ties.items():
+            if self._made_from(first) != self._made_from(second):
                 for config in (self.skeleton.config, self.skeleton.config.get_text_config()):
                     config.tie_word_embeddings = False
                 return set()
         return set(ties)
 
+    def _made_from(self, name: str) -> set[str]:
+        """The checkpoint's tensors for a weight and for the adapters that are merged into it."""
+        key = self._keys[name]
+        layer = key.partition(".base_layer.")[0] + "."
+        adapters = (one for one in self._stored if one.startswith(layer) and is_adapter(one))
+        return {self._stored[one] for one in (key, *adapters)}
+
+
+def config_from(text: str) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(text, encoding="utf-8")
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
 
 def _build(description: dict[str, str]) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(description["config"], encoding="utf-8")
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = config_from(description["config"])
     kind = getattr(transformers, description["class"])
     with torch.device("meta"):
         model = kind._from_config(config)

@@ -13,6 +13,7 @@ from shardwise._input_errors import InputError
 from shardwise._parallel.context import check_supports_context_parallel
 from shardwise._parallel.structure import blocks_of
 from shardwise._precision import fastest_dtype
+from shardwise._train import adapted_experts
 from shardwise._train.data.batches import count_microbatches
 from shardwise._train.recipe import Parallel, Recipe
 from shardwise.pipeline._anatomy import Anatomy
@@ -88,13 +89,16 @@ def parallelize(
     if "pipeline" in sizes:
         stages = sw.pipeline.split(model, mesh["pipeline"], settings.schedule)
     if settings.expert > 1:
-        sw.expert_parallel(model, _expert_mesh(mesh, settings))
+        with adapted_experts.without_adapters(model):
+            sw.expert_parallel(model, _expert_mesh(mesh, settings))
     if "tensor" in sizes:
         sw.parallelize_module(model, mesh["tensor"], sequence_parallel=settings.sequence)
     if "context" in sizes:
         sw.context_parallel(model, mesh["context"])
     data_mesh = mesh[[name for name in sizes if name in ("replicate", "shard")]]
     shard(model, data_mesh, dtype, settings.pooled)
+    if settings.expert > 1:
+        adapted_experts.connect_adapters(model, data_mesh.size() // settings.expert)
     return Layout(data_mesh, stages)
 
 

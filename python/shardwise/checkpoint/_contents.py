@@ -14,6 +14,10 @@ from shardwise.checkpoint._errors import rank
 from shardwise.checkpoint._manifest import Group, OptimizerState, Outline
 from shardwise.checkpoint._shards import Shard, settled, shard_of
 
+# The attribute in which rank 0's model may have a value for the manifest's `carried`. Its tensors
+# never change, so a save in the background needs no copy of them.
+CARRIED = "_shardwise_carried"
+
 
 class Contents:
     def __init__(self, model: nn.Module | None, optimizer: Optimizer | None, extra: Any) -> None:
@@ -31,11 +35,15 @@ class Contents:
             extra=_values.encode(extra, "extra", self._store_extra),
             transformers=_names.transformers_description(bare) if rank() == 0 else None,
         )
+        self._changing = list(self.shards)
+        if (carried := getattr(bare, CARRIED, None)) is not None:
+            self.outline["carried"] = _values.encode(carried, "carried", self._store)
         self._seen.clear()
 
     def snapshot(self) -> None:
         """From here on, the tensors may change."""
-        for name, shard in self.shards.items():
+        for name in self._changing:
+            shard = self.shards[name]
             copy = shard.local.to("cpu", copy=True, memory_format=torch.contiguous_format)
             self.shards[name] = shard._replace(local=copy)
 

@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from shardwise import _C
 from shardwise.checkpoint import _values
@@ -54,6 +54,7 @@ class Outline(TypedDict):
     optimizer: OptimizerState | None
     extra: Any
     transformers: dict[str, str] | None  # How to build the model.
+    carried: NotRequired[Any]  # What an export needs of the model's files, and `load` never reads.
 
 
 class Manifest(Outline):
@@ -136,7 +137,7 @@ def _check(manifest: Manifest) -> None:
     for name, tensor in _typed(manifest["tensors"], dict).items():
         _check_tensor(name, tensor, manifest["files"])
 
-    tables = [{"extra": manifest["extra"]}]
+    tables = [{"extra": manifest["extra"], "carried": manifest.get("carried")}]
     if manifest["model"] is not None:
         tables.append(manifest["model"])
     if (optimizer := manifest["optimizer"]) is not None:

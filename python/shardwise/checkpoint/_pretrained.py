@@ -1,10 +1,12 @@
 import os
+import re
 import warnings
 from typing import Any
 
 from torch import nn
 
 from shardwise._input_errors import InputError
+from shardwise._text import listed
 from shardwise.checkpoint._errors import together
 from shardwise.errors import CheckpointError
 
@@ -18,15 +20,26 @@ def load_pretrained(name: str | os.PathLike[str], model: nn.Module) -> None:
 
     def fill() -> str:
         from shardwise._huggingface.model_files import open_weights
-        from shardwise._huggingface.weights import load_weights
+        from shardwise._huggingface.repository import Repository
+        from shardwise._huggingface.weights import StoredWeights
 
         if any(weight.is_meta for weight in model.parameters()):
             raise ValueError("the model is on the meta device; call to_empty(device=...) first")
         base: Any = getattr(model, "get_base_model", lambda: model)()  # Without peft's wrapper.
         try:
-            return load_weights(base, open_weights(os.fspath(name)), {})
+            weights = StoredWeights(
+                base, open_weights(Repository.open(os.fspath(name)), base.config)
+            )
+            for target, source in weights.broken_ties().items():
+                raise CheckpointError(
+                    f"{target} and {source} are tied here, but differ in {name}; build the model "
+                    "with tie_word_embeddings=False"
+                )
+            weights.load()
         except InputError as error:
             raise CheckpointError(str(error)) from error
+        expected = [r"rotary_emb\.inv_freq", *(base._keys_to_ignore_on_load_unexpected or ())]
+        return listed((k for k in weights.names.unused if not re.search("|".join(expected), k)), 3)
 
     if unused := together(fill)[0]:
         warnings.warn(f"the model has no place for the stored weights {unused}", stacklevel=2)
