@@ -2,10 +2,17 @@
 
 import os
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend, HashStore, Store, _DistributedBackendOptions
+from torch._C._distributed_c10d import (
+    Backend,
+    FileStore,
+    HashStore,
+    Store,
+    _DistributedBackendOptions,
+)
 
 from shardwise import _C, accelerator
 from shardwise.native import _loader
@@ -60,14 +67,22 @@ def check_available(device_type: str) -> None:
         )
 
 
-def ensure_world(device_type: str) -> None:
-    """Starts the world group from the launcher's environment, or with this process alone."""
+def ensure_world(device_type: str, store: Path | None = None) -> None:
+    """Starts the world group from the launcher's environment, or with this process alone.
+
+    The ranks meet through the file `store` if there is one, and else at `MASTER_ADDR`.
+    """
     if device_type != "cpu":
         check_available(device_type)
     if dist.is_initialized():
         return
     backend = NAME if device_type == "cpu" else dist.get_default_backend_for_device(device_type)
-    if "WORLD_SIZE" in os.environ:
+    if store is not None:
+        rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        dist.init_process_group(
+            backend, store=FileStore(str(store), ranks), rank=rank, world_size=ranks
+        )
+    elif "WORLD_SIZE" in os.environ:
         dist.init_process_group(backend)
     else:
         dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)

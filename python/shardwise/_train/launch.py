@@ -17,6 +17,7 @@ from shardwise._train.data.files import origins_of
 from shardwise._train.problems import INTERRUPTED, Failure, StoppedError, on_every_rank
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
+from shardwise._train.spawn import spawn
 from shardwise.errors import CheckpointError, Error, RankFailedError
 
 
@@ -32,6 +33,8 @@ class Request:
 
 
 _UNPOOL = "--parallel.pooled=false"
+_MOST_RANKS = 256  # That one command starts.
+_MOST_PLANNED_RANKS = 2**16
 
 
 def launch(request: Request) -> int:
@@ -39,16 +42,17 @@ def launch(request: Request) -> int:
     is_under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     if is_under_torchrun and request.max_restarts != 0:
         return _report(Failure("give --max-restarts to torchrun, before -m shardwise", 2))
+    if not is_under_torchrun:  # On one host, nothing has to listen to the network.
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo")
     is_alone = request.nproc in (None, 1) and request.max_restarts == 0
     if is_under_torchrun or request.dry_run or is_alone:
-        return _report(_run_rank(request, report_before_leaving=True), is_reported=True)
+        return _report(_run_rank(request, store=None), is_reported=True)
     ranks = 1 if request.nproc is None else request.nproc
     try:
         _checked_recipe(request, ranks)
     except InputError as error:
         return _report(Failure(str(error), 2))
-    from shardwise._train.spawn import spawn  # Slow: it imports PyTorch's launcher.
-
     return _report(spawn(functools.partial(_run_rank, request), ranks, request.max_restarts))
 
 
@@ -63,8 +67,9 @@ def _report(failure: Failure | None, is_reported: bool = False) -> int:
 
 def _checked_recipe(request: Request, ranks: int) -> Recipe:
     """All that can be checked without loading anything."""
-    if ranks < 1:
-        raise InputError(f"--nproc must be at least 1, got {ranks}")
+    most = _MOST_PLANNED_RANKS if request.dry_run else _MOST_RANKS
+    if request.nproc is not None and not 1 <= request.nproc <= most:
+        raise InputError(f"--nproc must be at least 1 and at most {most}, got {request.nproc}")
     if request.nproc not in (None, ranks):
         raise InputError(f"the launcher has started {ranks} rank(s); leave --nproc out")
     if request.max_restarts < 0:
@@ -91,10 +96,11 @@ def _claim_device() -> torch.device:
     return torch.device(device_type, index)
 
 
-def _run_rank(request: Request, report_before_leaving: bool = False) -> Failure | None:
+def _run_rank(request: Request, store: Path | None) -> Failure | None:
+    """Ranks that `spawn` has started get a `store`, and leave the report to it."""
     failure = None
     try:
-        _train(request)
+        _train(request, store)
     except InputError as error:
         failure = Failure(str(error), 2, is_on_every_rank=True)
     except StoppedError as error:
@@ -109,7 +115,7 @@ def _run_rank(request: Request, report_before_leaving: bool = False) -> Failure 
     except Exception:
         failure = Failure(f"rank {os.environ.get('RANK', 0)} failed:\n{traceback.format_exc()}")
 
-    if failure is not None and report_before_leaving:
+    if failure is not None and store is None:
         is_first = int(os.environ.get("RANK", 0)) == 0
         _report(failure, is_reported=failure.is_on_every_rank and not is_first)
         if failure.exit_code == 2 and dist.is_initialized():
@@ -119,9 +125,9 @@ def _run_rank(request: Request, report_before_leaving: bool = False) -> Failure 
     return failure
 
 
-def _train(request: Request) -> None:
+def _train(request: Request, store: Path | None) -> None:
     device = _claim_device()
-    _backend.ensure_world(device.type)
+    _backend.ensure_world(device.type, store)
     ranks = dist.get_world_size()
     if "WORLD_SIZE" not in os.environ and request.nproc is not None:
         ranks = request.nproc  # A dry run plans for ranks that it does not start.

@@ -1,7 +1,6 @@
-"""SIGTERM and Ctrl-C, which let the step finish."""
+"""SIGTERM, Ctrl-C and the loss of the terminal, which let the step finish."""
 
 import contextlib
-import multiprocessing
 import signal
 import threading
 from collections.abc import Iterator
@@ -15,11 +14,15 @@ class StopRequest:
 
     def _note(self, number: int, _frame: object) -> None:
         if number == signal.SIGINT:
-            launcher = multiprocessing.parent_process()  # Its death comes as SIGINT too.
-            if self._has_had_interrupt or (launcher is not None and not launcher.is_alive()):
+            if self._has_had_interrupt:
                 raise KeyboardInterrupt
             self._has_had_interrupt = True
         self.signal = self.signal or number
+
+
+def stop_signals() -> list[signal.Signals]:
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])]
 
 
 @contextlib.contextmanager
@@ -28,6 +31,6 @@ def deferred_signals() -> Iterator[StopRequest]:
     request = StopRequest()
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in stop_signals():
                 restore.callback(signal.signal, number, signal.signal(number, request._note))
         yield request

@@ -51,11 +51,15 @@ class Chat:
         last = self._learnt[-1]
         if last + 1 == len(self._turns):
             self._use_generation_prompt(last)
-        elif {mark.turn for mark in self._dropped()} == {last}:
-            # The template may hide the last answer's reasoning because of messages that follow it.
+        dropped = self._dropped()
+        if any(mark.turn != last for mark in dropped):
+            raise _dropping(dropped[0])
+        if last + 1 < len(self._turns) and (dropped or not list(self._replies(last))[-1].stop):
+            # The messages that follow the last answer have cost it its reasoning or its stop token.
             yield from Chat(self._turns[: last + 1], self._variables, self._template).pieces()
             return
-        self._check_nothing_is_dropped()
+        if dropped:
+            raise _dropping(dropped[0])
 
         done, unmarked = 0, self._marked.unmarked
         replies = (reply for turn in self._learnt for reply in self._replies(turn))
@@ -86,7 +90,8 @@ class Chat:
         reply = self._text[self._start(turn, prompt) :]
         if self._marked.places_in(prompt).keys() & self._dropped():
             self._set_text(prompt + reply)
-        else:
+        elif not any(mark.turn == turn and mark.kind is Kind.REASONING for mark in self._places):
+            # An answer with reasoning is not for a prompt that has closed an empty thought.
             self._set_text(self._text[:in_text] + prompt[in_prompt:] + reply)
 
     def _dropped(self) -> list[Mark]:
@@ -99,14 +104,6 @@ class Chat:
         if mark.kind is Kind.REMARK:
             return mark.code in self._render(self._marked.messages[: mark.turn + 1])
         return mark.kind is Kind.REASONING
-
-    def _check_nothing_is_dropped(self) -> None:
-        for mark in self._dropped():
-            where = f" in message {mark.turn + 1}" if mark.turn >= 0 else ""
-            raise RecordError(
-                f"the chat template drops {mark.what} (at {mark.word!r:.40}{where}); remove that, "
-                "write it as the template expects, or set model.chat_template to one that prints it"
-            )
 
     def _replies(self, turn: int) -> Iterator[_Reply]:
         """More than one if the template puts a tool's result within the turn."""
@@ -167,13 +164,10 @@ class Chat:
 
         closing = self._after(turn, last, self._marked.messages[: turn + 1])
         shared = self._template.shared_length(closing, following)
-        if self._template.is_stop(self._template.first_unit(closing[shared:])):
-            # The template closes earlier turns with another token than the last one.
-            token = self._template.last_special(self._template.first_unit(following[shared:]))
-            return _Reply(start, after + shared + len(token))
-        if token := self._template.last_special(following[:shared]):
-            return _Reply(start, after + len(following[:shared].rstrip()), token)
+        if shared == len(closing) and (token := self._template.last_special(closing)):
+            return _Reply(start, after + len(closing.rstrip()), token)
         if turn + 1 < len(self._turns) or after + shared < len(self._text):
+            # A token that closes only earlier turns is not learnt: generation would go on after it.
             return _Reply(start, after + shared)
         return _Reply(start, len(self._text), *self._final_stop(turn, last, closing))
 
@@ -194,6 +188,16 @@ class Chat:
         if last is not None:
             return text.partition(last.code)[2]
         return text[self._template.shared_length(self._prompt(turn) or "", text) :]
+
+
+def _dropping(mark: Mark) -> RecordError:
+    where, fix = f" in message {mark.turn + 1}", "remove that, write it as the template expects"
+    if mark.turn < 0:
+        where, fix = "", "set data.columns to {tools: null}"
+    return RecordError(
+        f"the chat template drops {mark.what} (at {mark.word!r:.40}{where}); {fix}, or set "
+        "model.chat_template to a Jinja file that prints it"
+    )
 
 
 def _is_written_in(mark: Mark, turn: int) -> bool:

@@ -1,6 +1,5 @@
 """A tokenizer's chat template, and the tokens that end the assistant's turns."""
 
-import contextlib
 import datetime
 import functools
 import itertools
@@ -122,15 +121,17 @@ class Template:
         first, second = "Pebble", "Lantern"
         roles, contents = ["user", "assistant"] * 2, ["Hello", first, "Again", second]
         chat = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=True)]
-        text = ""
-        with contextlib.suppress(RecordError):
+        try:
             text = self.render(chat, {})
+            always_prompts = text == self.render(chat, {}, is_prompt=True)
+        except RecordError:
+            return set()
         following = text.partition(first)[2].partition("Again")[0]
         closing = text.partition(second)[2]
         # What follows only the last answer, such as an end-of-text token, does not end a turn.
         for ending in (closing[: self.shared_length(closing, following)], closing):
             if tokens := [unit for unit in self._unit.findall(ending) if unit in self._added]:
-                return set() if stops & set(tokens) else {tokens[-1]}
+                return set() if stops & set(tokens) else {tokens[0 if always_prompts else -1]}
         return set()
 
 
