@@ -41,6 +41,11 @@ def test_defaults_paths_and_overrides(tmp_path, monkeypatch, encoding):
         ("train: {steps: 1:30}", "train.steps should be a valid integer"),
         ("train: {steps: !!bool x}", "line 4 is not valid YAML: a recipe takes no tags"),
         ("train: {steps: 9}\ntrain.steps: 5", "gives train.steps twice"),
+        ("train: {steps: 5, epochs: 2}", "train.epochs or train.steps, not both"),
+        ("train: {epochs: 0}", "train.epochs should be greater than 0"),
+        ("train: {global_batch: 1000000000}", "less than or equal to 65536, got 1000000000"),
+        ("train: {global_batch: 9999}\ndata.seq_len: 99999", "must be at most 268,435,456"),
+        ("data.columns: {promt: a}", "data.columns should give the file's name for text or"),
         ("train: 5", "train must hold keys"),
         ("train: {eval_every: 5}", "train.eval_every needs data.eval_path"),
         ("output: twice", "line 4 is not valid YAML: 'output' is given twice"),
@@ -65,6 +70,23 @@ def test_required_keys_and_bad_overrides(tmp_path):
         load(tmp_path, MINIMAL, "--model.lora={rnk: 4}")
     with pytest.raises(InputError, match=r"--section\.key=value"):
         load(tmp_path, MINIMAL, "--train.steps")
+
+
+def test_an_override_of_the_runs_length_replaces_the_other_key(tmp_path):
+    def length(text, *overrides):
+        train = load(tmp_path, MINIMAL + text, *overrides).train
+        return train.epochs, train.steps
+
+    assert length("") == length("train: {steps: 5}", "--train.steps=null") == (1, None)
+    assert length("train: {steps: 5}", "--train.epochs=0.5") == (0.5, None)
+    assert length("train: {epochs: 2}", "--train.steps=5") == (None, 5)
+    with pytest.raises(InputError, match="not both"):
+        length("", "--train.steps=5", "--train.epochs=2")
+
+
+def test_columns_are_named_in_the_file_and_in_overrides(tmp_path):
+    recipe = load(tmp_path, MINIMAL + "data.columns: {text: 007}", "--data.columns.label=null")
+    assert recipe.data.columns == {"text": "007", "label": None}
 
 
 def test_what_looks_like_something_else_stays_text(tmp_path):

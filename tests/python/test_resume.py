@@ -1,13 +1,14 @@
 """Runs that are stopped, killed or damaged, and go on."""
 
 import contextlib
-import io
+import datetime
 import json
 import os
 import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -16,11 +17,11 @@ import torch.distributed as dist
 import yaml
 
 from checkpoints import flip_bit
-from shardwise._train import output
+from shardwise._train import identity, output
 from shardwise._train.problems import StoppedError
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.steps import Trainer
-from training import RECIPE, SHARDWISE, TORCHRUN, metrics_of, refusal, train
+from training import RECIPE, SHARDWISE, TORCHRUN, metrics_of, printed_by, refusal, train
 
 
 @pytest.fixture
@@ -100,12 +101,6 @@ def test_on_another_layout_it_does_to_rounding(ranks, recipe_path, tmp_path):
     assert ours == pytest.approx(expected, rel=1e-5)
 
 
-def printed_by(recipe):
-    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
-        train(recipe)
-    return out.getvalue()
-
-
 def test_a_damaged_checkpoint_falls_back_loudly(ranks, project):
     recipe = load_recipe(project)
     ranks.run(2, train, recipe)
@@ -169,6 +164,63 @@ def test_a_recipe_may_change_only_where_the_state_still_fits(ranks, project, tmp
     assert weights != before[1]
 
 
+def test_a_finished_run_refuses_a_change_that_would_do_nothing(ranks, project):
+    ranks.run(1, train, load_recipe(project))
+    for text in ranks.run(2, refusal, load_recipe(project, ["--optimizer.lr=0.1"])):
+        assert text.startswith("nothing was trained")
+        assert "optimizer.lr was 0.001 and is now 0.1" in text
+
+
+def train_on(day, recipe):
+    with mock.patch.object(identity, "datetime", wraps=datetime) as calendar:
+        calendar.date.today.return_value = day
+        return printed_by(recipe)
+
+
+def test_a_template_that_prints_the_date_resumes_on_another_day(ranks, project):
+    folder = project.parent
+    (folder / "t.jinja").write_text(
+        "{{ strftime_now('%-d %b %Y') }}{% for m in messages %}:{{ m.content }}{% endfor %}"
+    )
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    (folder / "train.jsonl").write_text(json.dumps({"messages": chat}))
+    template = f"--model.chat_template={folder / 't.jinja'}"
+
+    def losses(name, *legs):
+        for day, steps in legs:
+            options = [template, f"--output={folder / name}", f"--train.steps={steps}"]
+            ranks.run(1, train_on, datetime.date(2025, 3, day), load_recipe(project, options))
+            shutil.rmtree(Path(os.environ["XDG_CACHE_HOME"], "shardwise"), ignore_errors=True)
+        return [line["loss"] for line in metrics_of(folder / name)]
+
+    assert losses("a", (4, 2), (25, 4)) == losses("b", (4, 4)) != losses("c", (25, 4))
+
+
+def train_with_eval_losses(recipe, losses):
+    with mock.patch.object(Trainer, "evaluate", side_effect=losses):
+        train(recipe)
+
+
+def test_the_best_checkpoint_and_the_users_files_stay(ranks, project):
+    folder, options = project.parent / "out", ["--train.eval_every=1", "--checkpoint.every=1"]
+    folder.mkdir()
+    (theirs := folder / "events.out.tfevents.1700000000.host.7.0").write_text("theirs")
+    ranks.run(2, train_with_eval_losses, load_recipe(project, options), [2, 1, 3, 4])
+    assert steps_saved(folder) == [2, 3, 4]
+    (notes := output.checkpoint_of(folder, 3) / "notes.txt").write_text("mine")
+    longer = load_recipe(project, [*options, "--train.steps=8"])
+    ranks.run(2, train_with_eval_losses, longer, [0.5, 2, 2, 2])
+    assert steps_saved(folder) == [3, 5, 7, 8]
+    assert (notes.read_text(), theirs.read_text()) == ("mine", "theirs")
+
+
+def test_another_programs_metrics_are_not_overwritten(ranks, project):
+    (project.parent / "out").mkdir()
+    (theirs := project.parent / "out" / "metrics.jsonl").write_text('{"step": 1, "acc": 0.5}\n')
+    assert "is another program's" in ranks.run(2, refusal, load_recipe(project))[1]
+    assert theirs.read_text() == '{"step": 1, "acc": 0.5}\n'
+
+
 @contextlib.contextmanager
 def running(*arguments):
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
@@ -202,12 +254,26 @@ def test_a_signal_finishes_the_step_and_saves(project, send, number):
     )
 
 
-def test_the_ranks_end_if_their_launcher_is_killed(project):
-    with running(*SHARDWISE, project, "--nproc=2", "--train.steps=1000000") as launcher:
+def test_the_ranks_listen_to_no_network_and_save_if_their_launcher_is_killed(project):
+    options = ["--nproc=2", "--train.steps=1000000", "--checkpoint.every=null"]
+    with running(*SHARDWISE, project, *options) as launcher:
         wait_for_steps(launcher, project.parent / "out", 2)
+        processes = [parent := psutil.Process(launcher.pid), *parent.children(recursive=True)]
+        assert [one for process in processes for one in process.net_connections()] == []
         launcher.kill()
         launcher.communicate(timeout=120)  # They hold its pipe.
     assert launcher.returncode == -signal.SIGKILL
+    assert steps_saved(project.parent / "out") == [len(metrics_of(project.parent / "out"))]
+
+
+@pytest.mark.parametrize("children", [2, 3])  # The first is a helper of multiprocessing.
+def test_the_ranks_end_if_their_launcher_is_killed_while_they_start(project, children):
+    with running(*SHARDWISE, project, "--nproc=2", "--train.steps=1000000") as launcher:
+        while len(psutil.Process(launcher.pid).children()) < children:
+            assert launcher.poll() is None
+        launcher.kill()
+        launcher.communicate(timeout=120)
+    assert not (project.parent / "out" / "metrics.jsonl").exists()
 
 
 @pytest.mark.parametrize("launcher", ["nproc", "torchrun"])

@@ -7,11 +7,13 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from shardwise._cli import main
 from shardwise._train.recipe_file import load_recipe
 from training import (
     SHARDWISE,
@@ -43,6 +45,7 @@ def test_the_command_trains_once(recipe_path, tmp_path, launcher):
         ("--train.stepz=1", "did you mean train.steps?"),
         ("--data.path=absent.jsonl", "absent.jsonl does not exist"),
         ("--model.name=not a/model name", "cannot load the model 'not a/model name'"),
+        ("--nproc=100000", "at most 256, got 100000"),
         ("--parallel.shard=3", "must equal the number of ranks (2)"),
         ("--parallel.expert=3", "choose 1 or 2, or pass --nproc 3"),
         ("--parallel.expert=2", "this LlamaForCausalLM has no experts"),
@@ -62,6 +65,21 @@ def test_a_dry_run_plans_and_writes_nothing(recipe_path):
     assert "labelled) of 4 documents" in result.stdout
     assert f'  "«{json.dumps(TEXTS[0])[1:9]}' in result.stdout
     assert not (recipe_path.parent / "out").exists()
+
+
+def test_text_from_files_cannot_steer_the_terminal(recipe_path, tmp_path, capfd):
+    def printed(record):
+        (tmp_path / "a\x1b[2J.jsonl").write_text(json.dumps(record))
+        (tmp_path / "b\x1b]0;title\x07.png").write_text("")
+        with mock.patch.dict(os.environ):
+            main(["train", str(recipe_path), "--dry-run", f"--data.path={tmp_path}"])
+        text = "".join(capfd.readouterr())
+        assert not set(text) & set("\x1b\x07\x9b\u202e")
+        return text
+
+    assert "a\\u001b[2J.jsonl, line 1" in printed({"\x1b[31m": "a"})
+    lines = printed({"text": "\x1b\x9b\u202e"}).splitlines()
+    assert json.loads(lines[-1]).startswith("«\x1b\x9b\u202e")
 
 
 @pytest.mark.parametrize(

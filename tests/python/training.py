@@ -1,7 +1,9 @@
 """A small project for the trainer, ways to run it, and the results that it must give."""
 
+import contextlib
 import copy
 import datetime
+import io
 import json
 import subprocess
 import sys
@@ -59,6 +61,12 @@ def refusal(recipe):
     with pytest.raises(InputError) as caught:
         train(recipe)
     return str(caught.value)
+
+
+def printed_by(recipe):
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
+        train(recipe)
+    return out.getvalue()
 
 
 def command(*arguments):
