@@ -143,6 +143,7 @@ BAD = [
     ("a.csv", b'id,text\n1,"a\nb"\n2,c,d\n', "line 4 has 3 cell"),
     ("a.csv", b'title\nid,text\n1,"a\n2,b\n', "line 3 has a quote"),
     ("a.csv", b"text\n" + b"a" * (17 << 20), "line 2: .* more than 16,777,216"),
+    ("a.csv", b"prompt,completion,n\na,b,1\nTotal,,1\n", "line 3 has the prompt 'Total' and no"),
     ("a.parquet", GOOD, "cannot read"),
     ("a.xlsx", GOOD, "cannot be read"),
 ]

@@ -46,6 +46,7 @@ def test_defaults_paths_and_overrides(tmp_path, monkeypatch, encoding):
         ("train: {global_batch: 1000000000}", "less than or equal to 65536, got 1000000000"),
         ("train: {global_batch: 9999}\ndata.seq_len: 99999", "must be at most 268,435,456"),
         ("data.columns: {promt: a}", "data.columns should give the file's name for text or"),
+        ("data.seq_len: Auto", "got 'Auto'; it may also be 'auto'"),
         ("train: 5", "train must hold keys"),
         ("train: {eval_every: 5}", "train.eval_every needs data.eval_path"),
         ("output: twice", "line 4 is not valid YAML: 'output' is given twice"),

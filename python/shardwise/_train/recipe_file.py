@@ -161,5 +161,7 @@ def _describe(error: ValidationError) -> dict[str, str]:
         elif key:
             expected = message.removeprefix("Input ").replace("for <class 'pathlib.Path'>", "")
             message = f"{key} {expected.strip()}, got {detail['input']!r:.80}"
+        if key in problems and detail["type"] == "literal_error":  # The other side of a union.
+            problems[key] += f"; it may also be {detail['ctx']['expected']}"
         problems.setdefault(key, message)
     return problems

@@ -60,7 +60,19 @@ def rows_of(
             )
         if sum(map(len, cells)) > LONGEST_RECORD:
             raise too_long(place)
-        yield place, dict(zip(header, cells, strict=False))
+        row = dict(zip(header, cells, strict=False))
+        _check_has_answer(place, {columns.name_of(name): row[name].strip() for name in row})
+        yield place, row
+
+
+def _check_has_answer(place: str, cells: dict[str | None, str]) -> None:
+    """An empty cell is more often a gap, or a row of totals, than an answer that says nothing."""
+    answers = (cells.get(name) for name in ("completion", "text", "messages"))
+    if cells.get("prompt") and "completion" in cells and not any(answers):
+        raise InputError(
+            f"{place} has the prompt {cells['prompt']!r:.60} and no completion; remove the row, or "
+            "fill the cell. For an empty answer, write the tokenizer's end-of-text token"
+        )
 
 
 def _width_of(cells: list[str]) -> int:
