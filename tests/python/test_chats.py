@@ -188,6 +188,17 @@ CASES = {
         {"messages": TWO_TURNS[:2], "chat_template_kwargs": {"effort": "low"}},
         "low<|user|>a<|end|><|bot|>«b<|end|>»",
     ),
+    "a result that is an object": (
+        WITH_CALLS.replace("m.content", "m.content | tojson if m.role == 'tool' else m.content"),
+        [user("a"), call({"city": "Bergen"}), RESULT | {"content": {"sky": "grey"}}, bot("b")],
+        f'null<|user|>a<|end|>\n<|bot|>«{BERGEN}<|end|>»\n<|user|>{{"sky": "grey"}}<|end|>\n'
+        "<|bot|>«b<|end|>»\n",
+    ),
+    "a chat as the prompt of a plain completion": (
+        CLOSED,
+        {"prompt": json.dumps([user("a")]), "completion": "[]"},
+        "<|user|>a<|end|>\n<|bot|>«[]<|end|>»\n",
+    ),
     "a text that is closed": (None, {"text": "a b</s>\n"}, "a« b</s>\n»"),
     "a completion that is closed": (
         None,

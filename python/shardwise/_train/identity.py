@@ -11,6 +11,7 @@ from shardwise import lifecycle
 from shardwise._input_errors import InputError
 from shardwise._train import output
 from shardwise._train.inputs import Inputs
+from shardwise._train.problems import on_every_rank
 from shardwise._train.progress import Progress
 from shardwise._train.recipe import Data, Optimizer, Recipe, Train
 from shardwise.checkpoint._reader import Reader
@@ -47,7 +48,8 @@ class Beginning(NamedTuple):
 
 def settled(recipe: Recipe) -> tuple[Recipe, Beginning]:
     """The recipe with its run's own defaults for the keys that it leaves out. Collective."""
-    saved = _newest_in(recipe.output)
+    with on_every_rank():
+        saved = _newest_in(recipe.output)
     beginning = Beginning(datetime.date.today(), _DEFAULTS)
     if saved is not None:
         beginning = Beginning(datetime.date.fromisoformat(saved["began"]), saved["defaults"])
@@ -71,6 +73,11 @@ def _newest_in(folder: Path) -> Identity | None:
         with contextlib.suppress(CheckpointError, KeyError, TypeError):
             reader = Reader(path)
             saved = reader.value(dict(reader.manifest["extra"]["dict"])[KEY])
+            if saved.get("format", 1) > FORMAT:
+                raise InputError(
+                    f"{path} has run format {saved['format']}, and this release reads up to "
+                    f"{FORMAT}; upgrade shardwise"
+                )
             return saved if "format" in saved else _of_format_1(saved, folder, path)
     return None
 
@@ -114,17 +121,12 @@ def changes(
     def differences(keys: tuple[str, ...]) -> list[str]:
         return [difference(key) for key in keys if values(key)[0] != values(key)[1]]
 
-    if (version := saved.get("format", 1)) > FORMAT:
-        raise InputError(
-            f"{checkpoint} has run format {version}, and this release reads up to {FORMAT}; "
-            "upgrade shardwise"
-        )
     steps_left = inputs.sampler.last_step(progress) - progress.step
     misfits, notes = differences(_FIXED), []
     if not set(saved["model"]) & set(now["model"]):
         misfits.insert(0, difference("model.name"))
     if not misfits and saved["data"] != now["data"]:
-        if version == 1 and inputs.fingerprint_in_format_1() == saved["data"]:
+        if "format" not in saved and inputs.fingerprint_in_format_1() == saved["data"]:
             notes.append(
                 "the release that began this run cut records, or gave them other tokens or labels; "
                 "it goes on with the right ones, so its losses differ from here on"

@@ -25,7 +25,14 @@ def plain(name: str) -> str:
 
 
 def is_filled(value: Any) -> bool:
-    return value.strip() not in ("", "[]") if isinstance(value, str) else value not in (None, [])
+    return (value.strip() if isinstance(value, str) else value) not in (
+        None,
+        "",
+        [],
+        "[]",
+        {},
+        "{}",
+    )
 
 
 def truth_of(value: Any) -> bool | None:

@@ -31,7 +31,9 @@ def of_record(place: str, record: Any, names: Columns, template: Template) -> Do
     has_pair = {"prompt", "completion"} <= values.keys()
     if has_pair and ("completion" in filled or ("prompt" in filled and "text" not in filled)):
         prompt, completion = values["prompt"], values["completion"]
-        if is_chat(prompt) and is_chat(completion):
+        if is_chat(prompt):
+            if not is_chat(completion):
+                completion = [{"role": "assistant", "content": as_text(completion, "completion")}]
             parts = messages_in(prompt, "prompt"), messages_in(completion, "completion")
             return _of_chat(place, *parts, values, template)
         return _of_pair(place, values, template)

@@ -58,7 +58,7 @@ class MarkedChat:
         role, content = message["role"], message["content"]
         marked = dict(message)
         if role != "assistant":
-            marked["content"] = self._text(content, turn, Kind.INPUT, f"its {role} message")
+            marked["content"] = self._value(content, turn, Kind.INPUT, f"its {role} message")
         elif "tool_calls" in message:
             marked["content"] = self._text(content, turn, Kind.REMARK, "the text beside its call")
         else:

@@ -35,7 +35,10 @@ def messages_in(value: Any, name: str) -> list[Message]:
         if "role" not in message or not message.keys() & {"content", "tool_calls", "function_call"}:
             raise RecordError(f'"{name}" must be a list such as {_EXAMPLE}, but has {given!r:.60}')
         role = as_text(message["role"], "role").strip().lower()
-        messages.append(message | {"role": role, "content": _content(message.get("content", ""))})
+        content = message.get("content", "")
+        if role != "tool" or isinstance(content, str) or _is_parts(content):
+            content = _as_one_text(content)  # A tool's result may be any JSON.
+        messages.append(message | {"role": role, "content": content})
     return messages
 
 
@@ -77,8 +80,14 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
     return call | (changes if function is call else {"function": function | changes})
 
 
-def _content(content: Any) -> str:
-    if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
+def _is_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and part.keys() & {"type", "text"} for part in content
+    )
+
+
+def _as_one_text(content: Any) -> str:
+    if not _is_parts(content):
         return as_text(content, "content")
     for part in content:
         if part.get("text") is None:
