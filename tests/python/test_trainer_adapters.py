@@ -25,6 +25,7 @@ from shardwise._input_errors import InputError
 from shardwise._train import lora
 from shardwise._train.recipe import Lora
 from shardwise._train.source import Source
+from tiny_models import tiny_model
 from training import metrics_of, refusal, train
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -191,6 +192,19 @@ def test_default_adapters_on_experts_train_alike_on_any_layout(ranks, tmp_path):
             for key in ("loss", "grad_norm"):
                 assert ours[key] == pytest.approx(theirs[key], rel=1e-4), layout
         assert stored_in(recipe.output / "adapter").keys() == expected.keys()
+
+
+@pytest.mark.parametrize("family", ["phimoe", "gpt_oss", "mamba2"])
+def test_the_default_fits_layers_that_pefts_does_not(ranks, tmp_path, family):
+    model = tiny_model(family)
+    base = saved(model, tmp_path / "base")
+    output = assert_goes_in_and_comes_out(ranks, 1, model, base, tmp_path, "--model.lora={}")
+    trained = AutoModelForCausalLM.from_pretrained(output / "model").state_dict()
+    names = [
+        name for name in trained if name.endswith(("_proj", "router.weight", "in_proj.weight"))
+    ]
+    assert names
+    assert not any(torch.equal(trained[name], model.get_parameter(name)) for name in names)
 
 
 def test_dropout_beside_adapters_on_experts(ranks, tmp_path):

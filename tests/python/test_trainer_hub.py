@@ -25,21 +25,23 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = self.path.partition("?")[0], self.server.files
         name = path.partition("/resolve/")[2].partition("/")[2]
-        status, headers = self.server.failures.get(name) or self.server.failures.get("*", (200, {}))
+        failures = self.server.failures
+        status = failures.get(name or "lists") or failures.get("*", 200)
         if "/tree/" in path:
             is_root = path.endswith((COMMIT, "main"))
-            entries = [{"type": "file", "path": n, "size": 1, "oid": "0"} for n in files]
+            entries = [{"type": "file", "path": n, "size": len(files[n]), "oid": n} for n in files]
             body = json.dumps(entries if is_root else []).encode()
         elif path.startswith("/api/"):
             body = json.dumps({"id": NAME, "sha": COMMIT}).encode()
         else:
             body = files.get(name, b"")
-            if name not in files and status == 200:
-                status, headers = 404, {"X-Error-Code": "EntryNotFound"}
+            status = 404 if name not in files and status == 200 else status
         body = body if status == 200 else b""
         self.send_response(status)
-        usual = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
-        for key, value in (usual | headers | {"Content-Length": len(body)}).items():
+        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        if status == 401:
+            headers |= {"X-Error-Code": "GatedRepo", "X-Error-Message": "Please log in."}
+        for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
@@ -81,23 +83,34 @@ def hub(files, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja", "LICENSE"])
 def test_a_file_that_the_hub_fails_to_send_is_not_taken_for_missing(hub, name):
-    hub.failures[name] = 503, {}
+    hub.failures[name] = 503
     with pytest.raises(InputError, match=f"does not give {name}"):
         Source.open(NAME)
-    hub.failures = {"*": (503, {})}  # And what the first try left in the cache is not enough.
+    hub.failures = {"*": 503}  # And what the first try left in the cache is not enough.
     with pytest.raises(InputError, match="does not give"):
         Source.open(NAME)
 
 
+def test_a_mirror_need_not_list_files(hub):
+    hub.failures["lists"] = 503
+    with pytest.raises(InputError, match="does not give its list of files"):
+        Source.open(NAME)
+    hub.failures = {"lists": 404, "generation_config.json": 503}
+    with pytest.raises(InputError, match="does not give generation_config"):
+        Source.open(NAME)
+    hub.failures = {"lists": 404}
+    assert "model.norm.weight" in Source.open(NAME).open_weights()
+
+
 def test_a_gated_model_says_how_to_log_in(hub):
-    hub.failures["*"] = 401, {"X-Error-Code": "GatedRepo", "X-Error-Message": "Please log in."}
+    hub.failures["*"] = 401
     with pytest.raises(InputError, match=r"is gated.*hf auth login.*Please log in"):
         Source.open(NAME)
 
 
 def test_a_cached_model_needs_no_hub_and_the_caches_links_work(hub, files, ranks, tmp_path):
     keys = Source.open(NAME).open_weights().keys()
-    hub.failures["*"] = 503, {}
+    hub.failures["*"] = 503
     assert Source.open(NAME).open_weights().keys() == keys
 
     snapshot = next((tmp_path / "cache").glob(f"*/snapshots/{COMMIT}"))

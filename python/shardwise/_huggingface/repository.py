@@ -3,21 +3,24 @@
 import functools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
 from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    EntryNotFoundError,
     GatedRepoError,
     HfHubHTTPError,
     LocalEntryNotFoundError,
-    RemoteEntryNotFoundError,
 )
 from transformers.utils.hub import resolve_revision
 
 from shardwise._input_errors import InputError, summary_of
+
+_CONFIGS = ["config.json", "adapter_config.json"]
 
 
 def is_inside(file: str) -> bool:
@@ -44,20 +47,26 @@ class Repository:
 
     @functools.cached_property
     def files(self) -> list[str]:
-        """Their names. While the hub is out of reach, those that its cache has."""
+        """Their names. If the hub has never listed them, those that its cache has."""
         if self.is_local:
             return _files_in(Path(self.name))
-        with self._asking_for("the list of files"):
+        if self._listing is not None:
+            return self._listing
+        cached = [path for path in map(self._cached, _CONFIGS) if isinstance(path, str)]
+        return _files_in(Path(cached[0]).parent) if cached else []
+
+    @functools.cached_property
+    def _listing(self) -> list[str] | None:
+        """The hub's list of files, which its cache keeps, or None if neither gives one."""
+        if (listing := self._cached_listing()) is not None:
+            return listing
+        with self._asking_for("its list of files"):
             try:
-                return hub.list_repo_files(self.name, revision=self.revision)
-            except Exception as error:
-                for config in ("config.json", "adapter_config.json"):
-                    if isinstance(path := self._cached(config), str):
-                        return _files_in(Path(path).parent)
-                status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-                if status == HTTPStatus.NOT_FOUND:  # Some mirrors serve files and no lists.
-                    return []
-                raise
+                hub.snapshot_download(self.name, revision=self.revision, allow_patterns=_CONFIGS)
+            except LocalEntryNotFoundError as error:
+                if not _is_not_found(error):  # Some mirrors serve files, but no lists.
+                    raise
+        return self._cached_listing()
 
     def find(self, file: str) -> Path | None:
         """Downloads it if need be. None means that there is no such file."""
@@ -69,17 +78,21 @@ class Repository:
         if self.is_local:
             path = Path(self.name, file)
             return path if os.path.lexists(path) else None
+        is_unlisted = self._listing is not None and file not in self._listing
+        if is_unlisted or self._cached(file) is hub._CACHED_NO_EXIST:
+            return None
         with self._asking_for(file):
-            if self._cached(file) is hub._CACHED_NO_EXIST:
-                return None
             try:
                 return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
-            except RemoteEntryNotFoundError:
-                return None
-            except LocalEntryNotFoundError:
-                if hub.is_offline_mode():
+            except EntryNotFoundError as error:
+                if hub.is_offline_mode() or (self._listing is None and _is_not_found(error)):
                     return None
                 raise
+
+    def _cached_listing(self) -> list[str] | None:
+        with self._asking_for("its list of files"), suppress(CachedRepoTreeNotFoundError):
+            return [one.path for one in hub.get_cached_repo_tree(self.name, revision=self.revision)]
+        return None
 
     def _cached(self, file: str) -> object:
         commit = getattr(self.revision, "resolved", self.revision)
@@ -100,6 +113,14 @@ class Repository:
                 "the name and the network, or set HF_HUB_OFFLINE=1 to make do with what is cached "
                 f"({summary_of(error)})"
             ) from error
+
+
+def _is_not_found(error: Exception) -> bool:
+    """Whether the server has answered so. The client takes a mirror's answer for a failure."""
+    return any(
+        isinstance(one, HfHubHTTPError) and one.response.status_code == HTTPStatus.NOT_FOUND
+        for one in (error, error.__cause__)
+    )
 
 
 def _files_in(folder: Path) -> list[str]:

@@ -159,7 +159,7 @@ def _brought_up_to_date(text: str, model: SavedModel, dtype: torch.dtype) -> str
     """The input's own config.json, since that of the trained model may be only a part of it."""
     settings, before = json.loads(text), config_from(text)
     text_config = before.get_text_config()
-    inner = next((key for key in settings if getattr(before, key, None) is text_config), None)
+    inner = next((key for key in settings if vars(before).get(key) is text_config), None)
     of_text: dict[str, Any] = settings if inner is None else settings[inner]
 
     settings.pop("transformers_weights", None)

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardwise._input_errors import InputError
-from shardwise._parallel.structure import blocks_of, linears_in
+from shardwise._parallel.structure import Linear, blocks_of, linears_in
 from shardwise._text import listed
 
 FUSED = "gate_up_proj"
@@ -38,19 +38,21 @@ def stacked_experts_in(model: nn.Module) -> list[str]:
 def resolve(model: PreTrainedModel, names: list[str] | None) -> Targets:
     """By default every linear layer of the blocks, be it a module, a stack or a router."""
     stacks = stacked_experts_in(model)
-    routers = _routers_beside(model, stacks)
+    # peft's usual adapter does not fit these, so it adapts their weights instead.
+    unusual = _routers_beside(model, stacks)
+    unusual += [path for path, one in linears_in(model) if not _acts_as_linear(one)]
     if names is None:
-        linears = [
-            path for at, block in blocks_of(model).items() for path, _ in linears_in(block, at)
-        ]
+        blocks = blocks_of(model).items()
+        linears = [path for at, block in blocks for path, _ in linears_in(block, at)]
         if model.config.model_type in _MAMBAS:
             linears = [path for path in linears if not path.endswith(".out_proj")]
-        return Targets(linears, [*stacks, *(f"{path}.weight" for path in routers)])
+        weights = [f"{path}.weight" for path in unusual]
+        return Targets([path for path in linears if path not in unusual], stacks + weights)
 
-    layers = [path for path, _ in model.named_modules() if path not in routers]
+    layers = [path for path, _ in model.named_modules() if path not in unusual]
     modules = [name for name in names if _matches(name, layers)]
-    parameters = [f"{path}.weight" for name in names for path in _matches(name, routers)]
-    used = {*modules, *(name for name in names if _matches(name, routers))}
+    parameters = [f"{path}.weight" for name in names for path in _matches(name, unusual)]
+    used = {*modules, *(name for name in names if _matches(name, unusual))}
     for stack in stacks:
         owner, _, leaf = stack.rpartition(".")
         for parts in [{leaf}, *_NAMES_APART.get(leaf, ())]:
@@ -60,12 +62,24 @@ def resolve(model: PreTrainedModel, names: list[str] | None) -> Targets:
                 used.update(*naming)
     for name in names:
         if name not in used:
-            raise _unknown(name, model, [*routers, *stacks])
+            raise _unknown(name, model, unusual + stacks)
     return Targets(modules, list(dict.fromkeys(parameters)))
 
 
 def _matches(name: str, paths: list[str]) -> list[str]:
     return [path for path in paths if f".{path}".endswith(f".{name}")]
+
+
+def _acts_as_linear(linear: Linear) -> bool:
+    """A subclass may return more than its product, as some routers do, or take groups of inputs."""
+    layer = linear.base
+    if not isinstance(layer, nn.Linear) or type(layer).forward is nn.Linear.forward:
+        return True
+    try:
+        output = layer(layer.weight.new_zeros(3, linear.inputs))
+    except Exception:
+        return False
+    return getattr(output, "shape", None) == (3, linear.outputs)
 
 
 def _routers_beside(model: nn.Module, stacks: list[str]) -> list[str]:
