@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "bindings.h"
+#include "shardwise/comm/consistency.h"
 #include "shardwise/fsdp/unit.h"
 
 namespace shardwise::bindings {
@@ -64,6 +65,15 @@ std::shared_ptr<Unit> make_unit(std::string name, const std::vector<SlotArgument
 }  // namespace
 
 void bind_fsdp(py::module_& module) {
+  module.def(
+      "find_differences",
+      [](const DeviceMesh& line, const comm::NamedTensors& tensors, bool allow_rounding) {
+        const comm::ScopedLabel label("a check of the first steps");
+        return comm::find_differences(line.group(0), line.device(), tensors, allow_rounding);
+      },
+      WithoutGil());
+  module.def("take_first_ranks_values", &fsdp::take_first_ranks_values, WithoutGil());
+
   py::class_<fsdp::Options>(module, "FsdpOptions")
       .def(py::init([](bool reshard_after_forward, std::optional<at::ScalarType> param_dtype,
                        std::optional<at::ScalarType> reduce_dtype, std::optional<bool> pooled) {
@@ -93,6 +103,8 @@ void bind_fsdp(py::module_& module) {
           "refresh", [](Unit& self) { self.weights().refresh(); }, WithoutGil())
       .def_property("name", &Unit::name, &Unit::rename)
       .def_property_readonly("is_pooled", [](Unit& self) { return self.weights().is_pooled(); })
+      .def_property_readonly("owes_reduction",
+                             [](Unit& self) { return self.gradients().owes_reduction(); })
       .def_readwrite("reshard_after_forward", &Unit::reshard_after_forward)
       .def("set_gradient_sync", [](Unit& self, bool sync) { self.gradients().sync = sync; })
       .def("set_gradient_divisor",

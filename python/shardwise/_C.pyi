@@ -145,6 +145,10 @@ class ExplainedOp:
 
 def start_explaining() -> None: ...
 def stop_explaining() -> list[ExplainedOp]: ...
+def find_differences(
+    line: DeviceMesh, tensors: dict[str, torch.Tensor], allow_rounding: bool
+) -> dict[str, str]: ...
+def take_first_ranks_values(mesh: DeviceMesh, tensors: dict[str, torch.Tensor]) -> None: ...
 
 class FsdpOptions:
     def __init__(
@@ -163,6 +167,7 @@ class FsdpParameter:
 class FsdpUnit:
     name: str
     is_pooled: bool
+    owes_reduction: bool
     reshard_after_forward: bool
     def __init__(
         self,

@@ -4,6 +4,7 @@ import sys
 
 from shardwise import (
     _backend,
+    _state_dict_helpers,
     _teardown,
     checkpoint as checkpoint,
     collectives as collectives,
@@ -62,6 +63,7 @@ from shardwise._rules import register_rule as register_rule
 from shardwise.moe._swap import expert_parallel as expert_parallel
 
 _backend.register()
+_state_dict_helpers.install()
 _teardown.install()
 
 _package = vars(sys.modules["shardwise"])

@@ -4,6 +4,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
+from shardwise._checks.gradients import check_before_clipping
 from shardwise._interop import Adopter
 
 # For each parameter of a pipeline's stage: the pipeline's ranks, and whether another counts it.
@@ -30,6 +31,7 @@ def clip_grad_norm_(
     For the parameters of a pipeline, it is the norm over all stages.
     """
     tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    check_before_clipping(tensors)
     line = None
     counted: list[torch.Tensor] = []
     copies: list[torch.Tensor] = []

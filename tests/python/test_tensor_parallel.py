@@ -305,6 +305,8 @@ def check_embedding():
     reference = nn.Embedding(11, 4, padding_idx=5)
     model = sw.parallelize_module(copy.deepcopy(reference), line(), RowwiseParallel())
     indices = torch.tensor([[0, 5, 10, 10], [4, 3, 7, 8]])
+    for _ in range(2):  # These compare the ranks' inputs.
+        model(indices)
     events = []
     with sw.debug.CollectiveTracer(events.append):
         ours = model(indices)

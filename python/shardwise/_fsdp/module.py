@@ -31,6 +31,7 @@ class Membership:
     precision: MixedPrecisionPolicy
     parameters: list[_C.FsdpParameter]
     experts: list[FusedExperts]
+    check_weights: Callable[[nn.Module], None]
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -38,12 +39,13 @@ class Membership:
             "full_tensor() of each entry of its state_dict()"
         )
 
-    def run(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Calls `method` with the unit's whole weights in place."""
+    def run(self, module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Calls `method` of `module` with the unit's whole weights in place."""
         if self.precision.cast_forward_inputs and self.precision.param_dtype is not None:
             args, kwargs = cast_floats((args, kwargs), self.precision.param_dtype)
         self.unit.enter()
         try:
+            self.check_weights(module)
             output = method(*args, **kwargs)
             if self.precision.output_dtype is not None:
                 output = cast_floats(output, self.precision.output_dtype)
@@ -100,7 +102,7 @@ class FSDPModule(RecomputingBuffers):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Not forward hooks, which Ctrl-C would skip, leaving the wholes in place.
-        return self._fsdp.run(super().__call__, args, kwargs)
+        return self._fsdp.run(self, super().__call__, args, kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         self.reshard()
@@ -120,7 +122,8 @@ def refuse_call_on_shards(name: str, module: nn.Module, _args: object) -> None:
         raise Error(
             f"this {type(module).__name__} was called outside the forward of its unit, where its "
             "weights are shards. Call the module that fully_shard was given, shard this one too, "
-            "or pass the calling method to register_fsdp_forward_method."
+            "or pass the calling method to register_fsdp_forward_method. If a wrapper such as "
+            "peft's has called it, add the adapters before fully_shard, and shard the wrapper."
         )
 
 
@@ -134,6 +137,6 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
 
     @functools.wraps(method)
     def with_whole_weights(*args: Any, **kwargs: Any) -> Any:
-        return module._fsdp.run(method, args, kwargs)
+        return module._fsdp.run(module, method, args, kwargs)
 
     setattr(module, method_name, with_whole_weights)

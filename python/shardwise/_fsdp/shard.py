@@ -13,11 +13,16 @@ from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
+from shardwise._checks.comparison import is_comparable, labelled_shards
+from shardwise._checks.first_steps import OnFirstCalls
+from shardwise._checks.hooks import watch
+from shardwise._checks.models import Parallelism, check_weights, note_slot
+from shardwise._checks.optimizers import note_parameters
 from shardwise._classes import mix_in
 from shardwise._fsdp import experts
 from shardwise._fsdp.module import FSDPModule, Membership, refuse_call_on_shards
 from shardwise._fsdp.policies import MixedPrecisionPolicy
-from shardwise._mesh import AnyMesh, mesh_or_world
+from shardwise._mesh import AnyMesh, DeviceMesh, mesh_or_world
 from shardwise.moe import FusedExperts
 
 Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
@@ -45,7 +50,8 @@ def fully_shard(
 
     The parameters that no earlier call has taken become one unit, so call this on the blocks first
     and on the whole model last, and create the optimizer afterwards. Outside the unit's forward and
-    backward they are DTensors, and their gradients are the mean over the ranks.
+    backward they are DTensors, and their gradients are the mean over the ranks. Weights and buffers
+    start with the values of the mesh's first rank.
 
     Args:
         module: A module, or a list of modules that run one after another. Returned as it is given.
@@ -72,6 +78,10 @@ def fully_shard(
     offload = type(offload_policy).__name__ == "CPUOffloadPolicy"
 
     owners = list(dict.fromkeys(owner for member in members for owner in _unsharded(member)))
+    for member in members:
+        note_parameters(member, "fully_shard")
+    _start_from_first_rank(owners, ignored, native)
+    _note_ignored(owners, ignored)
     layers = [o for o in owners if isinstance(o, FusedExperts) and id(o.down_proj) not in ignored]
     for layer in layers:
         if experts.stays_as_it_is(layer, native):
@@ -89,16 +99,22 @@ def fully_shard(
         experts.join(layer, native)
     for owner in owners:
         vars(owner)["_is_fsdp_managed_module"] = True  # transformers keeps `generate` in step.
-        names = [name for table, name, _ in slots if table is owner._parameters]
-        if names and owner not in members:
-            owner.register_forward_pre_hook(functools.partial(refuse_call_on_shards, names[0]))
+        own = {name: sharded for table, name, sharded in slots if table is owner._parameters}
+        for name, sharded in own.items():
+            note_slot(owner, name, sharded)
+        if own and owner not in members:
+            refusal = functools.partial(refuse_call_on_shards, next(iter(own)))
+            owner.register_forward_pre_hook(refusal)
         for name, buffer in owner._buffers.items():
             if buffer is not None and not buffer.is_meta:
                 owner._buffers[name] = buffer.to(native.device)
+    parallelism = Parallelism("fully_shard", DeviceMesh._wrap(native), shares_batch=False)
     for index, member in enumerate(members):
         mix_in(FSDPModule, member)
+        watch(member, parallelism)
+        check = OnFirstCalls(check_weights)
         vars(member)["_fsdp"] = Membership(
-            unit, native, index, precision, [slot[2] for slot in slots], layers
+            unit, native, index, precision, [slot[2] for slot in slots], layers, check
         )
         # With assign=True, loading puts new tensors in the slots.
         member.register_load_state_dict_post_hook(lambda *_: unit.refresh())
@@ -158,6 +174,27 @@ def _unsharded(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if not isinstance(child, FSDPModule):
             yield from _unsharded(child)
+
+
+def _start_from_first_rank(owners: list[nn.Module], ignored: set[int], mesh: _C.DeviceMesh) -> None:
+    """A module with an ignored parameter may be each rank's own, so it keeps its buffers too."""
+    names: dict[torch.Tensor, str] = {}
+    for index, owner in enumerate(owners):
+        has_ignored = not ignored.isdisjoint(map(id, owner._parameters.values()))
+        tensors = owner._parameters | ({} if has_ignored else owner._buffers)
+        for name, tensor in tensors.items():
+            if tensor is None or id(tensor) in ignored or tensor in _already_sharded:
+                continue
+            if is_comparable(tensor):
+                names.setdefault(tensor, f"{index}.{name}")
+    _C.take_first_ranks_values(mesh, labelled_shards({name: t for t, name in names.items()}))
+
+
+def _note_ignored(owners: list[nn.Module], ignored: set[int]) -> None:
+    for owner in owners:
+        for name, weight in owner._parameters.items():
+            if id(weight) in ignored:
+                note_slot(owner, name, None)
 
 
 def _sharded(weight: torch.Tensor, mesh: _C.DeviceMesh, offload: bool) -> _C.FsdpParameter:

@@ -1,18 +1,38 @@
 """`context_parallel`: splits the sequence at a model's blocks, and takes over its attention."""
 
 import copy
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torch import nn
 
 from shardwise import _C
+from shardwise._checks.batches import inputs_of
+from shardwise._checks.hooks import forward_check, watch
+from shardwise._checks.models import Parallelism
+from shardwise._checks.optimizers import note_parameters
 from shardwise._mesh import AnyMesh, DeviceMesh, line_of
 from shardwise._parallel import attention
-from shardwise._parallel.replicas import replicate_the_rest
+from shardwise._parallel.replicas import entries_of, replicate_the_rest
 from shardwise._parallel.structure import backbone_of, blocks_of, pretrained_models_in
 
 Module = TypeVar("Module", bound=nn.Module)
+
+
+def _runs_whole(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool:
+    """A forward that fills or reads a cache, as `generate` makes them, is not split."""
+    from transformers import Cache
+
+    has_cache = any(isinstance(value, Cache) for value in (*args, *kwargs.values()))
+    return has_cache or bool(kwargs.get("use_cache") and not module.training)
+
+
+def _check_if_split(check: Callable[..., None], module: nn.Module, args: Any, kwargs: Any) -> None:
+    """A forward that runs whole involves no other rank, so each may have its own inputs."""
+    if not _runs_whole(module, args, kwargs):
+        check(module, args, kwargs)
 
 
 @dataclass
@@ -23,11 +43,7 @@ class _Context:
     is_off: bool = False
 
     def enter(self, backbone: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A forward that fills or reads a cache, as `generate` makes them, is not split."""
-        from transformers import Cache
-
-        has_cache = any(isinstance(value, Cache) for value in (*args, *kwargs.values()))
-        self.is_off = has_cache or bool(kwargs.get("use_cache") and not backbone.training)
+        self.is_off = _runs_whole(backbone, args, kwargs)
         if self.is_off:
             backbone.config._attn_implementation = self.usual_implementation
         elif hasattr(backbone.config, "use_cache"):
@@ -74,7 +90,13 @@ def context_parallel(model: Module, mesh: AnyMesh, method: str = "auto") -> Modu
     backbone.register_forward_hook(context.leave, always_call=True)
     for block in blocks_of(model).values():
         block.register_forward_pre_hook(context.split, with_kwargs=True)
+    note_parameters(model, "context_parallel")
     replicate_the_rest(model, line, source=0)
+    parallelism = Parallelism("context_parallel", line, shares_batch=True)
+    watch(model, parallelism)
+    for module in entries_of(model):
+        check = functools.partial(_check_if_split, forward_check(model, parallelism, inputs_of))
+        module.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
     return model
 
 

@@ -47,6 +47,11 @@ def replicate_the_rest(model: nn.Module, line: DeviceMesh, source: int | None) -
         backbone.register_forward_pre_hook(functools.partial(_share_generators, line), prepend=True)
 
 
+def entries_of(model: nn.Module) -> list[nn.Module]:
+    """Where a batch enters. The model gets the labels too, but a wrapper may bypass its hooks."""
+    return list(dict.fromkeys([model, backbone_of(model)]))
+
+
 def _may_draw(model: nn.Module) -> bool:
     """The layers of these packages draw only at a rate that they keep. Any other might."""
     for module in model.modules():

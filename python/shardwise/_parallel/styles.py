@@ -30,6 +30,14 @@ class ParallelStyle:
     def _apply(self, module: nn.Module, application: Application) -> None:
         raise NotImplementedError
 
+    def _has_plain_parts(self, module: nn.Module) -> bool:
+        """Whether the model around `module` may have plain tensors that are a rank's positions."""
+        return True
+
+    def _takes_whole(self, module: nn.Module, x: torch.Tensor, has_local_outputs: bool) -> bool:
+        """Whether a plain first argument `x` counts as the same on all ranks."""
+        return False
+
     def __repr__(self) -> str:
         given = ((field.name, getattr(self, field.name), field.default) for field in fields(self))
         arguments = (f"{name}={value!r}" for name, value, default in given if value != default)
@@ -120,6 +128,14 @@ class _LayerStyle(ParallelStyle):
     def _check(self, module: nn.Module) -> None:
         self._part_sizes(module)
 
+    def _has_plain_parts(self, module: nn.Module) -> bool:
+        features = _C.Shard(-1) if Linear.of(module) else None
+        layouts = [self.input_layouts, self.output_layouts if self.use_local_output else None]
+        return any(layout not in (None, _REPLICATE, features) for layout in layouts)
+
+    def _takes_whole(self, module: nn.Module, x: torch.Tensor, has_local_outputs: bool) -> bool:
+        return self.input_layouts in (None, _REPLICATE)
+
     def _shard_weights(self, module: nn.Module, application: Application) -> None:
         base, split = base_of(module), (self._part_sizes(module), self.groups)
         application.shard(base, "weight", self._split_dim(module), *split)
@@ -191,10 +207,16 @@ class RowwiseParallel(_LayerStyle):
     def _prepare(self, line: DeviceMesh, width: int | None, _module: object, args: Any) -> Any:
         if not args or not isinstance(x := args[0], torch.Tensor) or isinstance(x, DTensor):
             return None
-        layout = self.input_layouts
-        if width is not None and layout in (None, _C.Shard(-1)):
-            layout = _REPLICATE if x.shape[-1] == width else _C.Shard(-1)
-        return _taken_as(x, line, layout), *args[1:]
+        return _taken_as(x, line, self._layout_of(x, width)), *args[1:]
+
+    def _layout_of(self, x: torch.Tensor, width: int | None) -> Placement:
+        if width is not None and self.input_layouts in (None, _C.Shard(-1)):
+            return _REPLICATE if x.shape[-1] == width else _C.Shard(-1)
+        return self.input_layouts or _REPLICATE
+
+    def _takes_whole(self, module: nn.Module, x: torch.Tensor, has_local_outputs: bool) -> bool:
+        linear = Linear.of(module)
+        return self._layout_of(x, linear.inputs if linear else None) == _REPLICATE
 
 
 @dataclass(repr=False)
@@ -222,6 +244,9 @@ class SequenceParallel(ParallelStyle):
         module.register_forward_pre_hook(prepare)
         if self.use_local_output:
             module.register_forward_hook(functools.partial(_place_output, line, layout, True))
+
+    def _takes_whole(self, module: nn.Module, x: torch.Tensor, has_local_outputs: bool) -> bool:
+        return not has_local_outputs
 
 
 @dataclass(repr=False)
@@ -285,6 +310,9 @@ class PrepareModuleInput(ParallelStyle):
     def _apply(self, module: nn.Module, application: Application) -> None:
         prepare = functools.partial(self._prepare, application.line)
         module.register_forward_pre_hook(prepare, with_kwargs=True)
+
+    def _takes_whole(self, module: nn.Module, x: torch.Tensor, has_local_outputs: bool) -> bool:
+        return _each(self.input_layouts)[:1] == [_REPLICATE]
 
     def _prepare(self, line: DeviceMesh, _module: object, args: Any, kwargs: Any) -> Any:
         is_local = self.use_local_output

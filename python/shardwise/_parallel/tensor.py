@@ -8,11 +8,13 @@ from typing import TypeVar
 
 from torch import nn
 
+from shardwise._checks.optimizers import note_parameters
 from shardwise._dtensor import DTensor
 from shardwise._mesh import AnyMesh, line_of
 from shardwise._parallel.absent import as_unsplit, is_present
 from shardwise._parallel.application import Application
 from shardwise._parallel.derive import derive_plan, generalised
+from shardwise._parallel.inputs import watch_inputs
 from shardwise._parallel.replicas import replicate_the_rest
 from shardwise._parallel.structure import joined
 from shardwise._parallel.styles import ParallelStyle, SequenceParallel, own_style
@@ -63,6 +65,7 @@ def parallelize_module(
 
     if parallelize_plan is None and line.get_rank() == 0:
         print(description, flush=True)
+    note_parameters(module, "parallelize_module")
     application = Application(module, line, src_data_rank, has_local_outputs)
     for path, style in steps:
         style._apply(module.get_submodule(path), application)
@@ -71,6 +74,7 @@ def parallelize_module(
         for layer in module.modules():
             if isinstance(layer, FusedExperts):
                 layer._ranks_with_one_batch = line
+    watch_inputs(module, line, None if parallelize_plan is None else steps, has_local_outputs)
     _warn_of_whole_weights(module)
     return module
 

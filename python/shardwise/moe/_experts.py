@@ -4,6 +4,8 @@ import torch
 from torch import nn
 
 from shardwise import _C, _factories
+from shardwise._checks.hooks import watch
+from shardwise._checks.models import Parallelism
 from shardwise._dtensor import DTensor, to_local
 from shardwise._groups import AnyGroup, mesh_of_group
 from shardwise._mesh import DeviceMesh
@@ -40,6 +42,7 @@ class FusedExperts(nn.Module):
         self.down_proj = stack(hidden, intermediate)
         self.reset_parameters()
         self._move_into_pool()
+        watch(self, Parallelism("FusedExperts", line, shares_batch=False))
 
     def _spread_over(
         self, line: DeviceMesh, hidden: int, intermediate: int, num_experts: int, name: str

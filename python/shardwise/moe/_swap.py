@@ -6,9 +6,13 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
+from shardwise._checks.hooks import forward_check, watch
+from shardwise._checks.models import Parallelism
+from shardwise._checks.optimizers import note_parameters
 from shardwise._classes import mix_in
 from shardwise._mesh import AnyMesh, line_of
 from shardwise._parallel.absent import as_unsplit
+from shardwise._parallel.structure import backbone_of
 from shardwise.moe._balancing import share_balancing_loss
 from shardwise.moe._experts import FusedExperts
 from shardwise.moe._forms import WEIGHTS, experts_in, problem_with
@@ -21,11 +25,12 @@ def expert_parallel(model: Module, mesh: AnyMesh | None = None) -> Module:
 
     Each rank then passes its own batch. Routers and parameter names stay, and the experts' weights
     are those of the mesh's first rank. Call it before `parallelize_module` and `fully_shard`, and
-    before creating the optimizer.
+    before creating the optimizer. Without `fully_shard`, all-reduce the other weights' gradients.
     """
     line = line_of(mesh, "expert_parallel")
     with as_unsplit(model):
         check_experts(model)
+    note_parameters(model, "expert_parallel")
     spread = WeakIdKeyDictionary()  # So that tied weights stay tied.
     for path, module in experts_in(model).items():
         for name in WEIGHTS:
@@ -41,6 +46,10 @@ def expert_parallel(model: Module, mesh: AnyMesh | None = None) -> Module:
         module._spread_over(line, hidden, intermediate, experts, path or type(module).__name__)
         module._move_into_pool()
     share_balancing_loss(model)
+    parallelism = Parallelism("expert_parallel", line, shares_batch=False)
+    watch(model, parallelism)
+    check = forward_check(model, parallelism)
+    backbone_of(model).register_forward_pre_hook(check, with_kwargs=True)
     return model
 
 

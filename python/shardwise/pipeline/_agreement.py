@@ -3,6 +3,8 @@
 import torch
 
 from shardwise import lifecycle
+from shardwise._checks.batches import batch_problem, inputs_of
+from shardwise._checks.comparison import raise_on_all_ranks
 from shardwise.pipeline._batch import Batch, Outline, microbatch_sizes
 from shardwise.pipeline._pipeline import Pipeline
 
@@ -35,6 +37,20 @@ def agree_on(
     if problem is not None:
         raise ValueError(problem)
     return outlines, sizes
+
+
+def check_same_batch(pipeline: Pipeline, batch: Batch, is_split_model: bool) -> None:
+    """Otherwise one batch's inputs would be trained towards another's labels. Collective.
+
+    Of a user's own stages, each may get other keywords, and those in between read nothing else.
+    """
+    line, placement = pipeline.line, pipeline.plan.placement
+    inputs = {}
+    if is_split_model or line.get_local_rank() in (placement[0], placement[-1]):
+        keywords = batch.kwargs if is_split_model else {}
+        inputs = inputs_of(batch.args, keywords | {"target": batch.target})
+    problem = batch_problem(inputs, line, "a pipeline")
+    raise_on_all_ranks(problem, pipeline.companions())
 
 
 def _check_modes(modes: list[str]) -> None:

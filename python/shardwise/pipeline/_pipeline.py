@@ -8,8 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwise import _C, lifecycle
+from shardwise._checks.models import meshes_of
 from shardwise._clip import note_pipeline
 from shardwise._dtensor import DTensor, is_dtensor, to_local
+from shardwise.pipeline._clipping import guard_clipping
 from shardwise.pipeline._plan import Plan
 from shardwise.pipeline._stage import Arguments, Stage, Values, as_values
 
@@ -32,8 +34,15 @@ class Pipeline:
         self._by_index = {stage.index: stage for stage in self.stages}
 
         indices = sorted(stage.index for stage in self.stages)
-        own = f"{schedule!r} with microbatches={microbatches}", indices, list(self._tied())
-        wishes, held, keys = zip(*lifecycle.exchange(own, self.line), strict=True)
+        wish = f"{schedule!r} with microbatches={microbatches}"
+        own = wish, indices, list(self._tied()), self._spans_stages()
+        wishes, held, keys, spanning = zip(*lifecycle.exchange(own, self.line), strict=True)
+        if any(spanning):
+            raise ValueError(
+                f"a stage is sharded over ranks of the pipeline itself, {self.line}, which hold "
+                "other stages; give fully_shard and the other kinds another dimension of the "
+                "mesh, as in mesh=mesh['dp']"
+            )
         if (other := next((wish for wish in wishes if wish != wishes[0]), None)) is not None:
             raise ValueError(f"the ranks ask for different schedules: {wishes[0]} and {other}")
         self.plan = _plan_for(schedule, microbatches, held)
@@ -42,6 +51,9 @@ class Pipeline:
             key: [rank for rank, theirs in enumerate(keys) if key in theirs]
             for key in sorted(self._tied())
         }
+        if self.line.size() > 1:
+            for stage in self.stages:
+                guard_clipping(stage.module)
 
     @property
     def last_stage(self) -> Stage | None:
@@ -96,6 +108,12 @@ class Pipeline:
             replicas=list(map(_C.Group, replicas)),
             companions=list(map(_C.Group, self.companions())),
         )
+
+    def _spans_stages(self) -> bool:
+        others = set(self.line._native.ranks) - {dist.get_rank()}
+        modules = (module for stage in self.stages for module in stage.module.modules())
+        meshes = (mesh for module in modules for mesh in meshes_of(module))
+        return any(others.intersection(mesh._native.ranks) for mesh in meshes)
 
     def _tied(self) -> dict[str, nn.Parameter]:
         return {key: p for stage in self.stages for key, p in stage._tied_parameters().items()}

@@ -6,7 +6,8 @@ import torch
 from torch.utils._pytree import tree_map
 
 from shardwise import lifecycle
-from shardwise.pipeline._agreement import agree_on
+from shardwise._checks.first_steps import OnFirstCalls
+from shardwise.pipeline._agreement import agree_on, check_same_batch
 from shardwise.pipeline._batch import Batch, Outline
 from shardwise.pipeline._loss import CountFunction, LossFunction, Objective
 from shardwise.pipeline._model_stage import ModelStage
@@ -42,6 +43,7 @@ class Schedule:
         self._is_split_model = all(isinstance(one, ModelStage) for one in self._pipeline.stages)
         self._loss_fn = loss_fn
         self._count_fn = count_fn
+        self._check_batch = {mode: OnFirstCalls(check_same_batch) for mode in (True, False)}
 
     @property
     def plan(self) -> Plan:
@@ -101,6 +103,7 @@ class Schedule:
         outlines, sizes = agree_on(
             self._pipeline, batch, has_backward=has_backward, is_split_model=self._is_split_model
         )
+        self._check_batch[has_backward](self._pipeline, batch, self._is_split_model)
         if self._is_split_model:
             batch = self._with_first_inputs(batch, outlines)
         pieces = batch.to(self._pipeline.line._native.device).cut(sizes)

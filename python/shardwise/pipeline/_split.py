@@ -9,6 +9,7 @@ from torch import nn
 
 from shardwise import _C
 from shardwise._buffers import RecomputingBuffers
+from shardwise._checks.optimizers import note_parameters
 from shardwise._classes import mix_in
 from shardwise._dtensor import is_dtensor
 from shardwise._mesh import AnyMesh, line_of
@@ -73,6 +74,8 @@ def split(
     mix_in(_SplitModel, model)
     if not any(weight.is_meta for weight in kept):
         model.to(line._native.device)
+    model.register_load_state_dict_post_hook(_skip_other_stages)
+    note_parameters(model)
     return stages
 
 
@@ -120,6 +123,15 @@ def _absent(model: nn.Module, twin: nn.Module, path: str, kept: Collection[nn.Pa
                 owner = owner._modules.setdefault(step, nn.Module()) or owner
             owner._parameters[last] = weight
     return absent
+
+
+def _skip_other_stages(model: nn.Module, outcome: Any) -> None:
+    """A state dict of the whole model loads into a split one, which takes its own part."""
+    absent = [(path, one) for path, one in model.named_modules() if isinstance(one, Absent)]
+    theirs = tuple(f"{path}.{key}" for path, one in absent for key in one._original.state_dict())
+    outcome.unexpected_keys[:] = [
+        key for key in outcome.unexpected_keys if not key.endswith(theirs)
+    ]
 
 
 class _SplitModel(RecomputingBuffers):

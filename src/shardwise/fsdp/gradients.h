@@ -32,6 +32,9 @@ class Gradients {
   // At the end of a backward, reduces what was kept if `sync` is on and nothing else has.
   void settle();
 
+  // Whether a backward has run without `sync`, and none with it since.
+  bool owes_reduction() const { return owes_reduction_; }
+
   bool sync = true;
   double divisor;  // The number of ranks by default, for the mean.
 
@@ -44,7 +47,7 @@ class Gradients {
   const std::string& name_;
   std::optional<Route> route_;  // From the first reduction on.
   std::vector<at::Tensor> kept_;
-  // A backward has run without `sync`. The same on all ranks, whereas `kept_` may not be.
+  // This is the same on all ranks, whereas `kept_` may not be.
   bool owes_reduction_ = false;
 };
 

@@ -104,6 +104,13 @@ at::Tensor Parameter::with_local(at::Tensor local) const {
                        dtensor::Geometry::dense(tensor_.sizes()));
 }
 
+void take_first_ranks_values(const DeviceMesh& mesh, const comm::NamedTensors& tensors) {
+  const comm::ScopedLabel label("the initial weights in fully_shard");
+  for (int dim = 0; dim < mesh.ndim(); ++dim) {
+    if (mesh.shape()[dim] > 1) comm::copy_from_first_rank(mesh.group(dim), mesh.device(), tensors);
+  }
+}
+
 comm::ScopedLabel label_for(std::string label, const std::string& unit) {
   // An outermost unit is named for its class, with a number.
   return comm::ScopedLabel(std::move(label), unit.substr(0, unit.find(" #")));

@@ -13,6 +13,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "shardwise/comm/consistency.h"
 #include "shardwise/dtensor/device_mesh.h"
 #include "shardwise/dtensor/pool.h"
 #include "shardwise/layout/layout.h"
@@ -68,6 +69,10 @@ struct Slot {
   std::function<at::Tensor()> get;
   std::function<void(const at::Tensor&)> set;
 };
+
+// Gives each tensor the values of the first rank of `mesh` that has one of its name, in place. Then
+// the shards are parts of one model, even if the ranks were seeded differently. Collective.
+void take_first_ranks_values(const DeviceMesh& mesh, const comm::NamedTensors& tensors);
 
 // Labels collectives, and puts them down to the module of `unit`.
 comm::ScopedLabel label_for(std::string label, const std::string& unit);

@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "shardwise/device/cpu_allocator.h"
+#include "shardwise/dtensor/dtensor.h"
 
 namespace shardwise::fsdp {
 
@@ -192,6 +193,13 @@ std::shared_ptr<Unit> fully_shard(std::string name,
                                   const std::vector<std::reference_wrapper<at::Tensor>>& weights,
                                   const DeviceMesh& mesh, const Options& options,
                                   std::vector<std::shared_ptr<Unit>> nested) {
+  comm::NamedTensors values;
+  for (std::size_t i = 0; const at::Tensor& weight : weights) {
+    if (!is_dtensor(weight) && !weight.is_meta()) values[std::to_string(i)] = weight;
+    ++i;
+  }
+  take_first_ranks_values(mesh, values);
+
   std::vector<Slot> slots;
   for (const auto place : weights) {
     const auto tied = std::ranges::find_if(

@@ -86,7 +86,7 @@ class Unit : public std::enable_shared_from_this<Unit> {
 };
 
 // Makes a unit of the weights in these variables, which must outlive it. They are replaced by
-// DTensors, so create the optimizer afterwards. Collective.
+// DTensors with the first rank's values, so create the optimizer afterwards. Collective.
 std::shared_ptr<Unit> fully_shard(std::string name,
                                   const std::vector<std::reference_wrapper<at::Tensor>>& weights,
                                   const DeviceMesh& mesh, const Options& options = {},

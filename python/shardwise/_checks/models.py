@@ -1,0 +1,149 @@
+"""What is known of each model that has been made parallel, and the check of its weights."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise import _C
+from shardwise._checks.comparison import (
+    differences,
+    groups_of,
+    is_comparable,
+    lines_of,
+    may_have_replicas,
+    raise_on_all_ranks,
+)
+from shardwise._dtensor import DTensor
+from shardwise._mesh import DeviceMesh
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """One call, such as "fully_shard", that has spread a module over `mesh`."""
+
+    call: str
+    mesh: DeviceMesh
+    shares_batch: bool
+
+
+applied: weakref.WeakKeyDictionary[nn.Module, list[Parallelism]] = weakref.WeakKeyDictionary()
+# Those of them into which this rank has since loaded shards.
+loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# What `fully_shard` has done with each module's own parameters. None stands for an ignored one.
+_slots: weakref.WeakKeyDictionary[nn.Module, dict[str, weakref.ref[_C.FsdpParameter] | None]] = (
+    weakref.WeakKeyDictionary()
+)
+# For each parameter, the lines along which it has been found equal.
+_found_equal = WeakIdKeyDictionary()
+
+
+def note_slot(owner: nn.Module, name: str, parameter: _C.FsdpParameter | None) -> None:
+    _slots.setdefault(owner, {})[name] = None if parameter is None else weakref.ref(parameter)
+
+
+def parameters_of(model: nn.Module) -> dict[str, torch.Tensor]:
+    """As an optimizer sees them, even within a unit's forward, but without the ignored ones."""
+    parameters = {}
+    for path, owner in model.named_modules():
+        slots = _slots.get(owner, {})
+        for name, weight in owner._parameters.items():
+            slot = slots.get(name, lambda: None)
+            if weight is not None and slot is not None:
+                sharded = slot()
+                parameters[f"{path}.{name}".lstrip(".")] = sharded.tensor if sharded else weight
+    return parameters
+
+
+def ignored_parameters() -> set[torch.Tensor | None]:
+    """Those that the user has taken upon themselves, by `ignored_params`."""
+    return {
+        owner._parameters.get(name)
+        for owner, slots in _slots.items()
+        for name, slot in slots.items()
+        if slot is None
+    }
+
+
+def meshes_of(model: nn.Module) -> list[DeviceMesh]:
+    return [one.mesh for one in applied.get(model, ())]
+
+
+def lines_with_calls(
+    parallelisms: Iterable[Parallelism],
+) -> Iterator[tuple[DeviceMesh, Parallelism]]:
+    """Each line once, with the last of the calls that use it."""
+    yield from {line: one for one in parallelisms for line in lines_of(one.mesh)}.items()
+
+
+def is_left_to_the_user(weight: torch.Tensor, line: DeviceMesh) -> bool:
+    """Whether it is trained on several ranks of `line`, and `fully_shard` does not reduce it."""
+    is_reduced = (
+        isinstance(weight, DTensor)
+        and _C.is_data_parallel(weight)
+        and set(line._native.ranks) <= set(_C.device_mesh_of(weight).ranks)
+    )
+    return weight.requires_grad and may_have_replicas(weight, line) and not is_reduced
+
+
+def check_weights(model: nn.Module) -> None:
+    """Raises on all ranks unless the replicas of each weight are equal. Collective.
+
+    A weight is compared once, since ranks that compute the same gradient may round it differently.
+    Only while training on different batches, it is compared again if nothing is known to reduce
+    its gradient. That finds the mistake in a loop that updates the weights without an optimizer.
+    """
+    parallelisms = applied.get(model, ())
+    may_drift = any(one.shares_batch for one in parallelisms) or not torch.is_grad_enabled()
+    weights = {name: p for name, p in parameters_of(model).items() if is_comparable(p)}
+    problems: list[str | None] = []
+    for line, parallelism in lines_with_calls(parallelisms):
+        due = {
+            name: weight
+            for name, weight in weights.items()
+            if may_have_replicas(weight, line)
+            and (is_new(weight, line) or (not may_drift and is_left_to_the_user(weight, line)))
+        }
+        if due:
+            problems.append(_problem_with(due, line, parallelism))
+    if problems:
+        raise_on_all_ranks(next(filter(None, problems), None), groups_of(meshes_of(model)))
+        for line, _ in lines_with_calls(parallelisms):
+            for weight in weights.values():
+                _found_equal.setdefault(weight, set()).add(tuple(line._native.ranks))
+
+
+def is_new(weight: torch.Tensor, line: DeviceMesh) -> bool:
+    return tuple(line._native.ranks) not in _found_equal.get(weight, ())
+
+
+def _problem_with(
+    weights: dict[str, torch.Tensor], line: DeviceMesh, parallelism: Parallelism
+) -> str | None:
+    for name, how in differences(line, weights, allow_rounding=False).items():
+        if name in weights and not is_new(weights[name], line):
+            return f"after an update, the weight {name!r} {how}; {how_to_reduce(parallelism)}"
+        return (
+            f"the weight {name!r} {how}, but {parallelism.call} takes it to be the same on both. "
+            f"Add adapters and other parameters before {parallelism.call}, and call "
+            "torch.manual_seed with one seed on all ranks before you create or initialise weights, "
+            "or load the same ones on all."
+        )
+    return None
+
+
+def how_to_reduce(parallelism: Parallelism) -> str:
+    if parallelism.call == "fully_shard":
+        return (
+            "fully_shard has not taken it, so nothing reduces its gradient. Add adapters and other "
+            "parameters before fully_shard, and call that on the whole model after the blocks. If "
+            "each rank is meant to have its own, list it in ignored_params."
+        )
+    return (
+        f"{parallelism.call} sums only the gradients of the experts. Call fully_shard on the model "
+        "afterwards, over the same ranks, or all_reduce the other gradients before clipping and "
+        "the optimizer's step."
+    )
