@@ -127,10 +127,11 @@ def trainer() -> Step:
     from shardwise._train.steps import Trainer
 
     dist.init_process_group("shardwise")
-    recipe = Recipe.model_validate({"model": {"name": "-"}, "data": {"path": "-"}, "output": "-"})
+    data = {"path": "-", "seq_len": TOKENS_PER_RANK}
+    recipe = Recipe.model_validate({"model": {"name": "-"}, "data": data, "output": "-"})
     model = reference_model()
     own = Trainer(model, recipe, sharding.parallelize(model, recipe.parallel, torch.float32, "cpu"))
-    own.probe()
+    own.probe(_tokens(torch.Generator().manual_seed(0)).int())
     generators = [torch.Generator().manual_seed(rank) for rank in range(dist.get_world_size())]
 
     def step() -> float:

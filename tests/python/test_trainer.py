@@ -237,12 +237,13 @@ def check_token_mean(label_counts, micro_batch):
     expected = mean_loss(reference, rows)
     expected.backward()
 
-    settings = {"train": {"micro_batch": micro_batch, "clip": None}, "data": {"path": "."}}
+    settings = {"train": {"micro_batch": micro_batch, "clip": None}}
     trainer = Trainer(
         model,
         Recipe.model_validate(RECIPE | settings),
         sharding.Layout(sw.init_device_mesh("cpu", (dist.get_world_size(),)), stages=[]),
     )
+    trainer.probe(rows)
     trainer.optimizer.register_step_pre_hook(lambda *_: assert_same_gradients(model, reference))
     assert trainer.step(rows, lr=0)[0] == pytest.approx(expected.item(), rel=1e-6)
 

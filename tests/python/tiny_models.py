@@ -31,6 +31,7 @@ _SIZES = {
     32: """hidden_size d_model n_embd emb_dim embedding_size input_embedding_size
         output_embedding_size hidden_size_global backbone_hidden_size out_hidden_size
         pronunciation_embed_dim shape_embed_dim output_proj_dims mm_embed_dim text_hidden_size
+        adapter_in_dim adapter_input_size adapter_out_dim
         base_channels output_channels projector_hidden_size""",
     16: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size
         shared_experts_intermediate_size moe_shared_expert_intermediate_size expert_ffn_hidden_size
@@ -101,7 +102,7 @@ _SETTINGS = {
     "deepseek_v4": {"compress_rate_hca": 8},
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
-    "dots3_note": {"text_config": _DOTS3, "vision_config": {"mlp_layer_types": 4 * ["dense"]}},
+    "dots3_note": {"text_config": _DOTS3, "vision_config": {"pyramid_num_routed": [-1, -1, 4, 4]}},
     "dots3_note_text": _DOTS3,
     "falcon_h1": {"mamba_d_ssm": 32, "ssm_multipliers": [0.5, 0.75, 1.0, 1.25, 1.5]},
     "gemma3n": {"text_config": _GEMMA3N},
@@ -147,6 +148,8 @@ _SETTINGS = {
         "attn_layers": 2 * ["local"],
         "local_attn_chunk_length": 1,
     },
+    "rwkv": {"rescale_every": 2},
+    "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": 2 * ["linear_attention", "hybrid"]},
     "zamba2": {"layers_block_type": 2 * ["linear_attention", "hybrid"]},

@@ -12,7 +12,7 @@ import yaml
 
 import shardwise as sw
 from shardwise._input_errors import InputError
-from shardwise._train import carried, identity, lora, output, overview, sharding, starting
+from shardwise._train import carried, identity, lora, output, overview, probe, sharding, starting
 from shardwise._train.checkpoints import Checkpoints
 from shardwise._train.export import export
 from shardwise._train.inputs import Inputs
@@ -31,6 +31,7 @@ def dry_run(recipe: Recipe, ranks: int, device_type: str) -> None:
     recipe, beginning = identity.settled(recipe)
     with on_every_rank():
         inputs = Inputs.open(recipe, beginning.date, ranks, device_type, reads_weights=False)
+    probe.check_needs_no_encoder(inputs.source.config)
     say(yaml.safe_dump(inputs.recipe.model_dump(mode="json"), sort_keys=False))
     say(overview.describe(inputs, ranks, device_type))
     say(overview.samples(inputs))
@@ -50,6 +51,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
         with on_every_rank():
             inputs = Inputs.open(recipe, beginning.date, ranks, device.type)
         recipe = inputs.recipe
+        probe.check_needs_no_encoder(inputs.source.config)
         say(overview.describe(inputs, ranks, device.type))
 
         layout = sharding.parallelize(inputs.model, recipe.parallel, inputs.dtype, device.type)
@@ -60,9 +62,9 @@ def train(recipe: Recipe, device: torch.device) -> None:
         progress = checkpoints.resume() or _start(recipe, inputs)
         _carry(recipe, inputs, progress.step)
         checkpoints.prune()
-        trainer.probe()
-        if not trainer.can_pack:
-            say("note    this model cannot keep packed documents apart, so each gets its own row")
+        trainer.probe(inputs.corpus.take(range(min(len(inputs.corpus), probe.ROWS))))
+        if note := probe.NOTES.get(trainer.batching):
+            say(f"note    {note}")
 
         steps = inputs.sampler.last_step(progress)
         stop = cleanup.enter_context(deferred_signals())

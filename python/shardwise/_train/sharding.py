@@ -15,6 +15,7 @@ from shardwise._parallel.structure import blocks_of
 from shardwise._precision import fastest_dtype
 from shardwise._train import adapted_experts
 from shardwise._train.data.batches import count_microbatches
+from shardwise._train.precision import float32_weights_of, shard_in_float32
 from shardwise._train.recipe import Parallel, Recipe
 from shardwise.pipeline._anatomy import Anatomy
 from shardwise.pipeline._split import blocks_by_stage
@@ -117,14 +118,21 @@ def shard(
     """Makes each block a unit, and the rest one more. Shards stay in fp32."""
     # The model's own code casts between its layers where it means to.
     policy = sw.MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    # With this setting, a forward clamps weights in place, which needs private copies.
+    writes_weights = getattr(model.config.get_text_config(), "altup_coef_clip", None) is not None
+    pooled = None if may_pool and not writes_weights else False
+    exact = float32_weights_of(model) if dtype != torch.float32 else []
     for module in dict.fromkeys([*blocks_of(model).values(), model]):
         sw.fully_shard(
             module,
             mesh=mesh,
             mp_policy=policy,
             reshard_after_forward=module is not model,
-            pooled=None if may_pool else False,
+            ignored_params=exact,
+            pooled=pooled,
         )
         assert isinstance(module, sw.FSDPModule)
         # Each rank's loss is already divided by the tokens of the whole batch.
         module.set_gradient_divide_factor(1)
+    if exact:
+        shard_in_float32(model, exact, mesh, pooled).set_gradient_divide_factor(1)

@@ -13,19 +13,22 @@ from transformers import PreTrainedModel
 
 import shardwise as sw
 from shardwise import _C
-from shardwise._C import OPENS
+from shardwise._classes import overriding
+from shardwise._parallel.structure import backbone_of
 from shardwise._train.budget import ActivationBudget
 from shardwise._train.data.batches import (
     IGNORED,
+    Batching,
     Microbatch,
     count_labels,
     count_microbatches,
-    shares_of,
-    unpacked,
+    share_of,
 )
 from shardwise._train.data.corpus import Corpus
 from shardwise._train.experts import LoadMeter, balancing_coefficient
 from shardwise._train.fusion import FusedHead, FusedLayers
+from shardwise._train.precision import computing_in_float32
+from shardwise._train.probe import Probe, refusing_failure, refusing_misfit, seeded
 from shardwise._train.recipe import Optimizer, Recipe
 from shardwise._train.sharding import Layout
 from shardwise.pipeline._pipeline import Pipeline
@@ -67,12 +70,15 @@ class Trainer:
         self._model = model
         self._settings = recipe.train
         self._data_mesh = layout.data_mesh
+        # This rank's place among those whose data differ.
+        self._place = self._data_mesh.mesh.flatten().tolist().index(dist.get_rank())
         self.device = self._data_mesh._native.device
         self.optimizer = _create_optimizer(model, recipe)
         self._budget = ActivationBudget(recipe.memory.activation_budget)
         self._coefficient = balancing_coefficient(model, recipe.train.balancing_loss)
-        self._probe_length = min(recipe.data.seq_len, 8)
-        self.can_pack = True
+        self._seq_len = recipe.data.seq_len
+        self.batching = Batching.UNPADDED  # Until the probe allows more.
+        self._has_stepped = False
         self._layers = FusedLayers(model, self.device)
         self._head: FusedHead | None = None
 
@@ -86,23 +92,26 @@ class Trainer:
             self._groups.append(self._pipeline.line.get_group())
         self._loads = LoadMeter(model, self._groups, self.device)
 
-    @torch.no_grad()
-    def probe(self) -> None:
-        """Tries the model on a few tokens. Once it has its weights, and before the first step."""
-        self._model.eval()
-        if self._pipeline is None:  # There, each microbatch in flight would hold its gradient.
-            row = Microbatch.of(torch.arange(self._probe_length, dtype=torch.int32)[None])
-            arguments = self._present(row.to(self.device))
-            self._head = FusedHead.of(self._model, lambda: self._model(**arguments))
-        self.can_pack = self._keeps_documents_apart()
+    def probe(self, rows: torch.Tensor) -> None:
+        """Tries the model on tokens from `rows`, once it has its weights and before any step."""
+        probe = Probe(
+            self._model, self._outputs_at, rows, self._seq_len, self._place, self._data_mesh.size()
+        )
+        first = Microbatch.of(probe.short_row).to(self.device)
+        with self._mode(is_training=False), seeded(self.device), refusing_failure(self._model):
+            if self._pipeline is None:
+                self._head = FusedHead.of(self._model, lambda: self._model(**self._present(first)))
+            else:  # With a fused head, each microbatch in flight would hold its gradient.
+                self._run([first], lambda *_: None)
+        with self._mode(is_training=False), computing_in_float32(self._model):
+            self.batching = probe.fastest_batching()
 
     def step(self, batch: torch.Tensor, lr: float) -> Outcome:
         """If the gradient's norm is not finite, which all ranks see alike, nothing is updated."""
-        self._model.train()
         labels = max(count_labels(batch), 1)
         total = torch.zeros((), device=self.device)
         total_balancing = torch.zeros_like(total)
-        share = list(self._share_of(batch))
+        share = self._share_of(batch)
 
         def objective(microbatch: Microbatch, output: Any) -> torch.Tensor:
             loss = self._loss(microbatch, output, labels)
@@ -113,7 +122,12 @@ class Trainer:
             total_balancing.add_(balancing.detach())
             return loss + self._coefficient * balancing
 
-        self._run(share, objective, labels)
+        with (
+            self._mode(is_training=True),
+            contextlib.nullcontext() if self._has_stepped else refusing_misfit(self._model),
+        ):
+            self._run(share, objective, labels)
+        self._has_stepped = True
         self._budget.check()
         norm = sw.clip_grad_norm_(self._model.parameters(), self._settings.clip or math.inf)
         for group in self.optimizer.param_groups:
@@ -128,9 +142,7 @@ class Trainer:
             self._loads.take_imbalances(),
         )
 
-    @torch.no_grad()
     def evaluate(self, corpus: Corpus) -> float:
-        self._model.eval()
         total = torch.zeros((), device=self.device)
 
         def add(microbatch: Microbatch, output: Any) -> None:
@@ -140,46 +152,69 @@ class Trainer:
         size *= 1 if self._pipeline is None else self._pipeline.plan.microbatches
         for start in range(0, len(corpus), size):
             rows = corpus.take(range(start, min(start + size, len(corpus))))
-            self._run(list(self._share_of(rows)), add, corpus.summary.labels)
+            with self._mode(is_training=False):
+                self._run(self._share_of(rows), add, corpus.summary.labels)
         return self._summed_over_ranks(total)
 
-    def _keeps_documents_apart(self) -> bool:
-        """Whether positions that start again keep a document from seeing the one before."""
-        if "position_ids" not in inspect.signature(self._model.forward).parameters:
-            return False
-        half = self._probe_length // 2
-        rows = torch.arange(2, 2 + self._probe_length, dtype=torch.int32).repeat(2, 1)
-        rows[1, :half] += self._probe_length
-        rows[:, [0, half]] |= OPENS
-        verdicts = []  # A pipeline has one, on its last stage.
+    @contextlib.contextmanager
+    def _mode(self, *, is_training: bool) -> Iterator[None]:
+        self._model.train(is_training)
+        # Otherwise a model with this setting scales its weights in place at each change of mode,
+        # to keep inference within fp16's range, and a checkpoint could catch them scaled.
+        unscaled = overriding(self._model.config, "rescale_every", 0)
+        with torch.set_grad_enabled(is_training), unscaled:
+            yield
 
-        def compare(_microbatch: Microbatch, output: Any) -> None:
-            first, second = _whole(output.logits)[:, half:].float().cpu()
-            verdicts.append(bool((first - second).norm() <= 1e-5 * first.norm()))
+    def _outputs_at(
+        self, rows: torch.Tensor, columns: torch.Tensor, of_backbone: bool
+    ) -> torch.Tensor | None:
+        """The probe's `Forward`. Where the model allows it, no other columns get logits."""
+        columns = columns.to(self.device)
+        can_select = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        options = {"logits_to_keep": columns} if can_select else {}
+        states, found = [], []
 
-        self._run([Microbatch.of(rows).to(self.device)], compare)
-        return all(sw.lifecycle.exchange(all(verdicts)))
+        def keep(_microbatch: Microbatch, output: Any) -> None:
+            values = _whole(states[-1] if of_backbone else output.logits)[-1]
+            found.append(values if can_select and not of_backbone else values[columns])
+
+        backbone = backbone_of(self._model)
+        with (
+            seeded(self.device),
+            backbone.register_forward_hook(lambda _, __, output: states.append(output[0])),
+        ):
+            self._run([Microbatch.of(rows).to(self.device)], keep, **options)
+        return found[0] if found else None
 
     def _run(
         self,
         share: list[Microbatch],
         loss_of: Callable[[Microbatch, Any], Any],
         labels: int | None = None,
+        **options: Any,
     ) -> None:
         """In grad mode with backward. Reducing after each microbatch keeps gradients sharded.
 
         Given the number of `labels` in the whole batch, the outputs are only good for `_loss`.
+        The `options` go to the model.
         """
         has_backward = torch.is_grad_enabled()
         within_budget = self._budget.keep if has_backward else contextlib.nullcontext
-        if self._pipeline is not None:
+
+        def run_stages(pipeline: Pipeline, part: list[Microbatch]) -> None:
             with self._layers.installed(), within_budget():
-                self._pipeline.run(
-                    len(share),
-                    lambda _stage, index: ((), self._present(share[index])),
-                    lambda index, output: loss_of(share[index], output),
+                pipeline.run(
+                    len(part),
+                    lambda _stage, index: ((), self._present(part[index]) | options),
+                    lambda index, output: loss_of(part[index], output),
                     has_backward=has_backward,
                 )
+
+        if self._pipeline is not None:
+            # Rows that run alone make more microbatches than the schedule has.
+            most = self._pipeline.plan.microbatches
+            for start in range(0, len(share), most):
+                run_stages(self._pipeline, share[start : start + most])
             return
         for microbatch in share:
             with (
@@ -189,7 +224,7 @@ class Trainer:
                 else contextlib.nullcontext(),
                 within_budget(),
             ):
-                loss = loss_of(microbatch, self._model(**self._present(microbatch)))
+                loss = loss_of(microbatch, self._model(**self._present(microbatch), **options))
                 if has_backward:
                     loss.backward()
 
@@ -201,11 +236,10 @@ class Trainer:
         total = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
         return _whole(total) / labels
 
-    def _share_of(self, batch: torch.Tensor) -> Iterator[Microbatch]:
-        ranks = self._data_mesh.mesh.flatten().tolist()
-        place = ranks.index(dist.get_rank())
-        for rows in shares_of(batch, self._settings.micro_batch, place, len(ranks)):
-            yield Microbatch.of(rows if self.can_pack else unpacked(rows)).to(self.device)
+    def _share_of(self, batch: torch.Tensor) -> list[Microbatch]:
+        size, ranks = self._settings.micro_batch, self._data_mesh.size()
+        share = share_of(batch, self.batching, self._seq_len, size, self._place, ranks)
+        return [Microbatch.of(rows).to(self.device) for rows in share]
 
     def _summed_over_ranks(self, total: torch.Tensor) -> float:
         for group in self._groups:

@@ -14,8 +14,8 @@ from torch import nn
 
 from shardwise._classes import overriding
 from shardwise._mesh import DeviceMesh
-from shardwise._parallel.absent import replaced
-from shardwise._parallel.structure import backbone_of
+from shardwise._parallel.absent import as_unsplit, replaced
+from shardwise._parallel.structure import backbone_of, pretrained_models_in
 from shardwise.errors import Error
 from shardwise.pipeline._anatomy import Anatomy
 from shardwise.pipeline._stage import Arguments, Stage, Values, as_values
@@ -44,6 +44,8 @@ class ModelStage(Stage):
         self._backbone = backbone_of(model)
         self._on_this_rank = [self]
         self._has_run = False
+        for owner in pretrained_models_in(model).values():
+            vars(owner)["_init_weights"] = functools.partial(_initialise_unsplit, owner)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Under the model's names. One that several stages of a rank use goes with the first."""
@@ -78,6 +80,12 @@ class ModelStage(Stage):
             output = self.module(*args, **kwargs | {"use_cache": False})
         self._has_run = True
         return output
+
+
+def _initialise_unsplit(owner: Any, module: nn.Module) -> None:
+    """The initialiser of a model may fill buffers in all its blocks, other stages' included."""
+    with as_unsplit(module):
+        type(owner)._init_weights(owner, module)
 
 
 class _Ended(Exception):  # noqa: N818 (not an error)

@@ -1,5 +1,6 @@
 """Deals a batch's rows out to ranks and microbatches."""
 
+import enum
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +11,14 @@ from torch.nn.utils.rnn import pad_sequence
 from shardwise._C import ID_BITS, LABELLED, OPENS, PADDING
 
 IGNORED = -100
+
+
+class Batching(enum.Enum):
+    """How documents are given to the model, from the fastest way to the most careful."""
+
+    PACKED = enum.auto()  # Several in a row, with positions that start again.
+    PADDED = enum.auto()  # Each in a row of its own, padded to the longest of its microbatch.
+    UNPADDED = enum.auto()  # Each in a microbatch of its own.
 
 
 def count_labels(rows: torch.Tensor) -> int:
@@ -44,22 +53,54 @@ def count_microbatches(rows: int, size: int, ranks: int) -> int:
     return math.ceil(rows / (size * ranks))
 
 
-def shares_of(batch: torch.Tensor, size: int, rank: int, ranks: int) -> Iterator[torch.Tensor]:
-    """This rank's rows of a global batch, `size` at a time.
+def share_of(
+    batch: torch.Tensor, batching: Batching, seq_len: int, size: int, rank: int, ranks: int
+) -> list[torch.Tensor]:
+    """This rank's microbatches of a global batch, each with the documents of up to `size` rows.
 
-    All ranks must run the model equally often, so one that runs out gets a row of padding.
+    A row that is longer than `seq_len` runs alone and without padding. All ranks must run the
+    model equally often, so one that runs out gets a row of padding.
     """
-    shares = batch.tensor_split(ranks)
-    for index in range(count_microbatches(len(batch), size, ranks)):
-        rows = shares[rank][index * size : (index + 1) * size]
-        yield rows if len(rows) > 0 else torch.full_like(batch[:1], PADDING)
+    is_long = (batch[:, seq_len:] >= 0).any(dim=1)
+    rows = batch[~is_long, :seq_len]
+    if batching is Batching.UNPADDED:
+        # A document without labels adds nothing to the loss.
+        pieces = [one[None] for one in _documents_in(batch) if count_labels(one)]
+        return _dealt(pieces, rank, ranks)
+
+    def arranged(rows: torch.Tensor) -> torch.Tensor:
+        return rows if batching is Batching.PACKED else unpacked(rows)
+
+    if not is_long.any():
+        return [arranged(piece) for piece in _in_order(rows, size, rank, ranks)]
+    pieces = [row[row >= 0][None] for row in batch[is_long]]
+    pieces += [arranged(rows[start : start + size]) for start in range(0, len(rows), size)]
+    return _dealt(pieces, rank, ranks)
+
+
+def _in_order(rows: torch.Tensor, size: int, rank: int, ranks: int) -> Iterator[torch.Tensor]:
+    """Dropout's masks follow this split and these shapes, so stored runs depend on them."""
+    own = rows.tensor_split(ranks)[rank]
+    for index in range(count_microbatches(len(rows), size, ranks)):
+        piece = own[index * size : (index + 1) * size]
+        yield piece if len(piece) > 0 else torch.full_like(rows[:1], PADDING)
+
+
+def _dealt(pieces: list[torch.Tensor], rank: int, ranks: int) -> list[torch.Tensor]:
+    """The ranks wait for each other in each microbatch, so those of like size run together."""
+    pieces = sorted(pieces, key=torch.Tensor.numel, reverse=True)
+    padding = torch.full_like(pieces[-1][:1], PADDING)
+    return [*pieces, *[padding] * (-len(pieces) % ranks)][rank::ranks]
+
+
+def _documents_in(rows: torch.Tensor) -> list[torch.Tensor]:
+    tokens = rows[rows >= 0]
+    starts = (tokens & OPENS).nonzero().flatten().tolist()
+    return list(tokens.tensor_split(starts[1:]))
 
 
 def unpacked(rows: torch.Tensor) -> torch.Tensor:
     """With a row for each document."""
-    tokens = rows[rows >= 0]
-    if len(tokens) == 0:
+    if (rows < 0).all():
         return rows
-    starts = (tokens & OPENS).nonzero().flatten().tolist()
-    documents = list(tokens.tensor_split(starts[1:]))
-    return pad_sequence(documents, batch_first=True, padding_value=PADDING)
+    return pad_sequence(_documents_in(rows), batch_first=True, padding_value=PADDING)
