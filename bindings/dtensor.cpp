@@ -92,10 +92,12 @@ void bind_dtensor(py::module_& module) {
       [](const at::Tensor& tensor) { return dtensor::contents_of(tensor).local.variable_data(); },
       "The local tensor as it is now, with no communication.");
   module.def("distribute_tensor", &distribute_tensor, WithoutGil());
-  module.def("from_local",
-             py::overload_cast<const at::Tensor&, const DeviceMesh&, const Placements&,
-                               const std::optional<Shape>&>(&from_local),
-             WithoutGil());
+  module.def(
+      "from_local",
+      py::overload_cast<const at::Tensor&, const DeviceMesh&, const Placements&,
+                        const std::optional<Shape>&, const std::optional<Shape>&>(&from_local),
+      py::arg("local"), py::arg("mesh"), py::arg("placements"), py::arg("shape"),
+      py::arg("strides") = py::none(), WithoutGil());
   module.def("bring_gradient_home", &dtensor::bring_gradient_home);
   module.def("is_data_parallel", [](const at::Tensor& tensor) {
     return dtensor::contents_of(tensor).is_data_parallel;

@@ -81,13 +81,15 @@ class DTensor(torch.Tensor):
         """A DTensor of which `local_tensor` is this rank's part, with no copy.
 
         Without the global `shape` the ranks exchange their sizes, which may differ. With
-        `run_check` they compare them in any case. The strides follow `local_tensor`'s, whatever
-        `stride` says.
+        `run_check` they compare them in any case. The shards may lie in memory in any way, but
+        the DTensor has the same strides on every rank: `stride` gives their order, which is
+        otherwise contiguous unless the exchange shows another. An expanded shard is copied.
         """
         mesh = mesh_or_world(device_mesh)
+        own = native_placements(placements, mesh)
         if run_check and shape is not None:
-            _C.from_local(local_tensor, mesh, native_placements(placements, mesh), None)
-        return _C.from_local(local_tensor, mesh, native_placements(placements, mesh), shape)
+            _C.from_local(local_tensor, mesh, own, None)
+        return _C.from_local(local_tensor, mesh, own, shape, stride)  # type: ignore[call-arg]
 
     @property
     def device_mesh(self) -> DeviceMesh:

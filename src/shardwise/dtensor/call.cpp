@@ -87,21 +87,4 @@ bool is_written(const c10::Argument& argument) {
   return alias != nullptr ? alias->isWrite() : name == "running_mean" || name == "running_var";
 }
 
-bool is_view(const c10::FunctionSchema& schema) {
-  return !schema.returns().empty() && schema.returns().front().alias_info() != nullptr &&
-         !is_written(schema.returns().front());
-}
-
-std::vector<Geometry> view_geometries(const Call& call) {
-  const c10::impl::ExcludeDispatchKeyGuard unseen_by_modes(c10::python_ks);
-  torch::jit::Stack stack(call.arguments().begin(), call.arguments().end());
-  stack[0] = at::empty_strided(call.self().sizes(), call.self().strides(),
-                               call.self().options().device(at::kMeta));
-  call.op().callBoxed(stack);
-  if (stack[0].isTensor()) return {Geometry::of(stack[0].toTensor())};
-  std::vector<Geometry> geometries;
-  std::ranges::transform(stack[0].toTensorVector(), std::back_inserter(geometries), Geometry::of);
-  return geometries;
-}
-
 }  // namespace shardwise::dtensor

@@ -67,10 +67,4 @@ std::string name_of(const c10::OperatorHandle& op);
 
 bool is_written(const c10::Argument& argument);
 
-// Whether the op returns aliases of its first argument without writing to it.
-bool is_view(const c10::FunctionSchema& schema);
-
-// Runs a view op on a meta tensor of the global geometry, which also checks its arguments.
-std::vector<Geometry> view_geometries(const Call& call);
-
 }  // namespace shardwise::dtensor

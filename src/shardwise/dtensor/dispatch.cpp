@@ -11,6 +11,8 @@
 
 #include "shardwise/dtensor/execute.h"
 #include "shardwise/dtensor/explain.h"
+#include "shardwise/dtensor/homecoming.h"
+#include "shardwise/dtensor/lanes.h"
 #include "shardwise/dtensor/operands.h"
 #include "shardwise/dtensor/random.h"
 #include "shardwise/layout/notation.h"
@@ -25,6 +27,10 @@ thread_local bool is_past_modes = false;
 bool holds_dtensor(const c10::IValue& value) {
   if (value.isTensor()) return impl_of(value.toTensor()) != nullptr;
   return value.isList() && std::ranges::any_of(value.toListRef(), holds_dtensor);
+}
+
+void run_plan(Call& call, const Plan& plan) {
+  is_explaining() ? execute_and_explain(call, plan) : execute(call, plan);
 }
 
 class Kernel final : public c10::OperatorKernel {
@@ -70,7 +76,12 @@ class Kernel final : public c10::OperatorKernel {
     if (is_random_ && !treatment->rule && !call.self().is_meta()) {
       seed.emplace(first_mesh(call), call.argument("generator").toOptional<at::Generator>());
     }
-    is_explaining() ? execute_and_explain(call, *plan) : execute(call, *plan);
+    // A lane must see what earlier lanes wrote to its aliases, which a copy made before would miss.
+    if (treatment->has_lanes && op.schema().returns().empty() && works_on_copies(call, *plan)) {
+      for_each_lane(call, [&](Call& lane) { run_plan(lane, *plan_for(lane, *treatment)); });
+      return;
+    }
+    run_plan(call, *plan);
   }
 
   void follow(const c10::OperatorHandle& op, RuleFunction rule) {
@@ -98,6 +109,30 @@ class Kernel final : public c10::OperatorKernel {
   bool is_random_ = false;
   bool is_collective_ = false;
   std::atomic<bool> has_warned_ = false;
+};
+
+// ATen replaces conjugate and negative views by copies before the kernel above sees them. The
+// copies have no history, so this kernel goes first and brings the gradients of the views home.
+class BeforeResolving final : public c10::OperatorKernel {
+ public:
+  BeforeResolving(const c10::OperatorHandle& op, DispatchKey key)
+      : resolve_(op.getComputedKernelForDispatchKey(key)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    if (std::ranges::any_of(std::span(*stack).last(op.schema().arguments().size()),
+                            holds_dtensor)) {
+      const Call call(op, *stack);
+      for (const Operand& operand : call.operands()) {
+        if (operand.tensor.is_conj() || operand.tensor.is_neg())
+          bring_gradient_home(operand.tensor);
+      }
+    }
+    resolve_.callBoxed(op, keys, stack);
+  }
+
+ private:
+  c10::SafeKernelFunction resolve_;
 };
 
 // `a.data = b` asks this op first. A plain tensor has no room for a DTensor's contents, whereas a
@@ -135,6 +170,12 @@ Kernel* kernel_of(const c10::OperatorName& name) {
   kernel = owned.get();
   register_for_good(name, DispatchKey::Python,
                     c10::KernelFunction::makeFromBoxedFunctor(std::move(owned)));
+  for (const DispatchKey key : {DispatchKey::Conjugate, DispatchKey::Negative}) {
+    if (op->hasKernelForDispatchKey(key)) continue;  // The op takes such views as they are.
+    register_for_good(
+        name, key,
+        c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<BeforeResolving>(*op, key)));
+  }
   return kernel;
 }
 

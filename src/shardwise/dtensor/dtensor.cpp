@@ -1,6 +1,10 @@
 #include "shardwise/dtensor/dtensor.h"
 
+#include <algorithm>
+#include <numeric>
 #include <utility>
+
+#include <c10/util/accumulate.h>
 
 #include "shardwise/device/autograd.h"
 #include "shardwise/dtensor/impl.h"
@@ -34,11 +38,9 @@ at::Tensor on_device_of(const DeviceMesh& mesh, const at::Tensor& tensor) {
 at::Tensor unwrap(const at::Tensor& tensor, const Layout& gradient_layout);
 
 at::Tensor wrap_local(const at::Tensor& local, const DeviceMesh& mesh, const Layout& layout,
-                      const Shape& shape) {
-  const Geometry geometry = layout.splits().empty()
-                                ? Geometry::of(local)
-                                : Geometry::dense(shape, dtensor::memory_order(local));
-  at::Tensor result = dtensor::wrap({local.variable_data(), mesh, layout}, geometry);
+                      const Shape& shape, const Shape& order = {}) {
+  at::Tensor result =
+      dtensor::wrap({local.variable_data(), mesh, layout}, Geometry::dense(shape, order));
   if (!result.is_inference() && !local.is_inference()) {
     result.unsafeGetTensorImpl()->set_version_counter(
         local.unsafeGetTensorImpl()->version_counter());
@@ -59,8 +61,12 @@ at::Tensor wrap_local(const at::Tensor& local, const DeviceMesh& mesh, const Lay
 
 at::Tensor unwrap(const at::Tensor& tensor, const Layout& gradient_layout) {
   const Contents& contents = contents_of(tensor);
+  if (contents.mirror) contents.mirror->refresh();
+  // The next refresh would overwrite an alias of a mirror.
   return autograd::connect(
-      "ToLocal", tensor, autograd::alias_versioned_by(contents.local, tensor),
+      "ToLocal", tensor,
+      contents.mirror ? contents.local.clone()
+                      : autograd::alias_versioned_by(contents.local, tensor),
       [mesh = contents.mesh, gradient_layout, layout = contents.layout.without_partials(),
        shape = tensor.sizes().vec()](const at::Tensor& gradient) {
         const at::Tensor spread = wrap_local(gradient, mesh, gradient_layout, shape);
@@ -73,19 +79,37 @@ Layout gradient_layout_of(const at::Tensor& tensor, const std::optional<Placemen
                     : contents_of(tensor).layout.without_partials();
 }
 
-// The layout and global shape that the ranks' local tensors make up. Shards may have any sizes.
-std::pair<Layout, Shape> infer_layout(const at::Tensor& local, const DeviceMesh& mesh,
-                                      const Placements& placements) {
+// What the ranks' local tensors make up.
+struct Whole {
+  Layout layout;
+  Shape shape;
+  Shape memory_order{};
+};
+
+// Shards may have any sizes.
+Whole infer_whole(const at::Tensor& local, const DeviceMesh& mesh, const Placements& placements) {
   Shape shape = local.sizes().vec();
   const Layout pattern = Layout::of(placements, shape, mesh.shape());
   if (pattern.splits().empty()) return {pattern, shape};
 
+  Shape order = dtensor::memory_order(local);
+  if (order.empty()) {
+    order.resize(local.dim());
+    std::iota(order.begin(), order.end(), 0);
+  }
   const comm::ScopedLabel label("the sizes in DTensor.from_local");
-  const at::Tensor shapes = dtensor::gather_over(mesh, at::tensor(local.sizes(), at::kLong));
+  const at::Tensor all = dtensor::gather_over(
+      mesh, at::stack({at::tensor(shape, at::kLong), at::tensor(order, at::kLong)}));
   std::vector<std::pair<Shape, Shape>> members;  // Coordinate and local shape.
-  for (std::int64_t index = 0; index < shapes.size(0); ++index) {
-    const auto* sizes = shapes.const_data_ptr<std::int64_t>() + (index * local.dim());
-    members.emplace_back(coordinate_at(index, mesh.shape()), Shape(sizes, sizes + local.dim()));
+  std::int64_t largest = -1;
+  for (std::int64_t index = 0; index < all.size(0); ++index) {
+    const auto* row = all.const_data_ptr<std::int64_t>() + (index * all.stride(0));
+    const at::IntArrayRef sizes(row, local.dim());
+    members.emplace_back(coordinate_at(index, mesh.shape()), sizes.vec());
+    // A short or empty shard may not show the order of its dimensions.
+    if (c10::multiply_integers(sizes) <= largest) continue;
+    largest = c10::multiply_integers(sizes);
+    order.assign(sizes.end(), sizes.end() + local.dim());
   }
 
   Layout::Splits splits;
@@ -111,7 +135,9 @@ std::pair<Layout, Shape> infer_layout(const at::Tensor& local, const DeviceMesh&
                       to_string(coordinate), " has ", to_string(sizes), " where ",
                       to_string(layout.local_shape(shape, coordinate)), " would fit");
   }
-  return {layout, shape};
+  // Another slice of the mesh might find another order, and an op may join the two.
+  const bool has_asked_all = mesh.ranks().size() == mesh.root().ranks().size();
+  return {layout, shape, has_asked_all ? order : Shape()};
 }
 
 }  // namespace
@@ -138,17 +164,22 @@ at::Tensor distribute_tensor(const at::Tensor& tensor, const DeviceMesh& mesh,
 }
 
 at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const Placements& placements,
-                      const std::optional<Shape>& shape) {
+                      const std::optional<Shape>& shape, const std::optional<Shape>& strides) {
   check_plain(local, "from_local");
-  const auto [layout, global_shape] =
-      shape ? std::pair(Layout::of(placements, *shape, mesh.shape()), *shape)
-            : infer_layout(local, mesh, placements);
+  TORCH_CHECK_VALUE(!strides || std::ssize(*strides) == local.dim(), "a tensor of ", local.dim(),
+                    " dimension(s) needs as many strides, got ", to_string(strides.value()));
+  const auto [layout, global_shape, order] =
+      shape ? Whole{Layout::of(placements, *shape, mesh.shape()), *shape}
+            : infer_whole(local, mesh, placements);
   const Shape expected = layout.local_shape(global_shape, mesh.coordinate());
   TORCH_CHECK_VALUE(local.sizes().equals(expected), "this rank's shard of a tensor of shape ",
                     to_string(global_shape), " has shape ", to_string(expected), ", got ",
                     to_string(local.sizes().vec()), "; leave `shape` out for shards of any sizes");
   dtensor::check_replicas(local, mesh, layout, [] { return "the tensor given to from_local"; });
-  return wrap_local(on_device_of(mesh, local), mesh, layout, global_shape);
+  // The DTensor is dense, so a write to one of its elements must leave the others alone.
+  const at::Tensor shard = dtensor::may_overlap(local) ? local.contiguous() : local;
+  return wrap_local(on_device_of(mesh, shard), mesh, layout, global_shape,
+                    strides ? dtensor::memory_order(*strides) : order);
 }
 
 at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const Layout& layout,
@@ -159,8 +190,6 @@ at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const Lay
 at::Tensor to_local(const at::Tensor& tensor,
                     const std::optional<Placements>& gradient_placements) {
   if (!is_dtensor(tensor)) return tensor;
-  const Contents& contents = contents_of(tensor);
-  if (contents.mirror) contents.mirror->refresh();
   at::Tensor local = unwrap(tensor, gradient_layout_of(tensor, gradient_placements));
   // A write would change the DTensor's value and not its history.
   if (local.requires_grad() && !tensor.is_leaf()) autograd::forbid_tracked_writes(local);
@@ -178,7 +207,7 @@ at::Tensor redistribute(const at::Tensor& dtensor, const DeviceMesh& mesh,
 
 at::Tensor redistribute(const at::Tensor& dtensor, const DeviceMesh& mesh, const Layout& layout) {
   const Contents& contents = contents_of(dtensor);
-  if (contents.mesh == mesh && contents.layout == layout && !contents.mirror) return dtensor;
+  if (contents.mesh == mesh && contents.layout == layout) return dtensor;
   if (contents.mirror) contents.mirror->refresh();
   at::Tensor local =
       dtensor::redistribute_local(contents.local, contents.mesh, contents.layout, mesh, layout);
@@ -208,7 +237,8 @@ at::Tensor empty(const Shape& shape, at::ScalarType dtype, const DeviceMesh& mes
 at::Tensor full_tensor(const at::Tensor& dtensor,
                        const std::optional<Placements>& gradient_placements) {
   const at::Tensor whole = redistribute(dtensor, device_mesh_of(dtensor), Layout());
-  return dtensor::unshared(unwrap(whole, gradient_layout_of(whole, gradient_placements)), dtensor);
+  // A copy of the DTensor has the same strides on every rank, whereas one of its shard might not.
+  return unwrap(dtensor::unshared(whole, dtensor), gradient_layout_of(whole, gradient_placements));
 }
 
 }  // namespace shardwise

@@ -24,16 +24,23 @@ Placements placements_of(const at::Tensor& dtensor);
 at::Tensor distribute_tensor(const at::Tensor& tensor, const DeviceMesh& mesh,
                              const Placements& placements, std::optional<int> source = 0);
 
-// A DTensor that aliases `local`. Without a global `shape`, the ranks exchange their sizes.
+// A DTensor that aliases `local`, or a copy if that is expanded. Without a global `shape`, the
+// ranks exchange their sizes.
+//
+// Its dimensions lie in the order of `strides`, which all ranks must pass alike. Without those they
+// lie as in the largest shard, if the ranks exchange their sizes and `mesh` is no slice of a larger
+// one. Otherwise it is contiguous.
 at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const Placements& placements,
-                      const std::optional<Shape>& shape = std::nullopt);
+                      const std::optional<Shape>& shape = std::nullopt,
+                      const std::optional<Shape>& strides = std::nullopt);
 
 // The same for any layout, with no checks.
 at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const Layout& layout,
                       const Shape& shape);
 
-// An alias of this rank's shard; a plain tensor is returned as it is. `gradient_placements` says
-// how the ranks' gradients for the result make up one tensor: by default, as the shards do.
+// An alias of this rank's shard, or a copy for a view that cannot alias the shards of its base. A
+// plain tensor is returned as it is. `gradient_placements` says how the ranks' gradients for the
+// result make up one tensor: by default, as the shards do.
 at::Tensor to_local(const at::Tensor& tensor,
                     const std::optional<Placements>& gradient_placements = std::nullopt);
 

@@ -9,10 +9,14 @@
 namespace shardwise::dtensor {
 namespace {
 
-void lay_out(at::Tensor& tensor, const Shape& order) {
-  if (order.empty() ? tensor.is_contiguous() : tensor.permute(order).is_contiguous()) return;
-  const Geometry dense = Geometry::dense(tensor.sizes(), order);
-  tensor = at::empty_strided(dense.sizes, dense.strides, tensor.options()).copy_(tensor);
+const Mirror* mirror_of(const Operand& operand) {
+  return operand.contents != nullptr ? operand.contents->mirror.get() : nullptr;
+}
+
+// Whether `local` lies in memory as a kernel may expect from the geometry of `global`.
+bool suits_kernel(const at::Tensor& local, const at::Tensor& global, const Plan::Input& input) {
+  if ((local.is_conj() && !global.is_conj()) || (local.is_neg() && !global.is_neg())) return false;
+  return !input.memory_order || is_in_order(local, *input.memory_order);
 }
 
 class Execution {
@@ -22,36 +26,33 @@ class Execution {
 
   void run() {
     const auto operands = call_.operands();
-    // Once each, since a second refresh would cost as much again.
-    c10::SmallVector<const Mirror*, 2> refreshed;
+    if (plan_.size) localize_size(*plan_.size);
     for (std::size_t i = 0; i < operands.size(); ++i) {
-      const Mirror* mirror = mirror_of(operands[i]);
-      if (mirror != nullptr && !returns_views_ && std::ranges::count(refreshed, mirror) == 0) {
-        mirror->refresh();
-        refreshed.push_back(mirror);
-      }
+      if (!returns_views_) refresh_once(mirror_of(operands[i]));
       locals_.push_back(local_input(operands[i], plan_.inputs[i]));
       if (!locals_.back().is_same(operands[i].tensor)) call_.replace(operands[i], locals_.back());
     }
-    if (plan_.size) localize_size(*plan_.size);
 
     call_.op().callBoxed(call_.stack());
 
     for (std::size_t i = 0; i < operands.size(); ++i) {
       if (operands[i].is_written) write_back(operands[i], plan_.inputs[i], locals_[i]);
     }
-    if (!refreshed.empty()) carry_back_mirrors();
+    if (!refreshed_.empty()) carry_back_mirrors();
     const auto& returns = call_.schema().returns();
     const auto results = std::span(call_.stack()).last(returns.size());
     for (std::size_t i = 0; i < returns.size(); ++i) wrap_result(results[i], returns[i]);
   }
 
  private:
-  static const Mirror* mirror_of(const Operand& operand) {
-    return operand.contents != nullptr ? operand.contents->mirror.get() : nullptr;
-  }
-
   const DeviceMesh& mesh_of(int operand) const { return call_.operands()[operand].contents->mesh; }
+
+  void refresh_once(const Mirror* mirror) {
+    if (mirror == nullptr || std::ranges::count(refreshed_, mirror) > 0) return;
+    refresh_once(mirror->base.mirror.get());
+    mirror->copy_base();
+    refreshed_.push_back(mirror);
+  }
 
   at::Tensor local_input(const Operand& operand, const Plan::Input& input) {
     if (input.mesh_operand == Plan::kNoMesh) return operand.tensor;
@@ -62,15 +63,31 @@ class Execution {
                         to_string(operand.contents->mesh),
                         "; redistribute one to the mesh of the other");
     }
-    if (plan_.needs_mirror && operand.argument == 0) {
-      new_mirror_ = Mirror::of(operand.tensor, input.layout);
-      return new_mirror_->local;
+    if (returns_views_ && operand.argument == 0) return base_of_views(operand, input.layout);
+    const at::Tensor& global = operand.tensor;
+    if (input.layout != operand.layout()) {
+      return for_kernel(redistribute_local(operand.local(), mesh, operand.layout(), input.layout),
+                        global, input);
     }
-    if (input.layout == operand.layout()) return operand.local();
-    at::Tensor local = redistribute_local(operand.local(), mesh, operand.layout(), input.layout);
-    // Fused kernels walk their lists' memory and ignore strides.
-    if (operand.item != Operand::kNotInList) lay_out(local, memory_order(operand.tensor));
-    return local;
+    if (operand.contents == nullptr) return global;
+    at::Tensor local = for_kernel(operand.local(), global, input);
+    if (!plan_.keeps_strides || local.strides() == global.strides()) return local;
+    return has_strides(local, global.strides()) ? local.as_strided(local.sizes(), global.strides())
+                                                : copy_with_strides(local, global.strides());
+  }
+
+  static at::Tensor for_kernel(const at::Tensor& local, const at::Tensor& global,
+                               const Plan::Input& input) {
+    return suits_kernel(local, global, input) ? local : copy_in_order(local, memory_order(global));
+  }
+
+  const at::Tensor& base_of_views(const Operand& operand, const Layout& layout) {
+    const at::Tensor& global = operand.tensor;
+    if (plan_.needs_mirror) new_mirror_ = Mirror::of(global, layout, memory_order(global));
+    const at::Tensor& base = new_mirror_ ? new_mirror_->local : operand.local();
+    if (plan_.can_view == nullptr || plan_.can_view(call_, base)) return base;
+    new_mirror_ = Mirror::of(global, layout, /*order=*/{});
+    return new_mirror_->local;
   }
 
   void localize_size(const Shape& size) {
@@ -97,7 +114,8 @@ class Execution {
         input.layout.splits().empty() && local.sizes() != operand.tensor.sizes();
     if (was_resized) {
       operand.tensor.unsafeGetTensorImpl()->shallow_copy_from(local.getIntrusivePtr());
-    } else if (input.layout != operand.layout()) {
+    } else if (input.layout != operand.layout() ||
+               (!local.is_same(operand.local()) && !local.is_alias_of(operand.local()))) {
       operand.local().copy_(redistribute_local(local, mesh, input.layout, operand.layout()));
     }
   }
@@ -156,20 +174,27 @@ class Execution {
     if (!returns_views_) return wrap_new(std::move(contents), output);
 
     contents.mirror = new_mirror_ || base == nullptr ? new_mirror_ : base->mirror;
-    const bool is_planned = output.view && !output.layout.splits().empty();
-    Geometry geometry = is_planned ? *output.view : Geometry::of(contents.local);
-    if (is_planned) geometry.offset += call_.self().storage_offset();
-    return wrap_view(std::move(contents), geometry, call_.self());
+    const at::Tensor& self = call_.self();
+    if (!output.view) {
+      const Geometry geometry = Geometry::of(contents.local);
+      return wrap_view(std::move(contents), geometry, self);
+    }
+    Geometry geometry = *output.view;
+    geometry.offset += self.storage_offset() * self.element_size() / contents.local.element_size();
+    return wrap_view(std::move(contents), geometry, self);
   }
 
   static at::Tensor wrap_new(Contents&& contents, const Plan::Output& output) {
     at::Tensor& local = contents.local;
-    if (output.layout.splits().empty()) {
-      const Geometry geometry = Geometry::of(local);
+    if (!output.memory_order) {
+      const Geometry geometry{c10::DimVector(local.sizes()), c10::DimVector(local.strides()),
+                              local.storage_offset()};
       return wrap(std::move(contents), geometry);
     }
-    const Shape& order = output.memory_order;
-    lay_out(local, order);
+    // An op that runs whole has one planned order, though its results may differ in rank.
+    const bool fits = std::ssize(*output.memory_order) == local.dim();
+    const at::IntArrayRef order = fits ? at::IntArrayRef(*output.memory_order) : at::IntArrayRef();
+    if (!is_in_order(local, order)) local = copy_in_order(local, order);
     c10::DimVector sizes(local.sizes());
     for (const auto& [dim, split] : output.layout.splits()) sizes[dim] = split.length();
     return wrap(std::move(contents), Geometry::dense(sizes, order));
@@ -179,6 +204,7 @@ class Execution {
   const Plan& plan_;
   bool returns_views_;
   c10::SmallVector<at::Tensor, 4> locals_;
+  c10::SmallVector<const Mirror*, 2> refreshed_;
   std::shared_ptr<const Mirror> new_mirror_;
   std::size_t wrapped_ = 0;
 };
@@ -186,5 +212,13 @@ class Execution {
 }  // namespace
 
 void execute(Call& call, const Plan& plan) { Execution(call, plan).run(); }
+
+bool works_on_copies(const Call& call, const Plan& plan) {
+  return !std::ranges::equal(
+      call.operands(), plan.inputs, [](const Operand& operand, const Plan::Input& input) {
+        return input.layout == operand.layout() && mirror_of(operand) == nullptr &&
+               suits_kernel(operand.local(), operand.tensor, input);
+      });
+}
 
 }  // namespace shardwise::dtensor

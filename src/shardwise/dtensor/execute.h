@@ -9,4 +9,7 @@ namespace shardwise::dtensor {
 // results. What the op writes goes back into the operand's own layout, which its aliases share.
 void execute(Call& call, const Plan& plan);
 
+// Whether the op would get a copy of some operand in place of its shard.
+bool works_on_copies(const Call& call, const Plan& plan);
+
 }  // namespace shardwise::dtensor

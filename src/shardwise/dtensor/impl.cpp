@@ -1,8 +1,6 @@
 #include "shardwise/dtensor/impl.h"
 
-#include <algorithm>
 #include <atomic>
-#include <numeric>
 #include <utility>
 
 #include "shardwise/dtensor/dispatch.h"
@@ -27,30 +25,6 @@ Contents aliased(Contents contents) {
 
 }  // namespace
 
-Geometry Geometry::of(const at::Tensor& tensor) {
-  return {c10::DimVector(tensor.sizes()), c10::DimVector(tensor.strides()),
-          tensor.storage_offset()};
-}
-
-Geometry Geometry::dense(at::IntArrayRef sizes, at::IntArrayRef order) {
-  Geometry geometry{c10::DimVector(sizes), c10::DimVector(sizes.size())};
-  std::int64_t stride = 1;
-  for (std::int64_t i = std::ssize(sizes) - 1; i >= 0; --i) {
-    const std::int64_t dim = order.empty() ? i : order[i];
-    geometry.strides[dim] = stride;
-    stride *= std::max<std::int64_t>(sizes[dim], 1);
-  }
-  return geometry;
-}
-
-Shape memory_order(const at::Tensor& tensor) {
-  if (tensor.is_contiguous() || std::ranges::count(tensor.strides(), 0) > 0) return {};
-  Shape order(tensor.dim());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](auto dim) { return tensor.stride(dim); });
-  return order;
-}
-
 DTensorImpl::DTensorImpl(Contents contents, const Geometry& geometry)
     : TensorImpl(c10::DispatchKeySet(c10::computeDispatchKey(
                      contents.local.scalar_type(), at::kStrided, contents.local.device())),
@@ -60,6 +34,8 @@ DTensorImpl::DTensorImpl(Contents contents, const Geometry& geometry)
   set_python_dispatch(true);
   set_storage_access_should_throw();
   set_sizes_and_strides(geometry.sizes, geometry.strides, geometry.offset);
+  if (geometry.is_conj) _set_conj(true);
+  if (geometry.is_neg) _set_neg(true);
 }
 
 c10::intrusive_ptr<c10::TensorImpl> DTensorImpl::shallow_copy_and_detach(

@@ -2,6 +2,10 @@
 
 // A DTensor is an at::Tensor whose impl, the *wrapper*, has the global shape and strides and no
 // storage. The values are in the wrapper's *contents*.
+//
+// ATen and autograd branch on a tensor's geometry, as reshape() does to choose between a view and a
+// copy, and the branches communicate differently. So a wrapper's geometry must be the same on every
+// rank, and never follows from that of a shard, which may lie in memory in any way.
 
 #include <memory>
 
@@ -9,6 +13,7 @@
 #include <c10/core/TensorImpl.h>
 
 #include "shardwise/dtensor/device_mesh.h"
+#include "shardwise/dtensor/geometry.h"
 #include "shardwise/layout/layout.h"
 
 namespace shardwise::dtensor {
@@ -25,19 +30,6 @@ struct Contents {
   // Its ranks work on different samples, so a plain activation beside it is not replicated.
   bool is_data_parallel = false;
 };
-
-struct Geometry {
-  static Geometry of(const at::Tensor& tensor);
-  // Dense, with the dimensions in `order` from outermost to innermost; contiguous if it is empty.
-  static Geometry dense(at::IntArrayRef sizes, at::IntArrayRef order = {});
-
-  c10::DimVector sizes;
-  c10::DimVector strides;
-  std::int64_t offset = 0;
-};
-
-// The dimensions of `tensor` from outermost to innermost in memory; empty if it is contiguous.
-Shape memory_order(const at::Tensor& tensor);
 
 class DTensorImpl final : public c10::TensorImpl {
  public:

@@ -24,24 +24,44 @@ Propagation propagate(const Rule& rule, std::span<const Operand> operands) {
   return propagate(rule, inputs);
 }
 
-// A result lies in memory as the call asks, or else as the first operand of its rank does.
-Shape result_order(const Call& call, std::span<const Operand> operands, std::size_t rank) {
+// A result lies in memory as the call asks, or else as the first DTensor of its rank does. A plain
+// operand's strides may differ between ranks.
+Shape result_order(const Call& call, const Treatment& treatment, std::span<const Operand> operands,
+                   std::int64_t rank) {
+  if (treatment.is_contiguous) return {};
   const auto format = call.argument("memory_format").toOptional<at::MemoryFormat>();
   if (format == at::MemoryFormat::ChannelsLast) return {0, 2, 3, 1};
   if (format == at::MemoryFormat::ChannelsLast3d) return {0, 2, 3, 4, 1};
   if (format == at::MemoryFormat::Contiguous || !call.argument("size").isNone()) return {};
-  const auto model = std::ranges::find(
-      operands, rank, [](const Operand& operand) { return operand.tensor.sizes().size(); });
+  const auto model = std::ranges::find_if(operands, [&](const Operand& operand) {
+    return operand.contents != nullptr && operand.tensor.dim() == rank;
+  });
   return model == operands.end() ? Shape() : memory_order(model->tensor);
 }
 
-Plan plan_whole(const Call& call) {
-  const int mesh = first_dtensor(call.operands());
+Plan plan_whole(const Call& call, const Treatment& treatment) {
+  const auto operands = call.operands();
+  const int mesh = first_dtensor(operands);
   Plan plan;
-  plan.inputs.assign(call.operands().size(), {Layout(), mesh});
-  plan.outputs = {{Layout(), mesh}};
-  plan.needs_mirror = is_view(call.schema()) && !call.operands()[0].layout().is_replicated();
+  plan.inputs.assign(operands.size(), {Layout(), mesh});
+  plan.needs_mirror = is_view(call.schema()) && !operands[0].layout().is_replicated();
   plan.is_fallback = call.has_splits();
+
+  // A custom op may have no kernel for meta tensors.
+  if (is_view(call.schema()) && call.op().operator_name().getNamespace() == "aten") {
+    for (const Geometry& view : view_geometries(call))
+      plan.outputs.push_back({Layout(), mesh, view});
+    return plan;
+  }
+  plan.outputs = {{Layout(), mesh}};
+  plan.keeps_strides = std::ranges::all_of(operands, [](const Operand& operand) {
+    return operand.contents != nullptr || operand.tensor.dim() < 2;
+  });
+  if (!plan.keeps_strides) {
+    std::int64_t rank = 0;
+    for (const Operand& operand : operands) rank = std::max(rank, operand.tensor.dim());
+    plan.outputs[0].memory_order = result_order(call, treatment, operands, rank);
+  }
   return plan;
 }
 
@@ -49,7 +69,7 @@ Plan plan_by_rule(const Call& call, const Treatment& treatment) {
   const bool returns_views = is_view(call.schema());
   const auto views = returns_views ? view_geometries(call) : std::vector<Geometry>();
   const std::optional<Rule> rule = treatment.rule(call);
-  if (!rule) return plan_whole(call);
+  if (!rule) return plan_whole(call, treatment);
   const Propagation layouts = propagate(*rule, call.operands());
 
   const int mesh = first_dtensor(call.operands());
@@ -59,10 +79,9 @@ Plan plan_by_rule(const Call& call, const Treatment& treatment) {
   for (const Layout& layout : layouts.inputs) plan.inputs.push_back({layout, mesh});
   for (const Geometry& view : views) plan.outputs.push_back({layouts.outputs[0], mesh, view});
   for (std::size_t i = 0; i < layouts.outputs.size() && !returns_views; ++i) {
-    plan.outputs.push_back({layouts.outputs[i], mesh, std::nullopt,
-                            treatment.is_contiguous
-                                ? Shape()
-                                : result_order(call, call.operands(), rule->outputs[i].size())});
+    plan.outputs.push_back(
+        {layouts.outputs[i], mesh, std::nullopt,
+         result_order(call, treatment, call.operands(), std::ssize(rule->outputs[i]))});
   }
   for (const char* name : {"size", "input_sizes"}) {
     if (!call.argument(name).isIntList()) continue;
@@ -77,7 +96,7 @@ Plan plan_by_rule(const Call& call, const Treatment& treatment) {
   return plan;
 }
 
-Plan plan_lanes(const Call& call) {
+Plan plan_lanes(const Call& call, const Treatment& treatment) {
   const auto operands = call.operands();
   std::map<int, std::vector<int>> lanes;
   Plan plan;
@@ -96,17 +115,28 @@ Plan plan_lanes(const Call& call) {
     for (std::size_t i = 0; i < members.size(); ++i) {
       plan.inputs[members[i]] = {layouts.inputs[i], mesh};
     }
-    plan.outputs.push_back(
-        {layouts.outputs[0], mesh, std::nullopt, result_order(call, lane, rule.outputs[0].size())});
+    plan.outputs.push_back({layouts.outputs[0], mesh, std::nullopt,
+                            result_order(call, treatment, lane, std::ssize(rule.outputs[0]))});
   }
   return plan;
 }
 
-Plan make_plan(const Call& call, const Treatment& treatment) {
-  if (treatment.has_lanes) return plan_lanes(call);
+Plan plan_layouts(const Call& call, const Treatment& treatment) {
+  if (treatment.has_lanes) return plan_lanes(call, treatment);
   const bool is_replicated = std::ranges::all_of(
       call.operands(), [](const Operand& operand) { return operand.layout().is_replicated(); });
-  return treatment.rule && !is_replicated ? plan_by_rule(call, treatment) : plan_whole(call);
+  return treatment.rule && !is_replicated ? plan_by_rule(call, treatment)
+                                          : plan_whole(call, treatment);
+}
+
+Plan make_plan(const Call& call, const Treatment& treatment) {
+  Plan plan = plan_layouts(call, treatment);
+  plan.can_view = view_test_of(call.op());
+  for (std::size_t i = 0; i < plan.inputs.size(); ++i) {
+    const at::Tensor& tensor = call.operands()[i].tensor;
+    if (tensor.is_non_overlapping_and_dense()) plan.inputs[i].memory_order = memory_order(tensor);
+  }
+  return plan;
 }
 
 // The numbers that decide a plan, as bytes.
@@ -119,6 +149,7 @@ class Key {
       add(operand.item);
       add(operand.contents != nullptr ? operand.contents->layout.id() : 0);
       add(static_cast<std::int64_t>(operand.tensor.scalar_type()));
+      add((operand.tensor.is_conj() ? 1 : 0) + (operand.tensor.is_neg() ? 2 : 0));
       add(operand.tensor.dim());
       numbers_.append(operand.tensor.sizes().begin(), operand.tensor.sizes().end());
       numbers_.append(operand.tensor.strides().begin(), operand.tensor.strides().end());

@@ -6,6 +6,7 @@
 
 #include "shardwise/dtensor/call.h"
 #include "shardwise/dtensor/rules/rules.h"
+#include "shardwise/dtensor/views.h"
 
 namespace shardwise::dtensor {
 
@@ -17,16 +18,19 @@ struct Plan {
   struct Input {
     Layout layout;
     int mesh_operand = kNoMesh;  // The DTensor operand whose mesh it is on.
+    // Set if the operand is dense. Some kernels rely on that unchecked, so the local tensor is made
+    // dense too, in the same order.
+    std::optional<Shape> memory_order{};
   };
 
   struct Output {
     Layout layout;
     int mesh_operand = kNoMesh;
-    // Shards of size 0 or 1 do not show the order of their dimensions in memory, and all ranks must
-    // agree on the strides. So those of a split result are planned: a view's exactly, with its
-    // offset counted from the base's, and another result's by their order.
+    // All ranks must agree on a result's strides, though their shards' differ. So a view's are
+    // planned exactly, with its offset counted from the base's, and another result's by their
+    // order. With neither, every rank gives the kernel the same strides and keeps those it returns.
     std::optional<Geometry> view{};
-    Shape memory_order{};
+    std::optional<Shape> memory_order{};
   };
 
   std::vector<Input> inputs;  // For each operand.
@@ -38,6 +42,9 @@ struct Plan {
   std::string rule;  // As text; empty if the op runs whole.
   // A view that cannot alias its base's shards.
   bool needs_mirror = false;
+  ViewTest can_view = nullptr;
+  // The kernel chooses the strides of the results, so it must get exactly the operands' own.
+  bool keeps_strides = false;
   // No rule applies, and shards are gathered.
   bool is_fallback = false;
 };

@@ -76,6 +76,11 @@ class Stepper {
   int mesh_dim() const { return step_.mesh_dims.front(); }
   const comm::Group& group() const { return mesh_.group(mesh_dim()); }
 
+  // Backends send the bytes, and would not conjugate or negate them first.
+  at::Tensor sendable(const at::Tensor& local) const {
+    return local.to(mesh_.device()).resolve_conj().resolve_neg();
+  }
+
   // The regions of the ranks in the group.
   std::vector<Region> regions(const Layout& layout) const {
     std::vector<Region> all;
@@ -107,7 +112,7 @@ class Stepper {
     Shape shape = padded(targets);
     const bool is_dealt = lie_in_order(targets, before_);
     shape.insert(shape.begin(), group().size());
-    at::Tensor parts = is_dealt ? local.to(mesh_.device()).reshape(shape)
+    at::Tensor parts = is_dealt ? sendable(local).reshape(shape)
                                 : at::zeros(shape, local.options().device(mesh_.device()));
     for (int member = 0; member < group().size() && !is_dealt; ++member) {
       copy_overlap(parts[member], local, Overlap(before_, targets[member]));
@@ -120,7 +125,7 @@ class Stepper {
   at::Tensor gather(const at::Tensor& local) const {
     const std::vector<Region> sources = regions(step_.from);
     const Shape shape = padded(sources);
-    at::Tensor mine = local.to(mesh_.device()).resolve_conj().resolve_neg();
+    at::Tensor mine = sendable(local);
     if (!mine.sizes().equals(shape)) {
       mine = at::empty(shape, mine.options());
       mine.narrow(step_.dim, 0, local.size(step_.dim)).copy_(local);

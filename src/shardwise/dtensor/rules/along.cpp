@@ -2,6 +2,7 @@
 
 #include <ATen/WrapDimUtils.h>
 
+#include "shardwise/dtensor/redistribute.h"
 #include "shardwise/dtensor/rules/rules.h"
 
 namespace shardwise::dtensor::rules {
@@ -57,17 +58,19 @@ bool cat_in_place(Call& call) {
 
   Shape shape = call.self().sizes().vec();
   Split joined = first->layout.split_of(dim)->sliced({});
-  std::vector<at::Tensor> locals;
   for (const Operand& piece : call.operands()) {
     const Split* split = piece.layout().split_of(dim);
     if (split == nullptr || !split->has_axes_of(joined)) return false;
     shape[dim] = split->length();
-    if (piece.contents->mesh != first->mesh || piece.contents->mirror ||
-        piece.tensor.sizes() != shape || piece.layout() != first->layout.with(dim, *split)) {
+    if (piece.contents->mesh != first->mesh || piece.tensor.sizes() != shape ||
+        piece.layout() != first->layout.with(dim, *split)) {
       return false;
     }
     joined = joined.followed_by(*split);
-    locals.push_back(piece.local());
+  }
+  std::vector<at::Tensor> locals;
+  for (const Operand& piece : call.operands()) {
+    locals.push_back(piece_of(piece.tensor, first->mesh, piece.layout()));
   }
   shape[dim] = joined.length();
   Contents result{at::cat(locals, dim).contiguous(), first->mesh, first->layout.with(dim, joined)};

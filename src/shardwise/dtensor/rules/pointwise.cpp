@@ -5,6 +5,7 @@
 #include <ATen/ExpandUtils.h>
 
 #include "shardwise/dtensor/rules/rules.h"
+#include "shardwise/dtensor/views.h"
 
 namespace shardwise::dtensor {
 

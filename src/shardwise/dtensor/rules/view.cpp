@@ -6,7 +6,9 @@
 #include <ATen/WrapDimUtilsMulti.h>
 #include <c10/util/accumulate.h>
 
+#include "shardwise/dtensor/mirror.h"
 #include "shardwise/dtensor/rules/rules.h"
+#include "shardwise/dtensor/views.h"
 
 namespace shardwise::dtensor::rules {
 namespace {
@@ -175,13 +177,28 @@ bool split_in_place(Call& call) {
   return true;
 }
 
-// The addresses that as_strided speaks of exist only if a whole copy has the tensor's geometry.
-bool check_strided(Call& call) {
+// The addresses that as_strided speaks of exist only in a whole copy with the tensor's strides.
+bool as_strided(Call& call) {
   const at::Tensor& self = call.self();
-  TORCH_CHECK(contents_of(self).layout.is_replicated() ||
-                  (self.is_non_overlapping_and_dense() && self.storage_offset() == 0),
-              "as_strided cannot address a slice of a sharded DTensor; call clone() first");
-  return false;
+  Contents contents = contents_of(self);
+  if (!contents.layout.is_replicated() || !has_strides(contents.local, self.strides())) {
+    TORCH_CHECK(self.is_non_overlapping_and_dense() && self.storage_offset() == 0,
+                "as_strided cannot address a slice of a sharded DTensor; call clone() first");
+    contents.mirror = Mirror::of(self, Layout(), memory_order(self));
+    contents.local = contents.mirror->local;
+    contents.layout = Layout();
+  }
+  const std::int64_t offset =
+      call.argument("storage_offset").toOptional<std::int64_t>().value_or(self.storage_offset());
+  contents.local = contents.local.as_strided(
+      call.argument("size").toDimVector(), call.argument("stride").toDimVector(),
+      contents.local.storage_offset() + offset - self.storage_offset());
+  Geometry geometry = Geometry::of(self);
+  geometry.sizes = c10::DimVector(contents.local.sizes());
+  geometry.strides = c10::DimVector(contents.local.strides());
+  geometry.offset = offset;
+  call.finish({wrap_view(std::move(contents), geometry, self)});
+  return true;
 }
 
 }  // namespace
@@ -191,8 +208,8 @@ void add_view_rules(Table& table) {
   table.add({"t"}, view([](const Call&, Dims&, Dims& output) { std::ranges::reverse(output); }));
   table.add({"view_as_real"},
             view([](const Call&, Dims&, Dims& output) { output.emplace_back(); }));
-  table.add({"_conj", "_neg_view"}, notated("...->..."));
-  table.add({"view_as_complex"}, notated("...*->...", {.needs_elements = true}));
+  table.add({"_conj", "_neg_view"}, notated("...->...", {.linear = {{0}}}));
+  table.add({"view_as_complex"}, notated("...*->...", {.rearranges = true}));
   table.add({"diagonal"}, view(diagonal));
   table.add({"unfold"}, view(unfold));
   table.add({"transpose.int"}, view(transpose));
@@ -205,7 +222,7 @@ void add_view_rules(Table& table) {
   table.decompose({"slice.Tensor"}, slice_in_place);
   table.decompose({"split.Tensor", "split_with_sizes"}, split_in_place);
   table.decompose({"squeeze"}, squeeze);
-  table.decompose({"as_strided"}, check_strided);
+  table.decompose({"as_strided"}, as_strided);
 }
 
 }  // namespace shardwise::dtensor::rules
