@@ -2,6 +2,7 @@
 
 import copy
 import json
+from unittest import mock
 
 import peft
 import pytest
@@ -22,7 +23,7 @@ from model_folders import (
     tokenizer,
 )
 from shardwise._input_errors import InputError
-from shardwise._train import lora
+from shardwise._train import lora, lora_targets
 from shardwise._train.recipe import Lora
 from shardwise._train.source import Source
 from tiny_models import tiny_model
@@ -194,7 +195,7 @@ def test_default_adapters_on_experts_train_alike_on_any_layout(ranks, tmp_path):
         assert stored_in(recipe.output / "adapter").keys() == expected.keys()
 
 
-@pytest.mark.parametrize("family", ["phimoe", "gpt_oss", "mamba2"])
+@pytest.mark.parametrize("family", ["llama4_text", "mamba2"])
 def test_the_default_fits_layers_that_pefts_does_not(ranks, tmp_path, family):
     model = tiny_model(family)
     base = saved(model, tmp_path / "base")
@@ -205,6 +206,28 @@ def test_the_default_fits_layers_that_pefts_does_not(ranks, tmp_path, family):
     ]
     assert names
     assert not any(torch.equal(trained[name], model.get_parameter(name)) for name in names)
+
+
+def train_without_adapters_on_experts(recipe):
+    def without_parameters(*arguments, resolve=lora_targets.resolve):
+        return resolve(*arguments)._replace(parameters=[])
+
+    with mock.patch.object(lora_targets, "resolve", without_parameters):
+        train(recipe)
+
+
+def test_a_run_keeps_the_adapters_that_it_began_with(ranks, tmp_path):
+    # With this many layers peft shortens the targets to names that the experts have too.
+    base = base_in(tmp_path, "deepseek_v3", num_hidden_layers=3)
+    options = "--model.lora={}", "--train.steps=3"
+    whole = recipe_for(base, tmp_path / "whole", *options)
+    for recipe in (whole, recipe_for(base, tmp_path, "--model.lora={}")):
+        ranks.run(1, train_without_adapters_on_experts, recipe)
+    resumed = recipe_for(base, tmp_path, *options)
+    ranks.run(1, train, resumed)
+    assert losses_of(resumed) == losses_of(whole)
+    merged = AutoModelForCausalLM.from_pretrained(resumed.output / "model")
+    assert loss_of(opened_by_peft(base, resumed.output / "adapter")).expected == loss_of(merged)
 
 
 def test_dropout_beside_adapters_on_experts(ranks, tmp_path):

@@ -16,6 +16,7 @@ from shardwise._huggingface.adapter_names import is_adapter, unwrapped_name
 from shardwise._huggingface.model_files import StoredTensor
 from shardwise._huggingface.stored_names import StoredNames
 from shardwise._input_errors import InputError
+from shardwise._parallel.structure import base_of
 from shardwise._text import listed
 
 _CHUNK_ELEMENTS = 1 << 22
@@ -100,7 +101,7 @@ def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
 def _initial_value(model: PreTrainedModel, name: str) -> torch.Tensor:
     """For a weight that the model says its files need not have, such as a table of sines."""
     path, _, leaf = name.rpartition(".")
-    twin = copy.copy(model.get_submodule(path))
+    twin = copy.copy(base_of(model.get_submodule(path)))
     for table in ("_parameters", "_buffers"):
         vars(twin)[table] = {
             key: None if one is None else torch.zeros(one.shape, dtype=one.dtype, device="cpu")
