@@ -90,7 +90,7 @@ CHECKED = {
         "grown_to": 310,
         "modules_to_save": ["embed_tokens", "lm_head"],
     },
-    "a copy of tied embeddings": {"modules_to_save": ["embed_tokens"]},
+    "a copy of tied embeddings": {"modules_to_save": ["embed_tokens"], "parallel": "{pipeline: 2}"},
 }
 
 
@@ -98,9 +98,10 @@ CHECKED = {
 def test_stored_adapters_give_the_loss_that_peft_gives(ranks, tmp_path, case):
     settings = dict(CHECKED[case])
     base = base_in(tmp_path, settings.pop("family", "llama"))
+    layout = f"--parallel={settings.pop('parallel', {})}"
     adapter, size = adapters_for(base, **settings), settings.get("grown_to")
     reference = opened_by_peft(base, adapter, size)
-    output = assert_goes_in_and_comes_out(ranks, 2, reference, adapter, tmp_path)
+    output = assert_goes_in_and_comes_out(ranks, 2, reference, adapter, tmp_path, layout)
     merged = AutoModelForCausalLM.from_pretrained(output / "model")
     assert loss_of(opened_by_peft(base, output / "adapter", size)).expected == loss_of(merged)
 

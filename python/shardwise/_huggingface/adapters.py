@@ -98,9 +98,8 @@ class StoredAdapter:
         """All its tensors, by their keys in `model`, which has been given its config."""
         with as_unsplit(model):
             expected = keys_in_adapter_file(model)
-            state = model.state_dict(keep_vars=True)
-        # With the embeddings, peft saves whatever else their layers hold.
-        others = {PEFT_PREFIX + _bare(key): key for key in state}
+            # With the embeddings, peft saves whatever else their layers hold.
+            others = {PEFT_PREFIX + _bare(key): key for key in model.state_dict()}
         keys = {name: expected.get(name) or others.get(_bare(name)) for name in self.tensors}
         values = {key: self.tensors[name] for name, key in keys.items() if key}
         unknown = [name for name, key in keys.items() if not key]
@@ -117,7 +116,8 @@ class StoredAdapter:
                 f"the {CONFIG} of the adapters '{self.repository.name}' {' and '.join(problems)}; "
                 "check that they were made for this model, and save them again with peft"
             )
-        self._check_ties(values, state)
+        state = model.state_dict(keep_vars=True)  # This stage's, where tied weights are one.
+        self._check_ties({key: values[key] for key in values if key in state}, state)
         return values | _for_replaced_layers(state, values)
 
     def _check_ties(self, values: dict[str, StoredTensor], state: dict[str, torch.Tensor]) -> None:
