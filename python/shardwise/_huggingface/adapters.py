@@ -86,8 +86,9 @@ class StoredAdapter:
                     "the model with peft's merge_and_unload(), and train that"
                 )
         settings = {key: value for key, value in self.settings.items() if key in defaults}
+        settings.update(inference_mode=False, init_lora_weights=True)
         with explained(f"cannot read the {CONFIG} of '{self.repository.name}'"):
-            return LoraConfig(**settings | {"inference_mode": False, "init_lora_weights": True})
+            return LoraConfig(**settings)
 
     def replacement_for(self, name: str) -> StoredTensor | None:
         """Its own values for a weight of the base model, as it has for embeddings that grew."""

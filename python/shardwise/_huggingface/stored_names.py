@@ -49,7 +49,7 @@ class Conversion:
 
     def revert(self, weights: Tensors) -> Tensors:
         """The stored tensors from which `apply` would make `weights`."""
-        model = copy.copy(self.model)
+        model: Any = copy.copy(self.model)
         model._weight_conversions = [self.converter]
         reverted = revert_weight_conversion(model, weights)
         keys = {pattern: iter(keys) for pattern, keys in self.keys.items()}

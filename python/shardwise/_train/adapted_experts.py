@@ -54,7 +54,7 @@ def _wrappers_in(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _forward(wrapper: Any, experts: FusedExperts, *args: Any, **kwargs: Any) -> Any:
-    stacks = {}
+    stacks: dict[str, torch.Tensor] = {}
     while wrapper is not experts:  # peft nests a wrapper for each weight.
         stacks[wrapper.parameter_name] = _adapted(getattr(experts, wrapper.parameter_name), wrapper)
         wrapper = wrapper.base_layer

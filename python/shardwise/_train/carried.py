@@ -137,9 +137,11 @@ def _files_of(
         with contextlib.suppress(InputError):
             outdated.update(weight_files(repository, source.config))
     # A project may have its data and its output in the model's folder.
-    private = [recipe.output, recipe.data.path, recipe.data.eval_path]
+    named = [
+        one.resolve() for one in (recipe.output, recipe.data.path, recipe.data.eval_path) if one
+    ]
     root = Path(repository.name).resolve()
-    private = [one.resolve() for one in private if one and not root.is_relative_to(one.resolve())]
+    private = [one for one in named if not root.is_relative_to(one)]
 
     paths = {}
     for name in dict.fromkeys(["config.json", *files_beside_weights(repository)]):

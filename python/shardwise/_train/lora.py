@@ -61,13 +61,15 @@ def config_in(manifest: Manifest, model: PreTrainedModel) -> Any:
 def inject(model: PreTrainedModel, config: Any) -> None:
     """On the meta device. Freezes all else."""
     from peft import inject_adapter_in_model
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
 
     with warnings.catch_warnings(), torch.device("meta"), explained("cannot add the adapters"):
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # It finds that out by itself.
         inject_adapter_in_model(config, model)
     for layer in model.modules():
-        # peft keeps these only to undo a merge, and nothing would fill them.
-        layer._modules.get("trainable_tokens_original", {}).clear()
+        if isinstance(layer, TrainableTokensLayer):
+            # peft keeps these only to undo a merge, and nothing would fill them.
+            layer.trainable_tokens_original.clear()
 
 
 def add_dropout(model: PreTrainedModel, rate: float) -> None:

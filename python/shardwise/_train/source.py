@@ -4,6 +4,7 @@ import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -45,7 +46,7 @@ class Source:
         if repository.find("config.json") is None:
             raise InputError(f"{repository.name}, the base of the adapters, has no config.json")
         config = _config_of(repository)
-        tokenizer = open_tokenizer(repository, adapter and adapter.repository, config)
+        tokenizer = open_tokenizer(repository, adapter.repository if adapter else None, config)
         generation_config = _generation_config_of(repository)
         return cls(repository.name, config, tokenizer, generation_config, repository, adapter)
 
@@ -131,12 +132,9 @@ def _is_quantised(settings: object) -> bool:
 
 def _generation_config_of(repository: Repository) -> transformers.GenerationConfig:
     """Older models have these settings in config.json."""
-    is_apart = repository.find("generation_config.json") is not None
-    file = "generation_config.json" if is_apart else "config.json"
+    file = "generation_config.json"
+    options: dict[str, Any] = {"revision": repository.revision}
+    if repository.find(file) is None:
+        file, options["_from_model_config"] = "config.json", True
     with explained(f"cannot load the generation settings in the {file} of '{repository.name}'"):
-        return transformers.GenerationConfig.from_pretrained(
-            repository.name,
-            file,
-            revision=repository.revision,
-            **({} if is_apart else {"_from_model_config": True}),
-        )
+        return transformers.GenerationConfig.from_pretrained(repository.name, file, **options)

@@ -51,10 +51,10 @@ def load(model: PreTrainedModel, source: Source) -> None:
         if key.endswith(TOKEN_ROWS) and key not in values:
             path = key.removesuffix(TOKEN_ROWS)
             with as_unsplit(model):
-                tokens = model.get_submodule(f"{path}.token_adapter").token_indices["default"]
+                layer: Any = model.get_submodule(f"{path}.token_adapter")
                 table = _stored(f"{path}.weight", model, source, weights)
             assert table is not None
-            values[key] = StoredTensor.of(token_rows.rows_of(table, tokens))
+            values[key] = StoredTensor.of(token_rows.rows_of(table, layer.token_indices["default"]))
     weights.load(values)
 
 

@@ -55,7 +55,7 @@ def rows_of(table: StoredTensor, tokens: Collection[int]) -> torch.Tensor:
 
 
 def path_of(layer: nn.Module, model: nn.Module) -> str:
-    return next(path for path, module in model.named_modules() if module is layer)
+    return next(str(path) for path, module in model.named_modules() if module is layer)
 
 
 def is_trained(path: str, config: Any) -> bool:
