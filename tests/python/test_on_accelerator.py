@@ -26,7 +26,7 @@ def device_mesh(shape=(2,)):
     return sw.init_device_mesh(sw.accelerator.current_accelerator().type, shape)
 
 
-def training_error(options, optimizer_name="adamw", mesh_shape=(2,), microbatches=1):
+def training_error(options, optimizer_name="adamw", mesh_shape=(2,), microbatches=1, disturb=None):
     """How far a few steps on the device are from those of one CPU process."""
     reference = Stack()
     start = nn.utils.parameters_to_vector(reference.parameters()).detach()
@@ -39,7 +39,9 @@ def training_error(options, optimizer_name="adamw", mesh_shape=(2,), microbatche
         ),
     }[optimizer_name]
     optimizers = create(reference), create(model)
-    for step in range(3):
+    for step in range(4):
+        if disturb and step == 2:  # The checks of the first steps would raise.
+            disturb()
         for index in range(microbatches):
             batches = samples(4, 5, seed=step * microbatches + index)
             reference(torch.cat(batches)).square().mean().backward()
@@ -88,9 +90,8 @@ def test_mixed_precision_stays_close(on_device, options):
 def error_without(wait, options):
     vendor = torch.sim
     vendor.count_waits()
-    vendor.ignore_waits(wait)
     try:
-        error = training_error(options)
+        error = training_error(options, disturb=lambda: vendor.ignore_waits(wait))
     finally:
         vendor.ignore_waits("")
         vendor.synchronize()
