@@ -64,10 +64,12 @@ def test_a_family_trains_as_on_each_document_alone(ranks, tmp_path, family, batc
         ("cpmant", {}, "{}", "each token sees those after it"),
         ("llama", {"is_causal": False}, "{pipeline: 2}", "each token sees those after it"),
         ("whisper", {}, "{}", "without the encoder"),
-        ("xmod", {"default_language": None}, "{}", "does not run on token ids .*language unknown"),
+        ("gemma3n_text", {}, "{pipeline: 2}", "another layout"),  # Its layers share their keys.
+        ("reformer", {}, "{}", "cannot be trained in shards"),  # It has its own backward.
+        ("xmod", {"default_language": None}, "{}", "fails on plain token ids .*language unknown"),
     ],
 )
-def test_what_is_no_causal_model_is_refused(ranks, tmp_path, family, changes, layout, message):
+def test_what_cannot_be_right_is_refused(ranks, tmp_path, family, changes, layout, message):
     recipe = load_recipe(write_project(tmp_path, family, **changes), [f"--parallel={layout}"])
     first, second = ranks.run(2, refusal, recipe)
     assert first == second

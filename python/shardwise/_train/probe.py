@@ -84,7 +84,7 @@ class Probe:
             self._cuts.append(max(self._cuts[-1] // 8 | 1, 3))
         ends = [torch.arange(max(cut - _NEAR, 0), cut) for cut in (min(_NEAR, length), *self._cuts)]
         spread = torch.linspace(0, length - 1, _SPREAD).long()
-        self._positions = torch.cat([*ends, spread]).unique()
+        self._positions: torch.Tensor = torch.cat([*ends, spread]).unique()
 
         with as_unsplit(model):
             self._depth = max(len(blocks_of(model)), 1)
@@ -236,11 +236,11 @@ def refusing_failure(model: transformers.PreTrainedModel) -> Iterator[None]:
     except RankFailedError:
         pass  # If another stage has raised, it tells why. If a rank is lost, the exchange raises.
     except Exception as error:
-        problem = first_line(error)
+        problem = f"{type(error).__name__}: {first_line(error)}"
     if problem := next(filter(None, lifecycle.exchange(problem)), None):
         raise InputError(
-            f"model.name is a {type(model).__name__}, which does not run on token ids alone in "
-            f"this layout ({problem}); choose another model, or leave the keys of parallel out"
+            f"model.name is a {type(model).__name__}, whose forward fails on plain token ids "
+            f"({problem}); choose another model, or another layout if `parallel` splits this one"
         )
 
 

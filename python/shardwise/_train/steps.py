@@ -76,7 +76,7 @@ class Trainer:
         self.optimizer = _create_optimizer(model, recipe)
         self._budget = ActivationBudget(recipe.memory.activation_budget)
         self._coefficient = balancing_coefficient(model, recipe.train.balancing_loss)
-        self._seq_len = recipe.data.seq_len
+        self._seq_len = int(recipe.data.seq_len)  # No longer "auto".
         self.batching = Batching.UNPADDED  # Until the probe allows more.
         self._has_stepped = False
         self._layers = FusedLayers(model, self.device)
@@ -171,8 +171,9 @@ class Trainer:
         """The probe's `Forward`. Where the model allows it, no other columns get logits."""
         columns = columns.to(self.device)
         can_select = "logits_to_keep" in inspect.signature(self._model.forward).parameters
-        options = {"logits_to_keep": columns} if can_select else {}
-        states, found = [], []
+        options: dict[str, Any] = {"logits_to_keep": columns} if can_select else {}
+        states: list[torch.Tensor] = []
+        found = []
 
         def keep(_microbatch: Microbatch, output: Any) -> None:
             values = _whole(states[-1] if of_backbone else output.logits)[-1]
