@@ -71,11 +71,11 @@ def computing_in_float32(model: nn.Module) -> Iterator[None]:
 
     def widen_weights(unit: nn.Module, _args: object) -> None:
         # The unit puts its shards back when it ends. Tied weights share one copy.
-        widened = functools.cache(torch.Tensor.float)
+        widened = functools.cache(lambda weight: nn.Parameter(weight.float(), weight.requires_grad))
         for module in unit.modules():
             for name, weight in module._parameters.items():
                 if weight is not None and weight.dtype == torch.bfloat16:
-                    module._parameters[name] = widened(weight)  # type: ignore[assignment]
+                    module._parameters[name] = widened(weight)
 
     with contextlib.ExitStack() as undo:
         for module in model.modules():
