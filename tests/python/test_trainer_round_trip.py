@@ -109,7 +109,7 @@ def test_unused_tensors_and_other_files_are_carried_by_every_checkpoint(ranks, t
     (base / "notes.txt").symlink_to(tmp_path / "secret")
     expected = files_in(base) - {*stale, "notes.txt"}
 
-    options = [f"--data.eval_path={base / 'data.jsonl'}", "--checkpoint.keep=1"]
+    options = [f"--data.eval_path={base / '*.jsonl'}", "--checkpoint.keep=1"]
     ranks.run(2, train, recipe_for(base, tmp_path, *options))
     (base / "model.safetensors").unlink()
     recipe = recipe_for(base, tmp_path, *options, "--train.steps=3")

@@ -18,7 +18,6 @@ from shardwise._huggingface.repository import Repository
 from shardwise._huggingface.stored_names import StoredNames
 from shardwise._input_errors import InputError, explained
 from shardwise._text import listed
-from shardwise._train.recipe import Recipe
 from shardwise._train.source import Source
 from shardwise.checkpoint import _values
 from shardwise.checkpoint._contents import CARRIED
@@ -50,27 +49,28 @@ def carried_in(reader: Reader) -> Carried | None:
 
 
 def attach(
-    model: PreTrainedModel, source: Source, recipe: Recipe, resumed: Path | None
+    model: PreTrainedModel, source: Source, output: Path, data: list[Path], resumed: Path | None
 ) -> list[str]:
     """From here on, rank 0's checkpoints of `model` have all that its export needs.
 
-    Returns notes for the user.
+    The run's `output` and the files and folders of its `data` stay out of the export, though a
+    project may have them in the model's folder. Returns notes for the user.
     """
     assert source.repository is not None
-    with explained(f"cannot keep the model's other files in {recipe.output}"):
-        carried = None if resumed is None else _from_checkpoint(resumed, recipe.output)
+    with explained(f"cannot keep the model's other files in {output}"):
+        carried = None if resumed is None else _from_checkpoint(resumed, output)
         if carried is None:
             try:
-                carried = _from_source(model, source, recipe.output, resumed is None)
+                carried = _from_source(model, source, output, resumed is None)
             except InputError:
                 if resumed is None:
                     raise
                 return []  # A run of an earlier release goes on without the weights' files.
         skipped: list[str] = []
-        carried["files"] = _files_of(source.repository, source, recipe, skipped)
+        carried["files"] = _files_of(source.repository, source, output, data, skipped)
         if source.adapter is not None and source.adapter.repository != source.repository:
             adapter = source.adapter.repository
-            carried["adapter_files"] = _files_of(adapter, source, recipe, skipped)
+            carried["adapter_files"] = _files_of(adapter, source, output, data, skipped)
             carried["adapter_files"].pop("config.json", None)
     vars(model)[CARRIED] = carried
     notes = []
@@ -124,7 +124,7 @@ def _from_source(model: PreTrainedModel, source: Source, output: Path, is_new: b
 
 
 def _files_of(
-    repository: Repository, source: Source, recipe: Recipe, skipped: list[str]
+    repository: Repository, source: Source, output: Path, data: list[Path], skipped: list[str]
 ) -> dict[str, torch.Tensor]:
     """Adds to `skipped` those that the user may miss."""
     outdated = set(_WRITTEN_ANEW)
@@ -136,12 +136,8 @@ def _files_of(
     if repository == source.repository:
         with contextlib.suppress(InputError):
             outdated.update(weight_files(repository, source.config))
-    # A project may have its data and its output in the model's folder.
-    named = [
-        one.resolve() for one in (recipe.output, recipe.data.path, recipe.data.eval_path) if one
-    ]
     root = Path(repository.name).resolve()
-    private = [one for one in named if not root.is_relative_to(one)]
+    private = [one for one in map(Path.resolve, [output, *data]) if not root.is_relative_to(one)]
 
     paths = {}
     for name in dict.fromkeys(["config.json", *files_beside_weights(repository)]):
@@ -159,7 +155,7 @@ def _files_of(
         else:
             paths[name] = path
     contents = ((name, tensor_of(path.read_bytes())) for name, path in paths.items())
-    return _spooled(contents, recipe.output)
+    return _spooled(contents, output)
 
 
 def tensor_of(data: bytes) -> torch.Tensor:

@@ -85,7 +85,7 @@ def _newest_in(folder: Path) -> Identity | None:
 def _of_format_1(saved: Identity, folder: Path, checkpoint: Path) -> Identity:
     """It has no date, but the names of its event files have the time at which each was begun."""
     events = [file.name for file in folder.iterdir() if output.EVENTS.fullmatch(file.name)]
-    times = [int(name.split(".")[3]) for name in events] or [checkpoint.stat().st_mtime]
+    times = [float(name.split(".")[3]) for name in events] or [checkpoint.stat().st_mtime]
     began = datetime.date.fromtimestamp(min(times)).isoformat()
     return saved | {"began": began, "defaults": _DEFAULTS | _DEFAULTS_OF_FORMAT_1}
 

@@ -88,9 +88,10 @@ def _start(recipe: Recipe, inputs: Inputs) -> Progress:
 
 def _carry(recipe: Recipe, inputs: Inputs, step: int) -> None:
     resumed = output.checkpoint_of(recipe.output, step) if step > 0 else None
+    data = [path for origin in inputs.origins if origin for path in (origin.path, *origin.files)]
     with on_every_rank():
         if dist.get_rank() == 0:
-            for note in carried.attach(inputs.model, inputs.source, recipe, resumed):
+            for note in carried.attach(inputs.model, inputs.source, recipe.output, data, resumed):
                 say(f"note    {note}")
 
 

@@ -34,8 +34,8 @@ def of_record(place: str, record: Any, names: Columns, template: Template) -> Do
         if is_chat(prompt):
             if not is_chat(completion):
                 completion = [{"role": "assistant", "content": as_text(completion, "completion")}]
-            parts = messages_in(prompt, "prompt"), messages_in(completion, "completion")
-            return _of_chat(place, *parts, values, template)
+            first, rest = messages_in(prompt, "prompt"), messages_in(completion, "completion")
+            return _of_chat(place, first, rest, values, template)
         return _of_pair(place, values, template)
     if "text" in values:
         text = as_text(values["text"], "text")

@@ -111,7 +111,7 @@ class _Reader:
             yield Run(np.array(tokens[max(end - self._seq_len, 0) : end], np.int32), True)
 
     def _ids(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
 def _opened(tokens: list[int]) -> list[int]:

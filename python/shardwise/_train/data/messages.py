@@ -107,7 +107,7 @@ def _check_role(role: str) -> None:
 
 
 def _is_learnt(message: Message) -> bool:
-    is_learnt = message["role"] == "assistant"
+    is_learnt: bool = message["role"] == "assistant"
     for key in _SWITCHES:
         if not is_filled(value := message.get(key)):
             continue
