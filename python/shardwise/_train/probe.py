@@ -88,7 +88,8 @@ class Probe:
 
         with as_unsplit(model):
             self._depth = max(len(blocks_of(model)), 1)
-            width = model.get_input_embeddings().get_parameter("weight").shape[-1]
+            # Not by its name, since peft may have wrapped the table.
+            width = next(model.get_input_embeddings().parameters()).shape[-1]
         # Sums in another order differ by rounding, which grows with their length and number.
         self._tolerance = 8 * torch.finfo(torch.float32).eps * math.sqrt(width * self._depth)
 
