@@ -27,7 +27,7 @@ BUILD_INPUTS := $(shell find src bindings cmake) $(shell find python -name __ini
 BUILD_INPUTS += $(wildcard build_support/*.py $(VENV)/lib/*/site-packages/torch/version.py)
 
 .PHONY: build demo lint format wheel sdist payload clean
-.PHONY: test test-suite test-gpu test-install opinfo families cpp-tests cpp-example sanitize
+.PHONY: test test-suite test-gpu test-install test-fine-tuning opinfo families cpp-tests cpp-example sanitize
 .PHONY: bench bench-checkpoint bench-collectives bench-dtensor bench-experts bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-scaling bench-step
 
 build: $(VENV)/.built
@@ -50,10 +50,13 @@ test-install: build sdist $(VENV)/.test-group
 	$(MAKE) test-suite TORCH=$(OLDEST_TORCH)
 	$(MAKE) test-suite TORCH=$(NEWEST_TORCH)
 
+test-fine-tuning: build $(VENV)/.test-group
+	$(BIN)/pytest --capture=no --timeout=3600 tests/fine_tuning
+
 opinfo: build $(VENV)/.test-group
 	PYTHONPATH=tests/python $(BIN)/python tests/python/opinfo.py
 
-families: build
+families: build $(VENV)/.test-group
 	$(BIN)/python tests/python/family_sweep.py $(FAMILIES) $(OPTIONS)
 
 lint: build $(VENV)/.test-group $(VENV)/.bench-group $(VENV)/.lint-group
