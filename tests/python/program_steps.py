@@ -66,6 +66,7 @@ LAYERS = steps("""
     F.rms_norm({x}, {x}.shape[-1:], {features}, 1e-3) | F.group_norm({x}, 1)
     F.batch_norm({x}, None, None, training=True) | F.glu({x}, {dim})
     F.cross_entropy({x}, {classes}) | F.nll_loss({x}, {classes}, reduction='none')
+    F.scaled_dot_product_attention(*{x}.unsqueeze(0).chunk(3, -1))
     F.scaled_dot_product_attention({x}, {same}, {x}) | F.conv1d({x}, {filters}, padding=1)
     F.conv2d({x}, {filters}[:, :1, None].expand(-1, {x}.size(-3), 2, 2)) | F.instance_norm({x})
     F.avg_pool2d({x}, 2) | F.embedding({rows}, {x}.movedim({dim}, 0))

@@ -90,6 +90,21 @@ def check_from_local_on_expanded_shards():
     assert_close(x.reshape(-1).add_(other.view(-1)).full_tensor(), expected)
 
 
+def check_attention_on_slices_of_shards_by_columns():
+    plain = torch.randn(3, 2, 5, 12)
+    local = by_columns(spread(plain, Shard(0)).to_local())
+    x = DTensor.from_local(local, placements=[Shard(0)], shape=plain.shape)
+    ours, expected = (F.scaled_dot_product_attention(*one.chunk(3, -1)) for one in (x, plain))
+    assert_close(ours.full_tensor(), expected)
+
+
+def check_offsets_count_from_the_dtensors_start():
+    plain = torch.randn(3, 4)
+    x = DTensor.from_local(torch.cat([torch.zeros(dist.get_rank(), 4), plain])[-3:])
+    for read in (torch.as_strided, torch.as_strided_copy):
+        assert_close(read(x, (2, 2), (4, 1), 5).full_tensor(), plain[1:, 1:3])
+
+
 def check_plain_operands_that_lie_differently():
     plain, factor = torch.randn(4, 6), torch.randn(4, 6)
     own = by_columns(factor) if dist.get_rank() == 1 else factor

@@ -238,7 +238,8 @@ at::Tensor full_tensor(const at::Tensor& dtensor,
                        const std::optional<Placements>& gradient_placements) {
   const at::Tensor whole = redistribute(dtensor, device_mesh_of(dtensor), Layout());
   // A copy of the DTensor has the same strides on every rank, whereas one of its shard might not.
-  return unwrap(dtensor::unshared(whole, dtensor), gradient_layout_of(whole, gradient_placements));
+  const at::Tensor copy = whole.is_same(dtensor) ? whole.clone() : whole;
+  return unwrap(copy, gradient_layout_of(whole, gradient_placements));
 }
 
 }  // namespace shardwise

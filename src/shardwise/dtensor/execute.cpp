@@ -16,7 +16,9 @@ const Mirror* mirror_of(const Operand& operand) {
 // Whether `local` lies in memory as a kernel may expect from the geometry of `global`.
 bool suits_kernel(const at::Tensor& local, const at::Tensor& global, const Plan::Input& input) {
   if ((local.is_conj() && !global.is_conj()) || (local.is_neg() && !global.is_neg())) return false;
-  return !input.memory_order || is_in_order(local, *input.memory_order);
+  if (input.memory_order) return is_in_order(local, *input.memory_order);
+  // The attention kernels take any strides, except that they assume a last one of 1.
+  return global.stride(-1) != 1 || local.stride(-1) == 1;
 }
 
 class Execution {
@@ -32,6 +34,7 @@ class Execution {
       locals_.push_back(local_input(operands[i], plan_.inputs[i]));
       if (!locals_.back().is_same(operands[i].tensor)) call_.replace(operands[i], locals_.back());
     }
+    if (plan_.takes_offset) localize_offset();
 
     call_.op().callBoxed(call_.stack());
 
@@ -101,6 +104,11 @@ class Execution {
       const Split* split = output.layout.split_of(dim);
       local.set(dim, split != nullptr ? split->size_of(split->owner_at(coordinate)) : size[dim]);
     }
+  }
+
+  void localize_offset() const {
+    const std::int64_t shift = locals_.front().storage_offset() - call_.self().storage_offset();
+    call_.set_argument("storage_offset", call_.argument("storage_offset").toInt() + shift);
   }
 
   void write_back(const Operand& operand, const Plan::Input& input, const at::Tensor& local) const {

@@ -132,6 +132,7 @@ Plan plan_layouts(const Call& call, const Treatment& treatment) {
 Plan make_plan(const Call& call, const Treatment& treatment) {
   Plan plan = plan_layouts(call, treatment);
   plan.can_view = view_test_of(call.op());
+  plan.takes_offset = call.argument("storage_offset").isInt();
   for (std::size_t i = 0; i < plan.inputs.size(); ++i) {
     const at::Tensor& tensor = call.operands()[i].tensor;
     if (tensor.is_non_overlapping_and_dense()) plan.inputs[i].memory_order = memory_order(tensor);

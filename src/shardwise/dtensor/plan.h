@@ -39,6 +39,8 @@ struct Plan {
   // The global shape of the result, if the op takes it as an argument, and which that is.
   std::optional<Shape> size;
   int size_argument = 0;
+  // The op is given an offset into the storage of its first operand.
+  bool takes_offset = false;
   std::string rule;  // As text; empty if the op runs whole.
   // A view that cannot alias its base's shards.
   bool needs_mirror = false;
