@@ -176,6 +176,17 @@ def check_writes_through_views_that_overlap():
         spread(plain, Shard(0)).expand(2, 5, 4)[:, ::2].add_(torch.randn(2, 3, 4))
 
 
+def check_a_view_that_changes_its_shape_in_place():
+    plain, weights = torch.randn(2, 5, 4), torch.randn(4, 4)
+
+    def gradient(leaf):
+        view = (leaf.requires_grad_() * 2)[0, 1:].t_().unsqueeze_(0)
+        view[0, 1].mul_(3)
+        return torch.autograd.grad((view * weights).sum(), leaf)[0]
+
+    assert_close(gradient(spread(plain, Shard(1))).full_tensor(), gradient(plain))
+
+
 def check_shards_that_lie_alike_are_not_copied():
     x = spread(torch.randn(6, 8), Shard(0))
     for view in [x.t()[2:], x[:, :4].view(6, 2, 2), x.view(-1), x[:, ::2].unsqueeze(0)]:

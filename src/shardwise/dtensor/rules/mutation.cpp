@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <utility>
 
+#include <torch/csrc/autograd/variable.h>
+
 #include "shardwise/dtensor/rules/rules.h"
 
 namespace shardwise::dtensor::rules {
@@ -13,14 +15,29 @@ void become(const at::Tensor& tensor, const at::Tensor& other) {
   tensor.unsafeGetTensorImpl()->shallow_copy_from(other.getIntrusivePtr());
 }
 
+// Autograd differentiates a view of a DTensor by replaying the ops that made it from its base. So a
+// view that changes its shape in place must take over the ops of `changed`.
+void replay_as(const at::Tensor& view, const at::Tensor& changed) {
+  using torch::autograd::ViewInfo;
+  const auto* own = torch::autograd::impl::get_view_autograd_meta(view);
+  if (own == nullptr || !own->has_bw_view()) return;
+  const ViewInfo& ops = torch::autograd::impl::get_view_autograd_meta(changed)->get_backward_view();
+  const_cast<ViewInfo&>(own->get_backward_view()) =
+      ViewInfo(ops.base_, ops.view_fn().clone_and_set(), ops.rev_view_fn());
+}
+
 bool view_in_place(Call& call) {
   const at::Tensor& self = call.self();
   c10::OperatorName twin = call.op().operator_name();
   twin.name.pop_back();
   if (twin.name == "aten::transpose") twin.overload_name = "int";
+  const auto keys = c10::impl::tls_local_dispatch_key_set();
+  const c10::impl::ForceDispatchKeyGuard tracking_views(
+      keys.included_, keys.excluded_.remove(c10::DispatchKey::ADInplaceOrView));
   c10::Dispatcher::singleton()
       .findSchemaOrThrow(twin.name.c_str(), twin.overload_name.c_str())
       .callBoxed(call.stack());
+  replay_as(self, call.stack().back().toTensor());
   become(self, call.stack().back().toTensor());
   call.stack().back() = self;
   return true;
