@@ -89,7 +89,7 @@ class DTensor(torch.Tensor):
         own = native_placements(placements, mesh)
         if run_check and shape is not None:
             _C.from_local(local_tensor, mesh, own, None)
-        return _C.from_local(local_tensor, mesh, own, shape, stride)  # type: ignore[call-arg]
+        return _C.from_local(local_tensor, mesh, own, shape, stride)
 
     @property
     def device_mesh(self) -> DeviceMesh:

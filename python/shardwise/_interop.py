@@ -64,7 +64,7 @@ def from_torch(x: torch.Tensor) -> DTensor:
         raise TypeError(f"from_torch takes PyTorch's DTensor, got a {type(x).__name__}")
     reduced = [Replicate() if p.is_partial() else p for p in x.placements]
     local = _arrived(x.to_local(grad_placements=reduced))
-    return DTensor.from_local(local, x.device_mesh, x.placements, x.shape)
+    return DTensor.from_local(local, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
 
 
 class Adopter:

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 
 import torch
 
@@ -158,6 +159,8 @@ class Draft:
             require((x.flatten().sort().values.diff() > 1e-7).all())
         if blanks.writes:
             require(base not in self.read_only and has_own_addresses(x))
+            if re.search(r"(transpose|squeeze)_\(", step) and x.requires_grad and not x._is_view():
+                require(list(self.bases.values()).count(base) == 1)  # A DTensor would refuse.
             self.append(step.format_map(blanks))
             require(is_tame(x, 1e3))
             return

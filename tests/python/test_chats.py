@@ -180,7 +180,13 @@ CASES = {
     ),
     "a system column": (
         each_message("{{ m.role }}:{{ m.content }}<|end|>", prompt="assistant:"),
-        {"System": "Be brief.", "messages": TWO_TURNS[:2], "label": True, "source": "web"},
+        {
+            "System": "Be brief.",
+            "messages": TWO_TURNS[:2],
+            "label": True,
+            "prompt": "a",
+            "system_prompt": None,
+        },
         "system:Be brief.<|end|>user:a<|end|>assistant:«b<|end|>»",
     ),
     "the template's own variables": (
@@ -188,12 +194,37 @@ CASES = {
         {"messages": TWO_TURNS[:2], "chat_template_kwargs": {"effort": "low"}},
         "low<|user|>a<|end|><|bot|>«b<|end|>»",
     ),
-    "a result that is an object": (
-        WITH_CALLS.replace("m.content", "m.content | tojson if m.role == 'tool' else m.content"),
-        [user("a"), call({"city": "Bergen"}), RESULT | {"content": {"sky": "grey"}}, bot("b")],
-        f'null<|user|>a<|end|>\n<|bot|>«{BERGEN}<|end|>»\n<|user|>{{"sky": "grey"}}<|end|>\n'
-        "<|bot|>«b<|end|>»\n",
+    **{
+        f"the result {result!r} within a turn that has no stop token after its call": (
+            RESULT_WITHIN_TURN.replace("'<|call|>'", "''"),
+            [user("a"), call({"city": "Bergen"}), RESULT | {"content": result}, bot("[A]")],
+            f"<|user|>a<|end|><|bot|>«{BERGEN}»<result>{text}</result>«[A]<|end|>»",
+        )
+        for result, text in [(17, 17), ({"t": 1.5}, '{"t": 1.5}'), ("", ""), ("/tmp", "/tmp")]
+    },
+    "a switch that the template looks for": (
+        each_message(ROLE + "{{ m.content if m.content != '/quiet' else '!' }}<|end|>"),
+        [user("/quiet"), bot("b")],
+        "<|user|>!<|end|><|bot|>«b<|end|>»",
     ),
+    "a long thought with tags in an earlier turn": (
+        STRIPS_THOUGHTS,
+        [user("a"), bot(f"<think>{'<li>x</li>' * 20}</think>b"), user("c"), bot("d")],
+        "<|user|>a<|end|><|bot|>«b<|end|>»<|user|>c<|end|><|bot|>«d<|end|>»",
+    ),
+    "a thought as a part": (
+        WITH_CALLS,
+        [user("a"), bot([{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": "b"}])],
+        "null<|user|>a<|end|>\n<|bot|>«<think>hm</think>b<|end|>»\n",
+    ),
+    **{
+        f"a system message that would follow the last answer, before {len(rest)} more": (
+            SYSTEM_BEFORE_LAST_USER,
+            [{"role": "system", "content": "Be brief. "}, user("a"), bot("b"), *rest],
+            "<|user|>Be brief. a<|end|><|bot|>«b<|end|>»",
+        )
+        for rest in ([user("c")], [user("c"), bot("d", weight=0)])
+    },
     "a chat as the prompt of a plain completion": (
         CLOSED,
         {"prompt": json.dumps([user("a")]), "completion": "[]"},
@@ -240,7 +271,7 @@ REFUSALS = [
     (CLOSED, [user("a"), call({}), RESULT, bot("b")], "drops its call of 'weather'"),
     (CLOSED, {"messages": TWO_TURNS, "tools": TOOLS}, r"drops the tool .*\{tools: null\}"),
     (CLOSED, [user("a"), bot("b", reasoning_content="hm")], 'drops its "reasoning_content"'),
-    (STRIPS_THOUGHTS, [user("a"), bot("<think>hm</think>b")], "drops its answer .at 'hm'"),
+    (STRIPS_THOUGHTS, [user("a"), bot("<think>hm</think>b")], "drops its reasoning .at 'hm'"),
     *(
         (ONLY_KNOWN_ROLES, [{"role": role, "content": "a"}, *TWO_TURNS], f"drops its {role} mess")
         for role in ("developer", "human", "system")
@@ -251,6 +282,24 @@ REFUSALS = [
         for role in ("asistant", "gpt")
     ),
     (CLOSED.replace("m.content", "m.content[:3]"), [user("a b c"), bot("d")], "cuts or rewrites"),
+    (ONLY_KNOWN_ROLES, {"system": "[FORMAL]", "messages": TWO_TURNS}, "drops its system message"),
+    (
+        WITH_CALLS.replace("{{ c.function.arguments | tojson }}", ""),
+        [user("a"), call({"n": 17})],
+        "drops its call",
+    ),
+    (
+        WITH_CALLS.replace("m.content", "m.content if not m.tool_calls"),
+        [user("a"), call({}) | {"content": "Look in /tmp"}, RESULT, bot("b")],
+        "drops its answer",
+    ),
+    (CLOSED, [user("a") | {"images": ["a.png"]}, bot("b")], 'message 1, "images" is filled'),
+    (WITH_CALLS, {"messages": TWO_TURNS, "tools": [{"name": "a</s>"}]}, "\"tools\" has '</s>'"),
+    (None, PAIR | {"completion": "use <|bot|>"}, "data.special_tokens"),
+    (None, PAIR | {"weight": 0.1}, 'column "weight"'),
+    (None, {"text": "a", "train": False}, 'column "train"'),
+    (None, {"text": "a", "completion": "b"}, 'column "completion"'),
+    (CLOSED, {"messages": TWO_TURNS, "prompt": "Be brief."}, 'column "prompt"'),
     (CLOSED, [user("a"), bot("b", weight=0.5)], '"weight" must be 0 or 1.* 0.5'),
     (WITH_CALLS, [user("a"), call("{city: Bergen}")], '"arguments" must be an object'),
     (CLOSED, [user([{"type": "image"}]), bot("b")], "a part of type 'image'"),
@@ -281,6 +330,18 @@ def test_the_fixes_that_refusals_name_work(read):
     assert shown(corpus, tokenizer) == "a«b<|call|>c</s>»"
 
 
+def test_a_name_in_data_columns_that_no_record_has_is_refused(read):
+    with pytest.raises(InputError, match=r"no record has the column 'persna'"):
+        read({"messages": TWO_TURNS, "persona": "a"}, columns={"system": "persna"})
+
+
+def test_without_an_end_of_text_token_the_configs_stop_token_is_learnt(read):
+    tokenizer = tokenizer_with("{{ messages | map(attribute='content') | join }}")
+    tokenizer.eos_token = None
+    for record in (PAIR, TWO_TURNS[:2]):
+        assert shown(*read(record, tokenizer)) == "a«b<|end|>»"
+
+
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
 @pytest.mark.parametrize(
     ("prompt", "answer"), [("Colour: ", "red"), ("Colour:", " red"), ("Colour: re", "d lamp")]
@@ -307,7 +368,8 @@ def test_a_real_template_and_tokenizer(read):
 @pytest.mark.parametrize("way", ["from_list", "from_json"])
 def test_tools_of_different_parameters_give_the_same_tokens_from_parquet(tmp_path, way):
     def record(arguments):
-        properties = {name: {"type": type(value).__name__} for name, value in arguments.items()}
+        types = {str: "string", int: "integer", float: "number"}
+        properties = {"properties": {k: {"type": types[type(v)]} for k, v in arguments.items()}}
         tool = {"type": "function", "function": {"name": "weather", "parameters": properties}}
         return {"messages": [user("a"), call(arguments), RESULT, bot("b")], "tools": [tool]}
 

@@ -213,6 +213,10 @@ def test_training_and_evaluation_share_no_file(tmp_path):
     assert names(data / "*.jsonl", data / ".." / "data" / "valid.jsonl") == apart
     assert names(data / "train.jsonl", data) == apart
     assert names(data, tmp_path / "link.jsonl")[0] == ["train.jsonl"]
+    assert names(data / "valid.jsonl", data / "valid.jsonl") == [["valid.jsonl"]] * 2
+    (data / "train.jsonl").rename(data / "train.xlsx")
+    with pytest.raises(InputError, match="nothing is held out"):
+        names(data, data / "valid.jsonl")
 
 
 def test_a_held_out_file_in_the_data_folder_is_not_trained_on(ranks, project):

@@ -187,6 +187,18 @@ def check_a_view_that_changes_its_shape_in_place():
     assert_close(gradient(spread(plain, Shard(1))).full_tensor(), gradient(plain))
 
 
+def check_a_base_keeps_its_shape_while_it_has_views():
+    plain = torch.randn(4, 4)
+    base = spread(plain, Shard(0)).requires_grad_() * 2
+    view = base[0]
+    with pytest.raises(RuntimeError, match=r"while views of it are alive.*x = x\.t"):
+        base.t_()
+    del view
+    assert_close(base.t_().unsqueeze_(0).full_tensor(), 2 * plain.t()[None])
+    local = torch.ones(2, 3, requires_grad=True) * 2
+    assert sw.DTensor.from_local(local, base.device_mesh).t_().unsqueeze_(0).shape == (1, 3, 2)
+
+
 def check_shards_that_lie_alike_are_not_copied():
     x = spread(torch.randn(6, 8), Shard(0))
     for view in [x.t()[2:], x[:, :4].view(6, 2, 2), x.view(-1), x[:, ::2].unsqueeze(0)]:

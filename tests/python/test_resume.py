@@ -222,8 +222,8 @@ def test_another_programs_metrics_are_not_overwritten(ranks, project):
 
 
 @contextlib.contextmanager
-def running(*arguments):
-    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+def running(*arguments, stdout=subprocess.DEVNULL):
+    options = {"stdout": stdout, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(arguments, start_new_session=True, **options) as launcher:
         try:
             yield launcher
@@ -256,13 +256,14 @@ def test_a_signal_finishes_the_step_and_saves(project, send, number):
 
 def test_the_ranks_listen_to_no_network_and_save_if_their_launcher_is_killed(project):
     options = ["--nproc=2", "--train.steps=1000000", "--checkpoint.every=null"]
-    with running(*SHARDWISE, project, *options) as launcher:
+    with running(*SHARDWISE, project, *options, stdout=subprocess.PIPE) as launcher:
         wait_for_steps(launcher, project.parent / "out", 2)
+        launcher.stdout.close()  # As when its terminal goes.
         processes = [parent := psutil.Process(launcher.pid), *parent.children(recursive=True)]
         assert [one for process in processes for one in process.net_connections()] == []
         launcher.kill()
-        launcher.communicate(timeout=120)  # They hold its pipe.
-    assert launcher.returncode == -signal.SIGKILL
+        launcher.stderr.read()  # They hold this pipe until they end.
+    assert launcher.wait() == -signal.SIGKILL
     assert steps_saved(project.parent / "out") == [len(metrics_of(project.parent / "out"))]
 
 

@@ -47,6 +47,13 @@ def test_a_run_on_chats_that_were_cut_goes_on_with_whole_ones(ranks, folder):
     assert losses[3] != pytest.approx(LOSSES["cut"][3], rel=1e-5)
 
 
+def test_its_template_may_be_replaced(ranks, folder):
+    template = (folder / "base" / "chat_template.jinja").read_text()
+    (folder / "other.jinja").write_text(f"!{template}")
+    recipe = load_recipe(folder / "muon.yaml", [f"--model.chat_template={folder / 'other.jinja'}"])
+    assert NOTE in ranks.run(1, printed_by, recipe)[0]
+
+
 @pytest.mark.parametrize("name", LOSSES)
 def test_other_data_is_still_refused(ranks, folder, name):
     recipe = load_recipe(folder / f"{name}.yaml")

@@ -113,8 +113,7 @@ class Checkpoints:
         if not isinstance(extra, dict) or "progress" not in extra:
             raise InputError(f"{path} was not saved by the trainer; move it out of {self._folder}")
         progress = Progress(**extra["progress"])
-        saved = extra[identity.KEY]
-        changes = identity.changes(saved, self._identity, self._inputs, path, progress)
+        changes = identity.changes(extra, self._identity, self._inputs, path, progress)
 
         settings = [dict(group) for group in self._optimizer.param_groups]
         sw.checkpoint.load(path, self._model, self._optimizer)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwise import lifecycle
+from shardwise._huggingface.tokenizer_files import TEMPLATE
 from shardwise._input_errors import InputError
-from shardwise._train import output
+from shardwise._train import export, output
 from shardwise._train.inputs import Inputs
 from shardwise._train.problems import on_every_rank
 from shardwise._train.progress import Progress
@@ -107,9 +108,10 @@ def identity_of(inputs: Inputs, beginning: Beginning) -> Identity:
 
 
 def changes(
-    saved: Identity, now: Identity, inputs: Inputs, checkpoint: Path, progress: Progress
+    extra: dict[str, Any], now: Identity, inputs: Inputs, checkpoint: Path, progress: Progress
 ) -> list[str]:
     """Returns those that the run can go on with, and raises for the others. Collective."""
+    saved: Identity = extra[KEY]
 
     def values(key: str) -> list[Any]:
         section, name = key.split(".")
@@ -126,7 +128,10 @@ def changes(
     if not set(saved["model"]) & set(now["model"]):
         misfits.insert(0, difference("model.name"))
     if not misfits and saved["data"] != now["data"]:
-        if "format" not in saved and inputs.fingerprint_in_format_1() == saved["data"]:
+        if (
+            "format" not in saved
+            and inputs.fingerprint_in_format_1(_template_in(extra)) == saved["data"]
+        ):
             notes.append(
                 "the release that began this run cut records, or gave them other tokens or labels; "
                 "it goes on with the right ones, so its losses differ from here on"
@@ -157,6 +162,11 @@ def changes(
             "or raise train.epochs or train.steps to go on from here"
         )
     return [*differences(_LENGTH), *settings, *notes] if steps_left else []
+
+
+def _template_in(extra: dict[str, Any]) -> str | None:
+    file = extra.get(export.TOKENIZER, {}).get(TEMPLATE)
+    return None if file is None else file.numpy().tobytes().decode()
 
 
 def _config_changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:

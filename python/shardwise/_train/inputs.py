@@ -68,12 +68,12 @@ class Inputs:
     def sampler(self) -> Sampler:
         return Sampler(self.recipe.train, len(self.corpus))
 
-    def fingerprint_in_format_1(self) -> str:
+    def fingerprint_in_format_1(self, template: str | None) -> str:
         """Collective."""
         own = ""
         with on_every_rank():
             if dist.get_rank() == 0:
-                own = format_1.fingerprint_of(self.origins[0], self.reading)
+                own = format_1.fingerprint_of(self.origins[0], self.reading, template)
         return lifecycle.exchange(own)[0]
 
 

@@ -106,8 +106,11 @@ class Report:
         with self._writing():
             self._metrics.write(json.dumps(dict.fromkeys(values) | finite) + "\n")  # NaN as null.
             self._add_event(step=metrics.step, summary={"value": list(_scalars(finite))})
+        # A run outlives its terminal, so that it can save. rich exits at a broken pipe.
+        with contextlib.suppress(OSError, SystemExit):
+            self._show(metrics)
 
-    def show(self, metrics: StepMetrics) -> None:
+    def _show(self, metrics: StepMetrics) -> None:
         status = f"loss {metrics.loss:.4f}  {metrics.tokens_per_s:,.0f} tokens/s"
         self._bar.update(self._task, advance=1, description=status, refresh=True)
         position = f"step {metrics.step}/{self._steps}"

@@ -142,8 +142,6 @@ class _Loop:
                 if self._report is not None:
                     self._report.sync()
                 self._checkpoints.save(progress)
-            if self._report is not None:  # After the save, since the terminal may be gone.
-                self._report.show(metrics)
             if signal and progress.step < self._steps:
                 self._checkpoints.wait()
                 raise StoppedError(signal, progress.step)

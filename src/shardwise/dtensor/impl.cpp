@@ -92,6 +92,7 @@ at::Tensor wrap(Contents contents, const Geometry& geometry) {
 }
 
 at::Tensor wrap_view(Contents contents, const Geometry& geometry, const at::Tensor& base) {
+  if (DTensorImpl* impl = impl_of(base)) impl->set_viewed(true);
   std::optional<c10::InferenceMode> mode;
   if (base.is_inference() != c10::InferenceMode::is_enabled()) mode.emplace(base.is_inference());
   return wrap(std::move(contents), geometry);

@@ -7,6 +7,7 @@
 // copy, and the branches communicate differently. So a wrapper's geometry must be the same on every
 // rank, and never follows from that of a shard, which may lie in memory in any way.
 
+#include <atomic>
 #include <memory>
 
 #include <ATen/core/Tensor.h>
@@ -46,6 +47,10 @@ class DTensorImpl final : public c10::TensorImpl {
   // `tensor.data = other`. A plain `other` counts as replicated, and is sharded like this tensor.
   void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& other) override;
 
+  // False if no view of this tensor is alive. Views share its version counter, as other aliases do.
+  bool may_have_views() const { return was_viewed_ && !version_counter().unique(); }
+  void set_viewed(bool was_viewed) { was_viewed_.store(was_viewed, std::memory_order_relaxed); }
+
   void release_resources() override;
 
  protected:
@@ -53,6 +58,7 @@ class DTensorImpl final : public c10::TensorImpl {
 
  private:
   Contents contents_;
+  std::atomic<bool> was_viewed_ = false;
 };
 
 // Null for any other tensor.

@@ -61,8 +61,6 @@ def _as_json(value: Any, kind: Any) -> Any:
         return {key: _as_json(item, kind.item_type) for key, item in value}
     if isinstance(value, list):
         return [_as_json(item, getattr(kind, "value_type", None)) for item in value]
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
     if isinstance(value, datetime.date):  # Arrow's reader of JSON makes these of strings.
         return value.isoformat().removesuffix("T00:00:00")
     return value

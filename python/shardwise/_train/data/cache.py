@@ -139,3 +139,6 @@ def _documents(origin: Origin, reading: Reading) -> Generator[Document, None, No
                 document = documents.of_record(place, record, columns, template)
             if document is not None:
                 yield document
+    if origin.split == "train":  # Evaluation may do without a column such as "system".
+        with located(str(origin.path)):
+            columns.check_all_were_found()

@@ -39,26 +39,25 @@ class Chat:
         self._template = template
         self._learnt = [index for index, turn in enumerate(turns) if turn.is_learnt]
         messages, self.text = _rendered([turn.message for turn in turns], variables, template)
-        self._marked = MarkedChat(messages, variables, self.text)
-        self._set_text(self._render(self._marked.messages))
-        if self._marked.unmarked(self._text) != self.text:
-            raise RecordError(
-                "the chat template cuts or rewrites its messages, so the answers cannot be found; "
-                "set model.chat_template to a Jinja file that prints them as they are"
-            )
+        for is_thorough in (True, False):
+            self._marked = MarkedChat(messages, variables, self.text, is_thorough)
+            with contextlib.suppress(RecordError):
+                self._set_text(self._render(self._marked.messages))
+                if self._marked.unmarked(self._text) == self.text:
+                    return
+        raise RecordError(
+            "the chat template cuts or rewrites its messages, so the answers cannot be found; set "
+            "model.chat_template to a Jinja file that prints them as they are"
+        )
 
     def pieces(self) -> Iterator[Piece]:
         last = self._learnt[-1]
         if last + 1 == len(self._turns):
             self._use_generation_prompt(last)
-        dropped = self._dropped()
-        if any(mark.turn != last for mark in dropped):
-            raise _dropping(dropped[0])
-        if last + 1 < len(self._turns) and (dropped or not list(self._replies(last))[-1].stop):
-            # The messages that follow the last answer have cost it its reasoning or its stop token.
+        elif self._is_spoilt_by_what_follows(last):
             yield from Chat(self._turns[: last + 1], self._variables, self._template).pieces()
             return
-        if dropped:
+        if dropped := self._dropped():
             raise _dropping(dropped[0])
 
         done, unmarked = 0, self._marked.unmarked
@@ -94,6 +93,14 @@ class Chat:
             # An answer with reasoning is not for a prompt that has closed an empty thought.
             self._set_text(self._text[:in_text] + prompt[in_prompt:] + reply)
 
+    def _is_spoilt_by_what_follows(self, last: int) -> bool:
+        """Later messages may take the last answer's reasoning, stop token or system message."""
+        if dropped := self._dropped():
+            return all(mark.turn <= last for mark in dropped)
+        reply = list(self._replies(last))[-1]
+        moved = (mark for mark, at in self._places.items() if mark.turn < last and at > reply.end)
+        return not reply.stop or any(moved)
+
     def _dropped(self) -> list[Mark]:
         missing = [mark for mark in self._marked.marks if mark not in self._places]
         return [mark for mark in missing if not self._is_hidden_on_purpose(mark)]
@@ -101,7 +108,8 @@ class Chat:
     def _is_hidden_on_purpose(self, mark: Mark) -> bool:
         if mark.turn == self._learnt[-1]:
             return False
-        if mark.kind is Kind.REMARK:
+        if mark.kind is Kind.ANSWER and self._first_word(mark.turn) < len(self._text):
+            # A template may take a part of the text for reasoning, such as that beside a call.
             return mark.code in self._render(self._marked.messages[: mark.turn + 1])
         return mark.kind is Kind.REASONING
 
@@ -113,7 +121,14 @@ class Chat:
         if not own:  # An empty answer.
             yield self._reply(turn, start, None)
         for run in own:
-            yield self._reply(turn, start if run is own[0] else self._start_of(run[0]), run[-1])
+            begin = start if run is own[0] else self._start_of_content(turn, self._start_of(run[0]))
+            yield self._reply(turn, begin, run[-1])
+
+    def _start_of_content(self, turn: int, first_word: int) -> int:
+        """It lies before the first word if it starts with a tag."""
+        content = self._marked.messages[turn]["content"].strip()
+        at = self._text.find(content) if content else -1
+        return at if 0 <= at < first_word < at + len(content) else first_word
 
     def _start_of(self, mark: Mark) -> int:
         return self._places[mark] - len(mark.code) - len(mark.word)
@@ -134,8 +149,7 @@ class Chat:
     def _start(self, turn: int, prompt: str | None) -> int:
         limit = self._first_word(turn)
         if prompt is None:
-            content = self._marked.messages[turn]["content"].strip()
-            return at if content and (at := self._text.find(content)) >= 0 else limit
+            return self._start_of_content(turn, limit)
         in_text, in_prompt = self._anchor(turn, prompt)
         text, ending = self._text[in_text:limit], prompt[in_prompt:]
         if text.startswith(ending):
@@ -150,6 +164,8 @@ class Chat:
             return in_text + shared
         opening = self._template.first_unit(header) or self._template.last_unit(ending)
         if (at := text.rfind(opening)) < 0:
+            if limit < len(self._text) and "tool_calls" not in self._marked.messages[turn]:
+                return self._start_of_content(turn, limit)  # It goes on in an earlier turn.
             raise RecordError(f"message {turn + 1} cannot be found in what the template writes")
         header = ending[ending.rindex(opening) :]
         return in_text + at + self._template.shared_length(header, text[at:])

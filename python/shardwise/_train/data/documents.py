@@ -39,8 +39,7 @@ def of_record(place: str, record: Any, names: Columns, template: Template) -> Do
         return _of_pair(place, values, template)
     if "text" in values:
         text = as_text(values["text"], "text")
-        if "system" in filled and str(values["system"]).strip() not in text:
-            raise columns.unread("system", 'a "text" has no place for it; give "messages"')
+        columns.check_text_stands_alone(values, text)
         return Document(place, [Piece(text, True)]) if text.strip() else None
     if has_pair or "messages" in values:
         return None  # Such as the sums below a table.
@@ -53,12 +52,12 @@ def of_record(place: str, record: Any, names: Columns, template: Template) -> Do
 def _of_pair(place: str, values: dict[str, Any], template: Template) -> Document:
     prompt, completion = (as_text(values[name], name) for name in ("prompt", "completion"))
     columns.check_answer_stands_alone(values, [], prompt + completion)
-    last = template.last_special(completion)
-    answer = completion.rstrip() if last else completion
-    template.check_spells_no_control_token(answer.removesuffix(last), '"completion"')
-    if not template.is_stop(last):
-        return Document(place, [Piece(prompt), Piece(completion, True)], has_prompt=True)
-    pieces = [Piece(prompt), Piece(answer, True, last), Piece(completion[len(answer) :])]
+    stop = last if template.is_stop(last := template.last_special(completion)) else ""
+    answer = completion.rstrip() if stop else completion
+    template.check_spells_no_control_token(answer.removesuffix(stop), '"completion"')
+    pieces = [Piece(prompt), Piece(answer, True, stop), Piece(completion[len(answer) :])]
+    if not stop and template.needs_own_stop:
+        pieces.append(Piece(template.eos, True, template.eos))
     return Document(place, pieces, has_prompt=True)
 
 
@@ -70,16 +69,19 @@ def _of_chat(
     template: Template,
 ) -> Document | None:
     system = as_text(values["system"], "system") if is_filled(values.get("system")) else None
-    turns = turns_of(prompt, rest, system)
+    variables = _variables_of(values, template)
+    turns = turns_of(prompt, rest, system, variables.get("tools", []))
     if not any(turn.is_learnt for turn in turns):
         return None
-    variables = _variables_of(values, template)
-    for number, (message, _) in enumerate(turns, start=1):
-        text = json.dumps(message, ensure_ascii=False, default=str)
-        template.check_spells_no_control_token(text, f"message {number}")
+    parts = {f"message {n}": turn.message for n, turn in enumerate(turns, start=1)}
+    for where, part in (parts | {'"tools"': variables.get("tools")}).items():
+        text = json.dumps(part, ensure_ascii=False, default=str)
+        template.check_spells_no_control_token(text, where)
     chat = Chat(turns, variables, template)
     as_text(chat.text, "messages")  # A call's arguments are checked nowhere else.
     read = ["system", "tools", "chat_template_kwargs"]
+    # A pair is this chat, or as lists of messages it repeats it.
+    read += [name for name in ("prompt", "completion") if prompt or is_chat(values.get(name))]
     columns.check_answer_stands_alone(values, read, chat.text)
     return Document(place, chat.pieces(), has_prompt=True, is_chat=True)
 

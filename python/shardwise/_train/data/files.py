@@ -30,7 +30,7 @@ class Origin(NamedTuple):
 
 
 def origins_of(path: Path, eval_path: Path | None, output: Path) -> tuple[Origin, Origin | None]:
-    """For training and for evaluation. They share no file, unless they name just the same ones."""
+    """For training and for evaluation. They share no file, unless both have one path."""
 
     def origin(path: Path, key: str, split: str) -> Origin:
         return Origin(path, split, _files_of(path, key, output) if path.is_absolute() else [], [])
@@ -40,19 +40,26 @@ def origins_of(path: Path, eval_path: Path | None, output: Path) -> tuple[Origin
         return trained, None
     held_out = origin(eval_path, "data.eval_path", "validation")
     trained = _without(trained, held_out)
-    return trained, _without(held_out, trained)
+    held_out = _without(held_out, trained)
+    is_meant = path.resolve() == eval_path.resolve() or (path.is_file() and eval_path.is_file())
+    if set(map(_inode, trained.files)) & set(map(_inode, held_out.files)) and not is_meant:
+        raise InputError(
+            f"data.path, {path}, and data.eval_path, {eval_path}, have the same files that can be "
+            "read, so nothing is held out; give each its own"
+        )
+    return trained, held_out
 
 
 def _without(origin: Origin, other: Origin) -> Origin:
-    """Files go by their inodes, since a link or another spelling may lead to the same one."""
-
-    def inode(file: Path) -> tuple[int, int]:
-        return (stat := file.stat()).st_dev, stat.st_ino
-
-    theirs = set(map(inode, other.files))
-    own = [file for file in origin.files if inode(file) not in theirs]
-    shared = [file for file in origin.files if inode(file) in theirs]
+    theirs = set(map(_inode, other.files))
+    own = [file for file in origin.files if _inode(file) not in theirs]
+    shared = [file for file in origin.files if _inode(file) in theirs]
     return origin._replace(files=own, left_out=shared) if own else origin
+
+
+def _inode(file: Path) -> tuple[int, int]:
+    """A link, or another spelling of a path, may lead to the same file."""
+    return (stat := file.stat()).st_dev, stat.st_ino
 
 
 def _suffix(path: Path) -> str:

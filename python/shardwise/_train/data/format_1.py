@@ -4,10 +4,12 @@ Such a run knows its data only by a digest of those rows. They had long records 
 and other labels in most chats, so today's rows do not give that digest. Nothing here may change.
 """
 
+import copy
 import hashlib
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,11 @@ from shardwise._train.problems import located
 _STAND_IN = "\ufdd0"
 
 
-def fingerprint_of(origin: Origin, reading: Reading) -> str:
+def fingerprint_of(origin: Origin, reading: Reading, template: str | None) -> str:
+    """`template` is the run's own, since one that drops a part of a chat has to be replaced."""
+    if template is not None and isinstance(reading.tokenizer.chat_template, str):
+        reading = replace(reading, tokenizer=copy.copy(reading.tokenizer))
+        reading.tokenizer.chat_template = template
     everything = origin._replace(files=sorted([*origin.files, *origin.left_out], key=str))
     reader, columns, digest = _Reader(reading), Columns(), hashlib.sha256()
 

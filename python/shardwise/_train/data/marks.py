@@ -9,16 +9,20 @@ from shardwise._train.data.template import TAG
 
 # Templates look for tags and for switches such as /no_think, so no mark may break one.
 _MARKUP = re.compile(rf"({TAG}|(?<!\S)/\w+)")
+_TAG_OF_THOUGHT = re.compile(r"[<\[][/|\w:]{0,32}(think|thought|channel)[|\w]{0,32}[>\]]", re.I)
 _WORD = re.compile(r"\S+")
 _MOST_PARTS = 16
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
 
 
 class Kind(enum.Enum):
     INPUT = enum.auto()  # What the assistant does not write.
+    CALL = enum.auto()
     ANSWER = enum.auto()
     REASONING = enum.auto()  # Templates hide it in earlier turns.
-    REMARK = enum.auto()  # Text beside a call, which some templates take for reasoning.
+
+
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+_OTHER_KEYS = {"refusal": Kind.ANSWER, "function_calls": Kind.CALL, "tool_responses": Kind.INPUT}
 
 
 class Mark(NamedTuple):
@@ -29,15 +33,31 @@ class Mark(NamedTuple):
     what: str  # For messages.
 
 
-class MarkedChat:
-    """A mark is a long number, since no filter of a template escapes or changes digits."""
+class _Subject(NamedTuple):
+    """The last fields of the marks in one value."""
 
-    def __init__(self, messages: list[Message], variables: dict[str, Any], text: str) -> None:
-        """`text` is what the template writes for the chat."""
+    turn: int
+    kind: Kind
+    what: str
+
+
+class MarkedChat:
+    """A mark is a long number, since no filter of a template escapes or changes digits.
+
+    Args:
+        text: What the template writes for the chat.
+        is_thorough: Whether to mark also what a template may compare or test for emptiness: the
+            names of functions and arguments, a tool's empty result, and a text that is all markup.
+    """
+
+    def __init__(
+        self, messages: list[Message], variables: dict[str, Any], text: str, is_thorough: bool
+    ) -> None:
         self._prefix = "900000001"
         while self._prefix in text:
             self._prefix = self._prefix.replace("0", "00")
         self._pattern = re.compile(rf"{self._prefix}(\d{{8}})")
+        self._is_thorough = is_thorough
         self.marks: list[Mark] = []
         self.messages = [self._message(one, turn) for turn, one in enumerate(messages)]
         self.variables = dict(variables)
@@ -55,54 +75,71 @@ class MarkedChat:
         return self._pattern.sub("", text)
 
     def _message(self, message: Message, turn: int) -> Message:
-        role, content = message["role"], message["content"]
-        marked = dict(message)
-        if role != "assistant":
-            marked["content"] = self._value(content, turn, Kind.INPUT, f"its {role} message")
-        elif "tool_calls" in message:
-            marked["content"] = self._text(content, turn, Kind.REMARK, "the text beside its call")
-        else:
-            marked["content"] = self._text(content, turn, Kind.ANSWER, "its answer")
-        thoughts: dict[str, str] = {}  # Data often has one thought under several keys.
-        for key in _REASONING_KEYS:
-            if isinstance(thought := message.get(key), str):
-                if thought not in thoughts:
-                    kind = Kind.REASONING if role == "assistant" else Kind.INPUT
-                    thoughts[thought] = self._text(thought, turn, kind, f'its "{key}"')
-                marked[key] = thoughts[thought]
-        for key, kind in (("refusal", Kind.ANSWER), ("tool_responses", Kind.INPUT)):
-            if key in message:
-                marked[key] = self._value(message[key], turn, kind, f'its "{key}"')
+        marked = message | {"content": self._content(message["content"], message["role"], turn)}
+        kind = Kind.REASONING if message["role"] == "assistant" else Kind.INPUT
+        thoughts: dict[str, Any] = {}  # Data often has one thought under several keys.
+        for key in filter(message.__contains__, _REASONING_KEYS):
+            if (thought := repr(message[key])) not in thoughts:
+                thoughts[thought] = self._value(message[key], _Subject(turn, kind, f'its "{key}"'))
+            marked[key] = thoughts[thought]
+        for key in filter(message.__contains__, _OTHER_KEYS):
+            marked[key] = self._value(
+                message[key], _Subject(turn, _OTHER_KEYS[key], f'its "{key}"')
+            )
         if "tool_calls" in message:
             marked["tool_calls"] = [self._call(call, turn) for call in message["tool_calls"]]
         return marked
 
+    def _content(self, text: str, role: str, turn: int) -> str:
+        if role != "assistant":
+            subject = _Subject(turn, Kind.INPUT, f"its {role} message")
+            is_empty_result = role == "tool" and not text.strip() and self._is_thorough
+            return self._mark("", subject) + text if is_empty_result else self._text(text, subject)
+        end = max((tag.end() for tag in _TAG_OF_THOUGHT.finditer(text)), default=0)
+        thought = self._words(text[:end], _Subject(turn, Kind.REASONING, "its reasoning"))
+        return thought + self._text(text[end:], _Subject(turn, Kind.ANSWER, "its answer"))
+
     def _call(self, call: dict[str, Any], turn: int) -> dict[str, Any]:
-        function = function_of(call)
-        what = f"its call of {function['name']!r:.60}"
-        parts = {key: function[key] for key in ("name", "arguments")}
-        return with_function(call, **self._value(parts, turn, Kind.ANSWER, what))
+        name, given = (function_of(call)[key] for key in ("name", "arguments"))
+        subject = _Subject(turn, Kind.CALL, f"its call of {name!r:.60}")
+        name = self._name(name, subject)
+        arguments = self._value(given, subject)
+        if isinstance(given, dict) and arguments == given:  # They have no text but their names.
+            arguments = {self._name(key, subject): value for key, value in given.items()}
+        return with_function(call, name=name, arguments=arguments)
 
-    def _tool(self, tool: Any) -> Any:
-        if not isinstance(tool, dict) or not isinstance(name := function_of(tool).get("name"), str):
+    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(name := function_of(tool).get("name"), str):
             return tool
-        return with_function(tool, name=self._text(name, -1, Kind.INPUT, f"the tool {name!r:.60}"))
+        subject = _Subject(-1, Kind.INPUT, f"the tool {name!r:.60}")
+        return with_function(tool, name=self._name(name, subject))
 
-    def _value(self, value: Any, turn: int, kind: Kind, what: str) -> Any:
+    def _name(self, name: str, subject: _Subject) -> str:
+        return name + self._mark(name, subject) if self._is_thorough else name
+
+    def _value(self, value: Any, subject: _Subject) -> Any:
         if isinstance(value, dict):
-            return {key: self._value(item, turn, kind, what) for key, item in value.items()}
+            return {key: self._value(item, subject) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._value(item, turn, kind, what) for item in value]
-        return self._text(value, turn, kind, what) if isinstance(value, str) else value
+            return [self._value(item, subject) for item in value]
+        return self._text(value, subject) if isinstance(value, str) else value
 
-    def _text(self, text: str, turn: int, kind: Kind, what: str) -> str:
+    def _text(self, text: str, subject: _Subject) -> str:
+        marked, core = self._words(text, subject), text.rstrip()
+        if marked == text and core and self._is_thorough:
+            return core + self._mark(core.lstrip(), subject) + text[len(core) :]
+        return marked
+
+    def _words(self, text: str, subject: _Subject) -> str:
         """Marks the first word of each part between tags, since a template may drop any part."""
         parts = _MARKUP.split(text, _MOST_PARTS)
         for index in range(0, len(parts), 2):
             if word := _WORD.search(part := parts[index]):
-                code = f"{self._prefix}{len(self.marks):08}"
-                may_be_thought = kind is not Kind.INPUT and index < len(parts) - 1
-                own_kind = Kind.REASONING if may_be_thought else kind
-                self.marks.append(Mark(code, word[0], turn, own_kind, what))
-                parts[index] = part[: word.end()] + code + part[word.end() :]
+                parts[index] = (
+                    part[: word.end()] + self._mark(word[0], subject) + part[word.end() :]
+                )
         return "".join(parts)
+
+    def _mark(self, word: str, subject: _Subject) -> str:
+        self.marks.append(Mark(f"{self._prefix}{len(self.marks):08}", word, *subject))
+        return self.marks[-1].code

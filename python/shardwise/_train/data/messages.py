@@ -1,10 +1,12 @@
 """A record's messages in the form that chat templates expect, and which of them are learnt."""
 
+import contextlib
 import difflib
+import json
 import re
 from typing import Any, NamedTuple
 
-from shardwise._train.data.columns import is_filled, truth_of
+from shardwise._train.data.columns import MEDIA, is_filled, truth_of
 from shardwise._train.data.values import as_container, as_text
 from shardwise._train.problems import RecordError
 
@@ -13,7 +15,7 @@ MOST_MESSAGES = 2000  # The work grows with their square.
 _EXAMPLE = '[{"role": "user", "content": "..."}]'
 _CHAT_IN_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
 _OTHER_NAMES_OF_ASSISTANT = ("ai", "bot", "chatbot", "chatgpt", "gpt", "model")
-_SWITCHES = ("weight", "train", "training")
+_SWITCHES = ("weight", "train", "training", "loss", "loss_mask")
 
 Message = dict[str, Any]
 
@@ -35,14 +37,13 @@ def messages_in(value: Any, name: str) -> list[Message]:
         if "role" not in message or not message.keys() & {"content", "tool_calls", "function_call"}:
             raise RecordError(f'"{name}" must be a list such as {_EXAMPLE}, but has {given!r:.60}')
         role = as_text(message["role"], "role").strip().lower()
-        content = message.get("content", "")
-        if role != "tool" or isinstance(content, str) or _is_parts(content):
-            content = _as_one_text(content)  # A tool's result may be any JSON.
-        messages.append(message | {"role": role, "content": content})
+        messages.append(message | {"role": role} | _with_text(message.get("content", ""), role))
     return messages
 
 
-def turns_of(prompt: list[Message], rest: list[Message], system: str | None) -> list[Turn]:
+def turns_of(
+    prompt: list[Message], rest: list[Message], system: str | None, tools: list[Any]
+) -> list[Turn]:
     """The assistant's turns in `rest` are learnt, unless they say otherwise."""
     if len(prompt) + len(rest) > MOST_MESSAGES:
         raise RecordError(f"the chat has more than {MOST_MESSAGES:,} messages; split it")
@@ -50,7 +51,12 @@ def turns_of(prompt: list[Message], rest: list[Message], system: str | None) -> 
     for index, message in enumerate(prompt + rest):
         try:
             _check_role(message["role"])
-            turns.append(Turn(_with_calls(message), _is_learnt(message) and index >= len(prompt)))
+            for key in MEDIA:
+                if is_filled(message.get(key)):
+                    raise RecordError(f'"{key}" is filled, but the trainer takes only text')
+            turns.append(
+                Turn(_with_calls(message, tools), _is_learnt(message) and index >= len(prompt))
+            )
         except RecordError as error:
             raise RecordError(f"in message {index + 1}, {error}") from None
     if "assistant" not in (roles := {message["role"] for message in rest}):
@@ -80,22 +86,28 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
     return call | (changes if function is call else {"function": function | changes})
 
 
-def _is_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
+def _with_text(content: Any, role: str) -> Message:
+    """The keys of a message that has this content, which may be a list of parts."""
+    is_parts = isinstance(content, list) and all(
         isinstance(part, dict) and part.keys() & {"type", "text"} for part in content
     )
-
-
-def _as_one_text(content: Any) -> str:
-    if not _is_parts(content):
-        return as_text(content, "content")
+    is_text = isinstance(content, str) or (is_parts and any("text" in part for part in content))
+    if role == "tool" and not is_text:
+        return {"content": json.dumps(content, ensure_ascii=False, default=str)}
+    if not is_parts:
+        return {"content": as_text(content, "content")}
+    texts = {"content": ""}
     for part in content:
-        if part.get("text") is None:
+        kind = part.get("type") or "text"
+        is_thought = kind in ("thinking", "reasoning")
+        if (text := part.get("text", part.get(kind) if is_thought else None)) is None:
             raise RecordError(
-                f"a message has a part of type {part.get('type')!r:.60}, but the trainer takes "
-                "only text; remove that part"
+                f"a message has a part of type {kind!r:.60}, but the trainer takes only text; "
+                "remove that part"
             )
-    return "".join(as_text(part["text"], "text") for part in content)
+        key = "reasoning_content" if is_thought else "content"
+        texts[key] = texts.get(key, "") + as_text(text, "text")
+    return texts
 
 
 def _check_role(role: str) -> None:
@@ -113,13 +125,13 @@ def _is_learnt(message: Message) -> bool:
             continue
         if (is_on := truth_of(value)) is None:
             raise RecordError(f'"{key}" must be 0 or 1, or false or true, got {value!r:.60}')
-        if is_on and key != "weight" and message["role"] != "assistant":
+        if is_on and key.startswith("train") and message["role"] != "assistant":
             raise RecordError(f'"{key}" is true, but only the assistant is learnt; remove the key')
         is_learnt &= is_on
     return is_learnt
 
 
-def _with_calls(message: Message) -> Message:
+def _with_calls(message: Message, tools: list[Any]) -> Message:
     """With its calls as a list, and their arguments as objects. OpenAI's format has strings."""
     rest = {key: message[key] for key in message if key not in ("tool_calls", "function_call")}
     calls = []
@@ -128,14 +140,26 @@ def _with_calls(message: Message) -> Message:
     if is_filled(single := message.get("function_call")):
         function = as_container(single, dict, "function_call", '{"name": ...}')
         calls.append({"type": "function", "function": function})
-    return rest | {"tool_calls": list(map(_with_arguments, calls))} if calls else rest
+    return (
+        rest | {"tool_calls": [_with_arguments(call, tools) for call in calls]} if calls else rest
+    )
 
 
-def _with_arguments(given: Any) -> dict[str, Any]:
+def _with_arguments(given: Any, tools: list[Any]) -> dict[str, Any]:
     call = as_container(given, dict, "tool_calls", '{"function": {"name": ...}}')
     function = function_of(call)
-    as_text(function.get("name"), "name")
-    arguments = function.get("arguments") or {}
-    return with_function(
-        call, arguments=as_container(arguments, dict, "arguments", '{"city": ...}')
-    )
+    name = as_text(function.get("name"), "name")
+    arguments = as_container(function.get("arguments") or {}, dict, "arguments", '{"city": ...}')
+    # Arrow makes 2.0 of 2 if another tool has a fraction under the same key.
+    for key, value in arguments.items():
+        if isinstance(value, float) and value.is_integer() and _takes_integer(tools, name, key):
+            arguments[key] = int(value)
+    return with_function(call, arguments=arguments)
+
+
+def _takes_integer(tools: list[Any], name: str, key: str) -> bool:
+    for function in map(function_of, tools):
+        with contextlib.suppress(LookupError, TypeError):
+            if function["name"] == name:
+                return bool(function["parameters"]["properties"][key]["type"] == "integer")
+    return False

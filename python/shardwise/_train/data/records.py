@@ -52,7 +52,7 @@ def _numbered(name: object, rows: Iterable[Any]) -> Records:
 def _unwrapped(values: Records, columns: Columns) -> Records:
     """Takes the records out of {"data": [...]}."""
     for place, value in values:
-        is_wrapper = isinstance(value, dict) and not any(map(columns.has_content, value))
+        is_wrapper = isinstance(value, dict) and not any(map(columns.is_read, value))
         lists = [one for one in value.values() if isinstance(one, list)] if is_wrapper else []
         first = lists[0][0] if len(lists) == 1 and lists[0] else None
         if isinstance(first, dict) and any(map(columns.has_content, first)):

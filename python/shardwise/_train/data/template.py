@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 TAG = r"<[^<>\s]{1,64}>|\[/?[A-Z_]{1,64}\]"  # Such as <think> and [/INST].
 
 _LONGEST_TOKEN = 128  # Characters.
+_EXCHANGE = ("Hello", "Pebble", "Again", "Lantern")
 
 
 def shows_date(tokenizer: "PreTrainedTokenizerBase") -> bool:
@@ -47,12 +48,16 @@ class Template:
         self._added = {token.content for token in added.values()}
         self._special = {token.content for token in added.values() if token.special}
         self._unit = re.compile(f"{_any_of(self._added).pattern}|{TAG}|\\w+|\\S")
-        self.eos = str(tokenizer.eos_token or "")
-        stops = {added[n].content for n in {*stop_ids, tokenizer.eos_token_id} if n in added}
-        stops |= self._end_of_turn(stops)
+        known = [added[n].content for n in (tokenizer.eos_token_id, *stop_ids) if n in added]
+        self.eos = str(tokenizer.eos_token or next(iter(known), ""))
+        self.needs_own_stop = tokenizer.eos_token is None  # Since tokenising will add none.
+        exchange, prompt = self._plain_exchange()
+        stops = {*known, *self._end_of_turn(set(known), exchange, exchange == prompt)}
         self._stop = _any_of(stops)
+        around_turns = self._added.intersection(self._unit.findall(exchange))
         # Templates expect reasoning in an answer's text, between tags that may be special.
-        controls = {token for token in self._special | stops if "think" not in token.lower()}
+        candidates = self._special | stops | around_turns
+        controls = {token for token in candidates if "think" not in token.lower()}
         self._control = _any_of(controls - set(meant))
 
     def render(
@@ -116,18 +121,20 @@ class Template:
                 f"meant, set data.special_tokens to {json.dumps([token], ensure_ascii=False)}"
             )
 
-    def _end_of_turn(self, stops: set[str]) -> set[str]:
-        """The token that ends an answer, if none of `stops` does, as in a base model's config."""
-        first, second = "Pebble", "Lantern"
-        roles, contents = ["user", "assistant"] * 2, ["Hello", first, "Again", second]
-        chat = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=True)]
+    def _plain_exchange(self) -> tuple[str, str]:
+        """As a whole chat and as a prompt. They are empty if the template takes none."""
+        roles = ["user", "assistant"] * 2
+        chat = [{"role": r, "content": c} for r, c in zip(roles, _EXCHANGE, strict=True)]
         try:
-            text = self.render(chat, {})
-            always_prompts = text == self.render(chat, {}, is_prompt=True)
+            return self.render(chat, {}), self.render(chat, {}, is_prompt=True)
         except RecordError:
-            return set()
-        following = text.partition(first)[2].partition("Again")[0]
-        closing = text.partition(second)[2]
+            return "", ""
+
+    def _end_of_turn(self, stops: set[str], exchange: str, always_prompts: bool) -> set[str]:
+        """The token that ends an answer, if none of `stops` does, as in a base model's config."""
+        _, first, question, second = _EXCHANGE
+        following = exchange.partition(first)[2].partition(question)[0]
+        closing = exchange.partition(second)[2]
         # What follows only the last answer, such as an end-of-text token, does not end a turn.
         for ending in (closing[: self.shared_length(closing, following)], closing):
             if tokens := [unit for unit in self._unit.findall(ending) if unit in self._added]:

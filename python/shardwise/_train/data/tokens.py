@@ -84,11 +84,10 @@ class Encoder:
             tail = job.before + job.piece.text if job.piece.is_label else ""
             yield tokens
 
-        if (eos := self._tokenizer.eos_token) and not is_closed:
-            self.tally.stop_ids.add(self._tokenizer.eos_token_id)
-            is_closed = tail.rstrip().endswith(str(eos))
         if not is_closed:
-            yield _labelled(self._closing)
+            self.tally.stop_ids.update(self._closing[-1:])
+            if not ((eos := self._tokenizer.eos_token) and tail.rstrip().endswith(str(eos))):
+                yield _labelled(self._closing)
 
     def _within_limit(self, document: Document, parts: Iterator[Tokens]) -> Tokens | None:
         kept, count = [], 0

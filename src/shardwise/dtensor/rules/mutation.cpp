@@ -28,6 +28,12 @@ void replay_as(const at::Tensor& view, const at::Tensor& changed) {
 
 bool view_in_place(Call& call) {
   const at::Tensor& self = call.self();
+  DTensorImpl* impl = impl_of(self);
+  const bool had_views = impl->may_have_views();
+  // Autograd would replay the ops of those views on the new shape.
+  TORCH_CHECK(!had_views || self.is_view() || !self.requires_grad(), name_of(call.op()),
+              " cannot change the shape of a DTensor that requires a gradient while views of it "
+              "are alive; use the op that returns a new view, as in x = x.t()");
   c10::OperatorName twin = call.op().operator_name();
   twin.name.pop_back();
   if (twin.name == "aten::transpose") twin.overload_name = "int";
@@ -39,6 +45,7 @@ bool view_in_place(Call& call) {
       .callBoxed(call.stack());
   replay_as(self, call.stack().back().toTensor());
   become(self, call.stack().back().toTensor());
+  impl->set_viewed(had_views);
   call.stack().back() = self;
   return true;
 }
