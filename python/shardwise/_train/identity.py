@@ -1,6 +1,5 @@
 """What a checkpoint records of its run, and whether a recipe is still that of the run."""
 
-import contextlib
 import datetime
 import json
 import os
@@ -15,8 +14,6 @@ from shardwise._train.inputs import Inputs
 from shardwise._train.problems import on_every_rank
 from shardwise._train.progress import Progress
 from shardwise._train.recipe import Data, Optimizer, Recipe, Train
-from shardwise.checkpoint._reader import Reader
-from shardwise.errors import CheckpointError
 
 KEY = "run"  # In a checkpoint's `extra`.
 FORMAT = 2
@@ -69,18 +66,18 @@ def settled(recipe: Recipe) -> tuple[Recipe, Beginning]:
 
 
 def _newest_in(folder: Path) -> Identity | None:
-    for path in reversed(output.checkpoints_in(folder / output.CHECKPOINTS).values()):
-        # Resuming says what is wrong with a checkpoint.
-        with contextlib.suppress(CheckpointError, KeyError, TypeError):
-            reader = Reader(path)
-            saved = reader.value(dict(reader.manifest["extra"]["dict"])[KEY])
-            if saved.get("format", 1) > FORMAT:
-                raise InputError(
-                    f"{path} has run format {saved['format']}, and this release reads up to "
-                    f"{FORMAT}; upgrade shardwise"
-                )
-            return saved if "format" in saved else _of_format_1(saved, folder, path)
-    return None
+    if (reader := output.newest_manifest(folder)) is None:
+        return None
+    try:
+        saved: Identity = reader.value(dict(reader.manifest["extra"]["dict"])[KEY])
+    except (KeyError, TypeError):  # It is not the trainer's, which resuming refuses.
+        return None
+    if saved.get("format", 1) > FORMAT:
+        raise InputError(
+            f"{reader.folder} has run format {saved['format']}, and this release reads up to "
+            f"{FORMAT}; upgrade shardwise"
+        )
+    return saved if "format" in saved else _of_format_1(saved, folder, reader.folder)
 
 
 def _of_format_1(saved: Identity, folder: Path, checkpoint: Path) -> Identity:

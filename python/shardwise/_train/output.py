@@ -14,6 +14,8 @@ from shardwise._input_errors import InputError
 from shardwise._train import export_folder
 from shardwise._train.export_folder import Inventory
 from shardwise.checkpoint import _manifest
+from shardwise.checkpoint._reader import Reader
+from shardwise.errors import CheckpointError
 
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
@@ -37,6 +39,14 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
     """By step, oldest first."""
     found = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
     return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
+
+
+def newest_manifest(output: Path) -> Reader | None:
+    """A reader of the newest checkpoint whose manifest is whole. Resuming reports the others."""
+    for path in reversed(checkpoints_in(output / CHECKPOINTS).values()):
+        with contextlib.suppress(CheckpointError):
+            return Reader(path)
+    return None
 
 
 def check_is_resumable(output: Path) -> None:

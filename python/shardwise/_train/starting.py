@@ -21,7 +21,6 @@ from shardwise._train.problems import say
 from shardwise._train.recipe import Recipe
 from shardwise._train.source import Source, embeddings_of, resize_vocabulary
 from shardwise.checkpoint import _manifest
-from shardwise.errors import CheckpointError
 
 
 def settle_structure(
@@ -71,15 +70,11 @@ def _adapter_config(model: PreTrainedModel, source: Source, recipe: Recipe) -> A
 
 
 def _newest_manifest(recipe: Recipe, model: PreTrainedModel) -> _manifest.Manifest | None:
-    """Resuming says what is wrong with one that is damaged, or of another model."""
-    for path in reversed(output.checkpoints_in(recipe.output / output.CHECKPOINTS).values()):
-        try:
-            manifest = _manifest.read(path)[0]
-        except CheckpointError:
-            continue
-        is_alike = (manifest["transformers"] or {}).get("class") == type(model).__name__
-        return manifest if is_alike else None
-    return None
+    """None also for a checkpoint of another model, which resuming refuses."""
+    if (reader := output.newest_manifest(recipe.output)) is None:
+        return None
+    is_alike = (reader.manifest["transformers"] or {}).get("class") == type(model).__name__
+    return reader.manifest if is_alike else None
 
 
 def _settle_as_saved(model: PreTrainedModel, source: Source, manifest: _manifest.Manifest) -> Any:

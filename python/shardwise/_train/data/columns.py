@@ -53,7 +53,7 @@ class Columns:
 
     def __init__(self, mapping: Mapping[str, str | None] | None = None) -> None:
         mapping = mapping or {}
-        self._names: dict[str, str | None] = {name: name for name in _KNOWN} | _SYNONYMS
+        self._names: dict[str, str | None] = {**{name: name for name in _KNOWN}, **_SYNONYMS}
         self._names |= {key: None for key, name in self._names.items() if name in mapping}
         self._names |= dict.fromkeys(mapping)
         self._unseen = {name: key for name, key in mapping.items() if key is not None}
@@ -72,7 +72,7 @@ class Columns:
         """The record's values by our names."""
         if not isinstance(record, dict):
             raise RecordError(f"a record must be an object with {EXPECTED}, got {record!r:.60}")
-        values = {}
+        values: dict[str, Any] = {}
         for key, value in record.items():
             if (name := self.name_of(key)) is None:
                 continue
