@@ -160,7 +160,8 @@ class Draft:
         if blanks.writes:
             require(base not in self.read_only and has_own_addresses(x))
             if re.search(r"(transpose|squeeze)_\(", step) and x.requires_grad and not x._is_view():
-                require(list(self.bases.values()).count(base) == 1)  # A DTensor would refuse.
+                # A DTensor refuses if it has views, and a later op may have saved one.
+                require(self.lines[-1].startswith(f"{blanks['x']} = "))
             self.append(step.format_map(blanks))
             require(is_tame(x, 1e3))
             return

@@ -194,6 +194,9 @@ def check_a_base_keeps_its_shape_while_it_has_views():
     with pytest.raises(RuntimeError, match=r"while views of it are alive.*x = x\.t"):
         base.t_()
     del view
+    fresh = base * 1
+    detached = fresh.detach()  # Autograd replays nothing for it.
+    assert fresh.unsqueeze_(0).shape == (1, *detached.shape)
     assert_close(base.t_().unsqueeze_(0).full_tensor(), 2 * plain.t()[None])
     local = torch.ones(2, 3, requires_grad=True) * 2
     assert sw.DTensor.from_local(local, base.device_mesh).t_().unsqueeze_(0).shape == (1, 3, 2)

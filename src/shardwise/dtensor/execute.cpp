@@ -183,6 +183,7 @@ class Execution {
 
     contents.mirror = new_mirror_ || base == nullptr ? new_mirror_ : base->mirror;
     const at::Tensor& self = call_.self();
+    if (call_.schema().name() != "aten::detach") note_view_of(self);
     if (!output.view) {
       const Geometry geometry = Geometry::of(contents.local);
       return wrap_view(std::move(contents), geometry, self);

@@ -92,10 +92,13 @@ at::Tensor wrap(Contents contents, const Geometry& geometry) {
 }
 
 at::Tensor wrap_view(Contents contents, const Geometry& geometry, const at::Tensor& base) {
-  if (DTensorImpl* impl = impl_of(base)) impl->set_viewed(true);
   std::optional<c10::InferenceMode> mode;
   if (base.is_inference() != c10::InferenceMode::is_enabled()) mode.emplace(base.is_inference());
   return wrap(std::move(contents), geometry);
+}
+
+void note_view_of(const at::Tensor& base) {
+  if (DTensorImpl* impl = impl_of(base)) impl->set_viewed(true);
 }
 
 at::Tensor wrap_replicated(const at::Tensor& tensor, const DeviceMesh& mesh) {

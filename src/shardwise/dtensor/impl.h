@@ -83,6 +83,9 @@ at::Tensor wrap(Contents contents, const Geometry& geometry);
 // A view is an inference tensor exactly if its base is, whatever the mode.
 at::Tensor wrap_view(Contents contents, const Geometry& geometry, const at::Tensor& base);
 
+// For a view that autograd may replay on `base`; see `may_have_views`.
+void note_view_of(const at::Tensor& base);
+
 // A DTensor on `mesh` that is `tensor` on every rank.
 at::Tensor wrap_replicated(const at::Tensor& tensor, const DeviceMesh& mesh);
 

@@ -159,6 +159,7 @@ bool slice_in_place(Call& call) {
   Geometry geometry = Geometry::of(self);
   geometry.sizes[dim] = range.size();
   geometry.offset += range.start * self.stride(dim);
+  note_view_of(self);
   call.finish({wrap_view(std::move(sliced), geometry, self)});
   return true;
 }
@@ -197,6 +198,7 @@ bool as_strided(Call& call) {
   geometry.sizes = c10::DimVector(contents.local.sizes());
   geometry.strides = c10::DimVector(contents.local.strides());
   geometry.offset = offset;
+  note_view_of(self);
   call.finish({wrap_view(std::move(contents), geometry, self)});
   return true;
 }
