@@ -4,9 +4,10 @@ import itertools
 import json
 from collections.abc import Iterator
 
-from shardwise._C import ID_BITS, LABELLED, OPENS
+from shardwise._C import ID_BITS, LABELLED
 from shardwise._text import listed
 from shardwise._train import lora
+from shardwise._train.data.batches import documents_in
 from shardwise._train.data.corpus import Corpus
 from shardwise._train.data.files import Origin, passed_over
 from shardwise._train.inputs import Inputs
@@ -44,9 +45,8 @@ def describe(inputs: Inputs, ranks: int, device_type: str) -> str:
 def samples(inputs: Inputs) -> str:
     """The first documents, with what the loss is on in «»."""
     rows = inputs.corpus.take(range(min(len(inputs.corpus), _SAMPLES)))
-    marked = rows[rows >= 0]
     lines = ["samples, with the loss on what is in «»"]
-    for document in marked.tensor_split((marked & OPENS).nonzero().flatten()[1:])[:_SAMPLES]:
+    for document in documents_in(rows)[:_SAMPLES]:
         tokens = document.tolist()
         # A text is learnt whole, though nothing predicts its first token.
         if len(tokens) > 1 and all(token & LABELLED for token in tokens[1:]):

@@ -24,6 +24,7 @@ from shardwise._input_errors import InputError, first_line
 from shardwise._parallel.absent import as_unsplit
 from shardwise._parallel.structure import blocks_of
 from shardwise._train.data.batches import Batching
+from shardwise._train.problems import on_every_rank
 from shardwise.errors import Error, RankFailedError
 
 ROWS = 16  # How many of the corpus's rows the probe's tokens are drawn from.
@@ -231,18 +232,17 @@ def check_needs_no_encoder(config: transformers.PreTrainedConfig) -> None:
 @contextlib.contextmanager
 def refusing_failure(model: transformers.PreTrainedModel) -> Iterator[None]:
     """Around the first forward, for which all ranks have the same tokens. Collective."""
-    problem = None
-    try:
-        yield
-    except RankFailedError:
-        pass  # If another stage has raised, it tells why. If a rank is lost, the exchange raises.
-    except Exception as error:
-        problem = f"{type(error).__name__}: {first_line(error)}"
-    if problem := next(filter(None, lifecycle.exchange(problem)), None):
-        raise InputError(
-            f"model.name is a {type(model).__name__}, whose forward fails on plain token ids "
-            f"({problem}); choose another model, or another layout if `parallel` splits this one"
-        )
+    with on_every_rank():
+        try:
+            yield
+        except RankFailedError:
+            pass  # If another stage has raised, it tells why. If a rank is lost, agreeing fails.
+        except Exception as error:
+            raise InputError(
+                f"model.name is a {type(model).__name__}, whose forward fails on plain token ids "
+                f"({type(error).__name__}: {first_line(error)}); choose another model, or another "
+                "layout if `parallel` splits this one"
+            ) from error
 
 
 @contextlib.contextmanager

@@ -49,6 +49,7 @@ Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_not_bool), Field(ge=0, lt=2**63)]
 Amount = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, allow_inf_nan=False)]
 Length = Annotated[Count, Field(ge=2, le=2**24)]
+Overlong = Literal["refuse", "drop", "truncate"]
 Size = Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))]
 
 
@@ -78,7 +79,7 @@ class Data(Section):
     eval_path: Path | None = None
     seq_len: Length | Literal["auto"] = "auto"
     max_len: Length | Literal["auto"] = "auto"
-    overlong: Literal["refuse", "drop", "truncate"] = "refuse"
+    overlong: Overlong = "refuse"
     columns: Annotated[dict[str, str | None], AfterValidator(_known_columns)] | None = None
     special_tokens: list[str] = []
     encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"

@@ -65,7 +65,7 @@ def share_of(
     rows = batch[~is_long, :seq_len]
     if batching is Batching.UNPADDED:
         # A document without labels adds nothing to the loss.
-        pieces = [one[None] for one in _documents_in(batch) if count_labels(one)]
+        pieces = [one[None] for one in documents_in(batch) if count_labels(one)]
         return _dealt(pieces, rank, ranks)
 
     def arranged(rows: torch.Tensor) -> torch.Tensor:
@@ -93,7 +93,7 @@ def _dealt(pieces: list[torch.Tensor], rank: int, ranks: int) -> list[torch.Tens
     return [*pieces, *[padding] * (-len(pieces) % ranks)][rank::ranks]
 
 
-def _documents_in(rows: torch.Tensor) -> list[torch.Tensor]:
+def documents_in(rows: torch.Tensor) -> list[torch.Tensor]:
     tokens = rows[rows >= 0]
     starts = (tokens & OPENS).nonzero().flatten().tolist()
     return list(tokens.tensor_split(starts[1:]))
@@ -103,4 +103,4 @@ def unpacked(rows: torch.Tensor) -> torch.Tensor:
     """With a row for each document."""
     if (rows < 0).all():
         return rows
-    return pad_sequence(_documents_in(rows), batch_first=True, padding_value=PADDING)
+    return pad_sequence(documents_in(rows), batch_first=True, padding_value=PADDING)

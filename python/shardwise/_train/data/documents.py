@@ -51,8 +51,8 @@ def of_record(place: str, record: Any, names: Columns, template: Template) -> Do
 
 def _of_pair(place: str, values: dict[str, Any], template: Template) -> Document:
     prompt, completion = (as_text(values[name], name) for name in ("prompt", "completion"))
-    columns.check_answer_stands_alone(values, [], prompt + completion)
-    stop = last if template.is_stop(last := template.last_special(completion)) else ""
+    columns.check_answer_stands_alone(values, ["prompt", "completion"], prompt + completion)
+    stop = last if template.is_stop(last := template.last_unit(completion)) else ""
     answer = completion.rstrip() if stop else completion
     template.check_spells_no_control_token(answer.removesuffix(stop), '"completion"')
     pieces = [Piece(prompt), Piece(answer, True, stop), Piece(completion[len(answer) :])]

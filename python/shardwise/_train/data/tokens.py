@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,8 @@ from shardwise._C import ID_BITS, LABELLED, OPENS
 from shardwise._input_errors import InputError
 from shardwise._train.data.pieces import Document, Piece, in_parts
 from shardwise._train.problems import located
+from shardwise._train.recipe import Overlong
 
-Overlong = Literal["refuse", "drop", "truncate"]
 Tokens = NDArray[np.int32]
 
 _CHARACTERS_AT_ONCE = 1 << 17
