@@ -1,6 +1,6 @@
 import sys
 
-from shardwise._cli import main
+from shardwise._cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

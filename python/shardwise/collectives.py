@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 
 from shardwise import _C
-from shardwise._dtensor import is_dtensor
-from shardwise._groups import AnyGroup, native_group
+from shardwise._distributed.groups import AnyGroup, native_group
+from shardwise._dtensor.tensor import is_dtensor
 
 __all__ = [
     "all_gather",

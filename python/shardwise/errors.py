@@ -48,3 +48,7 @@ class NativeUnavailableError(Error):
     def __init__(self, message: str, code: str = "load_failed") -> None:
         super().__init__(message)
         self.code = code
+
+
+class InputError(Exception):
+    """A mistake in what the user gave the command. The message names the value and the fix."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from shardwise import _C
-from shardwise._groups import AnyGroup, native_group, process_group
+from shardwise._distributed.groups import AnyGroup, native_group, process_group
 from shardwise.errors import Error
 
 __all__ = ["Registration", "collective_call", "exchange", "register"]

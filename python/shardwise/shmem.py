@@ -7,7 +7,7 @@ from typing import Self
 import torch
 
 from shardwise import _C
-from shardwise._groups import AnyGroup, native_group
+from shardwise._distributed.groups import AnyGroup, native_group
 
 __all__ = ["Heap"]
 

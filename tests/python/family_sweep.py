@@ -26,10 +26,10 @@ import torch.nn.functional as F
 import transformers
 import yaml
 
-import shardwise._train.launch
+import shardwise._cli.launch
 import shardwise._train.run  # noqa: F401
-from shardwise._cli import main as shardwise_main
-from shardwise._input_errors import first_line
+from shardwise._cli.main import main as shardwise_main
+from shardwise._utils.input_errors import first_line
 from tiny_models import CAUSAL_FAMILIES, tiny_config, tiny_model
 
 SEQ_LEN = 48

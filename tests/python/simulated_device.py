@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardwise import _backend
+from shardwise._distributed import backend
 
 NAME = "sim"
 BUILD = Path(os.environ.get("SHARDWISE_BUILD_DIR", Path(__file__).parents[2] / "build"))
@@ -41,6 +41,6 @@ def install():
     torch._register_device_module(NAME, vendor)
 
     def create(*options):
-        return native.make_backend(_backend._create(*options))
+        return native.make_backend(backend._create(*options))
 
     dist.Backend.register_backend("simulated", create, extended_api=True, devices=[NAME])

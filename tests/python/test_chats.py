@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 
 from chats import CLOSED, ROLE, bot, each_message, tokenizer_with, user
 from shardwise._C import ID_BITS, LABELLED
-from shardwise._input_errors import InputError
-from shardwise._train.recipe import Data
+from shardwise._data.settings import Data
+from shardwise.errors import InputError
 from training import corpus_of, documents_in
 
 CALLS = (

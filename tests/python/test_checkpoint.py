@@ -19,7 +19,9 @@ from torch.testing import assert_close
 import shardwise as sw
 from checkpoints import assert_same_bits, flip_bit, state_of, step, trainee, whole
 from models import Stack, sharded_twin
-from shardwise.checkpoint import _folder, load, save
+from shardwise._checkpoint import folder
+from shardwise._utils import safetensors_file
+from shardwise.checkpoint import load, save
 
 
 def as_arrays(state):
@@ -266,14 +268,14 @@ def check_full_disk(path, wait):
     files = sorted(path.rglob("*"))
     step(model, optimizer)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    open_writer = sw._safetensors.Writer.__enter__
+    open_writer = safetensors_file.Writer.__enter__
 
     def with_little_room(writer):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100 if dist.get_rank() else -1, limits[1]))
         return open_writer(writer)
 
     for name in ("old", "new"):
-        with mock.patch.object(sw._safetensors.Writer, "__enter__", with_little_room):
+        with mock.patch.object(safetensors_file.Writer, "__enter__", with_little_room):
             if wait:
                 failing = lambda: save(path / name, model, optimizer)  # noqa: E731, B023
             else:
@@ -294,8 +296,8 @@ def test_a_full_disk_on_one_rank_fails_all_and_keeps_the_old(ranks, tmp_path, wa
 
 def save_and_leave(path):
     may_commit = threading.Event()
-    commit = _folder.Draft.commit
-    with mock.patch.object(_folder.Draft, "commit", lambda *a: may_commit.wait() and commit(*a)):
+    commit = folder.Draft.commit
+    with mock.patch.object(folder.Draft, "commit", lambda *a: may_commit.wait() and commit(*a)):
         pending = save(path, *trainee(), extra=7, wait=False)
         dist.barrier()
         assert not pending.done()
@@ -317,7 +319,7 @@ def test_a_save_harms_nothing_else_in_its_folder(tmp_path):
         save(tmp_path, nn.Linear(2, 2))
     assert len(list(tmp_path.iterdir())) == 3
 
-    draft = _folder.Draft(tmp_path)
+    draft = folder.Draft(tmp_path)
     with pytest.raises(sw.CheckpointError, match="another job is saving"):
         save(tmp_path)
     draft.close()

@@ -12,7 +12,8 @@ from torch import nn
 
 import shardwise as sw
 from checkpoints import flip_bit
-from shardwise.checkpoint import _manifest
+from shardwise._checkpoint import manifest_file
+from shardwise._checkpoint.reader import Reader
 
 # From two ranks, after one step of AdamW with gradients of 1. It must never be written again.
 VERSION_1 = Path(__file__).parent / "fixtures" / "checkpoint-v1"
@@ -35,7 +36,7 @@ def content_of(folder):
 
 def write_with_checksum(folder, content):
     content = {key: value for key, value in content.items() if key != "crc32c"}
-    checksum = _manifest.crc32c(json.dumps(content, separators=(",", ":")).encode())
+    checksum = manifest_file.crc32c(json.dumps(content, separators=(",", ":")).encode())
     (folder / "manifest.json").write_text(json.dumps(content | {"crc32c": checksum}, indent=1))
 
 
@@ -56,7 +57,9 @@ def test_version_1_opens_whole():
 
 
 def test_a_newer_version_is_refused_by_name(folder):
-    (folder / "manifest.json").write_text(json.dumps({"format": _manifest.FORMAT, "version": 2}))
+    (folder / "manifest.json").write_text(
+        json.dumps({"format": manifest_file.FORMAT, "version": 2})
+    )
     with pytest.raises(sw.CheckpointError, match=r"format version 2, .* up to version 1; upgrade"):
         load(folder)
 
@@ -107,7 +110,7 @@ def test_any_manifest_loads_or_is_refused(folder):
             del node[key]
         write_with_checksum(folder, content)
         try:
-            reader = sw.checkpoint._reader.Reader(folder)
+            reader = Reader(folder)
             for name in reader.manifest["tensors"]:
                 assert list(reader.whole(name).shape) == reader.shape_of(name)
             reader.value(reader.manifest["extra"])

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from families import FAMILIES, model_of
 from models import relative_error
-from shardwise._parallel.structure import linears_in
+from shardwise._modules.layers import linears_in
 from shardwise._train import run
 from shardwise._train.problems import StoppedError
 from shardwise._train.recipe import Recipe

@@ -8,7 +8,7 @@ import torch
 import shardwise as sw
 from families import FAMILIES, assert_close_and_update, tokens, twins
 from models import relative_error, whole
-from shardwise._parallel.structure import blocks_of
+from shardwise._modules.layers import blocks_of
 
 
 def with_lora(model):

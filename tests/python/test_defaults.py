@@ -14,12 +14,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from chats import CLOSED, bot, tokenizer_with, user
 from families import model_of
 from shardwise._C import ID_BITS, LABELLED
-from shardwise._input_errors import InputError
-from shardwise._train.data.files import origins_of
+from shardwise._data.files import origins_of
+from shardwise._data.settings import Data
+from shardwise._train.output import is_written_by_run
 from shardwise._train.progress import Progress, Sampler
-from shardwise._train.recipe import Data, Train
+from shardwise._train.recipe import Train
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.steps import Trainer
+from shardwise.errors import InputError
 from training import corpus_of, documents_in, metrics_of, printed_by, refusal, train
 
 
@@ -206,7 +208,8 @@ def test_training_and_evaluation_share_no_file(tmp_path):
     (tmp_path / "link.jsonl").symlink_to(data / "valid.jsonl")
 
     def names(path, eval_path):
-        return [[file.name for file in one.files] for one in origins_of(path, eval_path, output)]
+        origins = origins_of(path, eval_path, lambda file: is_written_by_run(file, output))
+        return [[file.name for file in one.files] for one in origins]
 
     apart = [["train.jsonl"], ["valid.jsonl"]]
     assert names(data, data / "valid.jsonl") == apart

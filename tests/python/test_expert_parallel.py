@@ -20,7 +20,7 @@ from families import (
     twins,
 )
 from models import relative_error, whole
-from shardwise._parallel.structure import blocks_of
+from shardwise._modules.layers import blocks_of
 
 FAMILIES = ["qwen3_moe", "mixtral", "deepseek_v3", "olmoe"]
 

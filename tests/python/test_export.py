@@ -11,7 +11,7 @@ import shardwise as sw
 from checkpoints import flip_bit, laid_out
 from families import model_of, tokens
 from model_folders import stored_in
-from shardwise._cli import main
+from shardwise._cli.main import main
 from shardwise._train.recipe_file import load_recipe
 from training import TEXTS, metrics_of, small_tokenizer, train
 

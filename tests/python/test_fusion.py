@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama as llama
 from families import FAMILIES, assert_close_gradients, tokens, twins
 from models import relative_error
 from shardwise import _C
-from shardwise._train.fusion import FusedHead, FusedLayers
+from shardwise._parallelize.fusion import FusedHead, FusedLayers
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-6, torch.bfloat16: 1e-2}
 CPU = torch.device("cpu")

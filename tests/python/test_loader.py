@@ -239,7 +239,7 @@ def test_the_doctor_passes_a_sound_install(copy):
 def test_the_doctor_reports_a_failed_self_test_and_a_broken_payload(copy):
     result = copy.python("-m", "shardwise", "doctor")
     assert (result.returncode, result.stdout.splitlines()[-1].split()[-1]) == (0, "passed")
-    (copy.folder / "shardwise/_doctor/self_test.py").write_text("raise SystemExit('no luck')")
+    (copy.folder / "shardwise/_cli/doctor/self_test.py").write_text("raise SystemExit('no luck')")
     result = copy.python("-m", "shardwise", "doctor")
     assert result.returncode == 1
     assert "ended with code 1: no luck" in result.stdout

@@ -15,7 +15,7 @@ import shardwise as sw
 from families import model_of, tokens
 from models import relative_error, whole
 from pipelines import assert_own_gradients, labels_for, split_twin
-from shardwise._train import export_command
+from shardwise._cli import export_command
 from shardwise._train.recipe_file import load_recipe
 from test_composition import optimizer_for, parallelized, with_lora
 from test_resume import train_until

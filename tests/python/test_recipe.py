@@ -1,7 +1,7 @@
 import pytest
 
-from shardwise._input_errors import InputError
 from shardwise._train.recipe_file import load_recipe
+from shardwise.errors import InputError
 
 MINIMAL = "model: {name: org/model}\ndata: {path: corpus.jsonl}\noutput: runs/a\n"
 

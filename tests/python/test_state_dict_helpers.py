@@ -167,7 +167,7 @@ def test_a_split_model_loads_a_whole_state_dict_and_says_how_to_save_one(ranks):
 
 
 def test_a_module_is_adapted_whether_it_is_imported_before_or_after(tmp_path, monkeypatch):
-    from shardwise._imports import when_imported
+    from shardwise._utils.import_hook import when_imported
 
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))

@@ -24,7 +24,7 @@ from shardwise import (
     Shard,
     StridedShard,
 )
-from shardwise._parallel.structure import blocks_of
+from shardwise._modules.layers import blocks_of
 
 
 def line():

@@ -17,11 +17,13 @@ import shardwise as sw
 from families import model_of
 from models import assert_same_gradients, language_model
 from shardwise._C import ID_BITS, LABELLED, OPENS, PADDING
-from shardwise._input_errors import InputError
-from shardwise._train import launch, run, sharding
+from shardwise._cli import launch
+from shardwise._parallelize import layout
+from shardwise._train import run
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.steps import Trainer
+from shardwise.errors import InputError
 from training import (
     RECIPE,
     assert_matches_plain_pytorch,
@@ -119,9 +121,9 @@ def test_lora_trains_alike_on_any_layout(ranks, recipe_path, tmp_path, family):
 
     base = recipe_path.parent / family
     losses = []
-    for size, layout in [(1, "{}"), (2, "{pipeline: 2}"), (4, "{tensor: 2}")]:
+    for size, parallel in [(1, "{}"), (2, "{pipeline: 2}"), (4, "{tensor: 2}")]:
         output = tmp_path / str(size)
-        overrides = [f"--output={output}", f"--model.name={base}", f"--parallel={layout}"]
+        overrides = [f"--output={output}", f"--model.name={base}", f"--parallel={parallel}"]
         ranks.run(size, train, load_recipe(recipe_path, [*overrides, "--model.lora.rank=3"]))
         losses.append([line["loss"] for line in metrics_of(output)])
     assert losses[1:] == 2 * [pytest.approx(losses[0], rel=1e-5)]
@@ -228,7 +230,7 @@ def test_a_non_finite_gradient_skips_the_step(ranks, recipe_path, tmp_path, name
 def check_token_mean(label_counts, micro_batch):
     reference = language_model("llama")
     model = copy.deepcopy(reference)
-    sharding.shard(model, sw.init_device_mesh("cpu", (dist.get_world_size(),)), torch.float32)
+    layout.shard(model, sw.init_device_mesh("cpu", (dist.get_world_size(),)), torch.float32)
     rows = torch.randint(97, (len(label_counts), 5), dtype=torch.int32)
     for row, count in zip(rows, label_counts, strict=True):
         row[0] |= OPENS
@@ -241,7 +243,7 @@ def check_token_mean(label_counts, micro_batch):
     trainer = Trainer(
         model,
         Recipe.model_validate(RECIPE | settings),
-        sharding.Layout(sw.init_device_mesh("cpu", (dist.get_world_size(),)), stages=[]),
+        layout.Layout(sw.init_device_mesh("cpu", (dist.get_world_size(),)), stages=[]),
     )
     trainer.probe(rows)
     trainer.optimizer.register_step_pre_hook(lambda *_: assert_same_gradients(model, reference))

@@ -22,10 +22,10 @@ from model_folders import (
     stored_in,
     tokenizer,
 )
-from shardwise._input_errors import InputError
-from shardwise._train import lora, lora_targets
+from shardwise._models.adapters import lora, lora_targets
+from shardwise._models.loading.source import Source
 from shardwise._train.recipe import Lora
-from shardwise._train.source import Source
+from shardwise.errors import InputError
 from tiny_models import tiny_model
 from training import metrics_of, refusal, train
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from shardwise._cli import main
+from shardwise._cli.main import main
 from shardwise._train.recipe_file import load_recipe
 from training import (
     SHARDWISE,

@@ -13,8 +13,8 @@ from huggingface_hub import constants
 
 from families import model_of
 from model_folders import VOCABULARY, losses_of, recipe_for, saved
-from shardwise._input_errors import InputError
-from shardwise._train.source import Source
+from shardwise._models.loading.source import Source
+from shardwise.errors import InputError
 from training import train
 
 COMMIT = 40 * "a"

@@ -22,8 +22,8 @@ from model_folders import (
     saved,
     stored_in,
 )
-from shardwise._cli import main
-from shardwise._train import export_folder
+from shardwise._cli.main import main
+from shardwise._utils import published_folder
 from tiny_models import tiny_config, tiny_model
 from training import refusal, train
 
@@ -156,7 +156,7 @@ def test_an_export_that_is_cut_off_loses_none_of_the_users_files(tmp_path, monke
         draft = tmp_path / text
         draft.mkdir()
         (draft / "config.json").write_text(text)
-        return export_folder.publish(draft, folder, previous)
+        return published_folder.publish(draft, folder, previous)
 
     inventory = publish("first", {})
     for name in "ab":
@@ -171,7 +171,7 @@ def test_an_export_that_is_cut_off_loses_none_of_the_users_files(tmp_path, monke
             patch.setattr(type(folder), name, until_killed(getattr(type(folder), name)))
         with pytest.raises(StopIteration):
             publish("second", inventory)
-    assert renames == 0 or not export_folder.is_complete(folder, inventory)
+    assert renames == 0 or not published_folder.is_complete(folder, inventory)
     publish("third", inventory)
     assert [(folder / name).read_text() for name in ("a", "b", "config.json")] == [*"ab", "third"]
 

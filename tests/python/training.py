@@ -18,10 +18,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
 import shardwise as sw
 from models import language_model, relative_error
 from shardwise._C import ID_BITS, LABELLED, OPENS, shuffled
-from shardwise._input_errors import InputError
+from shardwise._data.cache import Reading, open_corpus
+from shardwise._data.files import origins_of
 from shardwise._train import run
-from shardwise._train.data.cache import Reading, open_corpus
-from shardwise._train.data.files import origins_of
+from shardwise.errors import InputError
 
 SHARDWISE = [sys.executable, "-m", "shardwise", "train"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
@@ -80,7 +80,7 @@ def metrics_of(output):
 def corpus_of(path, settings, tokenizer, stop_ids=()):
     if settings.max_len == "auto":
         settings = settings.model_copy(update={"max_len": 8192})
-    origin, _ = origins_of(path, None, path.with_name("out"))
+    origin, _ = origins_of(path, None, skip=lambda _file: False)
     return open_corpus(origin, Reading(settings, tokenizer, stop_ids, datetime.date.today()))
 
 

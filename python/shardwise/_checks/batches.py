@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from shardwise._checks.comparison import differences, groups_of, is_comparable, raise_on_all_ranks
-from shardwise._dtensor import DTensor
-from shardwise._mesh import DeviceMesh
+from shardwise._distributed.mesh import DeviceMesh
+from shardwise._dtensor.tensor import DTensor
 
 
 def inputs_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwise import _C
-from shardwise._dtensor import DTensor
-from shardwise._mesh import DeviceMesh
+from shardwise._distributed.mesh import DeviceMesh
+from shardwise._dtensor.tensor import DTensor
 from shardwise.errors import Error
 
 

@@ -16,7 +16,7 @@ from shardwise._checks.models import (
     lines_with_calls,
     parameters_of,
 )
-from shardwise._dtensor import DTensor
+from shardwise._dtensor.tensor import DTensor
 
 # The check for each list of parameters that has been clipped, under the first of them.
 _clippings = WeakIdKeyDictionary()

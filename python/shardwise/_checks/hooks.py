@@ -18,7 +18,7 @@ from shardwise._checks.models import (
     parameters_of,
 )
 from shardwise._checks.optimizers import note_parameters
-from shardwise._dtensor import DTensor
+from shardwise._dtensor.tensor import DTensor
 
 # Takes a call's positional and keyword arguments, and returns those that must be equal.
 Selection = Callable[[Any, Any], dict[str, torch.Tensor]]

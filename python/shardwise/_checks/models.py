@@ -17,8 +17,8 @@ from shardwise._checks.comparison import (
     may_have_replicas,
     raise_on_all_ranks,
 )
-from shardwise._dtensor import DTensor
-from shardwise._mesh import DeviceMesh
+from shardwise._distributed.mesh import DeviceMesh
+from shardwise._dtensor.tensor import DTensor
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from shardwise._checks.comparison import differences, groups_of, lines_of, raise
 from shardwise._checks.first_steps import FIRST_STEPS
 from shardwise._checks.gradients import GradientCheck, models_with
 from shardwise._checks.models import check_weights, loaded, meshes_of, parameters_of
-from shardwise._classes import overriding
-from shardwise._dtensor import DTensor, to_local
+from shardwise._dtensor.tensor import DTensor, to_local
+from shardwise._modules.changes import overriding
 from shardwise.errors import Error
 
 # For each parameter that a parallel model has had: the model, its name, and what may replace it.

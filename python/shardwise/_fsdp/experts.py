@@ -1,8 +1,8 @@
 """How `fully_shard` treats `FusedExperts`, so that their gradients are means like all others."""
 
 from shardwise import _C
-from shardwise._groups import group_of_mesh, group_of_ranks
-from shardwise._mesh import DeviceMesh
+from shardwise._distributed.groups import group_of_mesh, group_of_ranks
+from shardwise._distributed.mesh import DeviceMesh
 from shardwise.moe import FusedExperts
 
 

@@ -9,11 +9,11 @@ from typing import Any, NoReturn, Self
 from torch import nn
 
 from shardwise import _C
-from shardwise._buffers import RecomputingBuffers
-from shardwise._containers import cast_floats, tensors_in
-from shardwise._dtensor import DTensor
+from shardwise._dtensor.tensor import DTensor
 from shardwise._fsdp.experts import set_divide_factor
 from shardwise._fsdp.policies import MixedPrecisionPolicy
+from shardwise._modules.buffers import RecomputingBuffers
+from shardwise._utils.containers import cast_floats, tensors_in
 from shardwise.errors import Error
 from shardwise.moe import FusedExperts
 

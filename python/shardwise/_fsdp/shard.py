@@ -18,11 +18,11 @@ from shardwise._checks.first_steps import OnFirstCalls
 from shardwise._checks.hooks import watch
 from shardwise._checks.models import Parallelism, check_weights, note_slot
 from shardwise._checks.optimizers import note_parameters
-from shardwise._classes import mix_in
+from shardwise._distributed.mesh import AnyMesh, DeviceMesh, mesh_or_world
 from shardwise._fsdp import experts
 from shardwise._fsdp.module import FSDPModule, Membership, refuse_call_on_shards
 from shardwise._fsdp.policies import MixedPrecisionPolicy
-from shardwise._mesh import AnyMesh, DeviceMesh, mesh_or_world
+from shardwise._modules.changes import mix_in
 from shardwise.moe import FusedExperts
 
 Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])

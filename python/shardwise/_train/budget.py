@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from shardwise import lifecycle
-from shardwise._input_errors import InputError
 from shardwise._train.problems import on_every_rank
+from shardwise.errors import InputError
 from shardwise.offload import BudgetError, OffloadSession
 
 

@@ -11,15 +11,16 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise import _disk
-from shardwise._input_errors import InputError
-from shardwise._train import export, identity, output
+from shardwise._checkpoint.failures import DamageError, explained, together
+from shardwise._checkpoint.folder import is_checkpoint_file
+from shardwise._models.export import export
+from shardwise._train import identity, output
 from shardwise._train.inputs import Inputs
 from shardwise._train.problems import say
 from shardwise._train.progress import Progress
 from shardwise._train.report import eval_losses_in
-from shardwise.checkpoint._errors import DamageError, explained, together
-from shardwise.checkpoint._folder import is_checkpoint_file
+from shardwise._utils import disk
+from shardwise.errors import InputError
 
 
 class Checkpoints:
@@ -104,8 +105,8 @@ class Checkpoints:
         for step, path in list(paths.items())[: -self._recipe.checkpoint.keep]:
             with contextlib.suppress(OSError):
                 if step != best and all(map(is_checkpoint_file, path.iterdir())):
-                    path.rename(_disk.draft_of(path))  # Half a checkpoint must not look damaged.
-        for draft in self._folder.glob(_disk.draft_of(Path("step-*")).name):
+                    path.rename(disk.draft_of(path))  # Half a checkpoint must not look damaged.
+        for draft in self._folder.glob(disk.draft_of(Path("step-*")).name):
             shutil.rmtree(draft, ignore_errors=True)
 
     def _load(self, path: Path) -> Progress:

@@ -8,12 +8,12 @@ import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedModel
 
-from shardwise._dtensor import DTensor
-from shardwise._input_errors import InputError
-from shardwise._parallel.absent import as_unsplit
-from shardwise._train.adapted_experts import without_adapters
-from shardwise.moe._forms import experts_in
-from shardwise.moe._swap import check_experts
+from shardwise._dtensor.tensor import DTensor
+from shardwise._models.trials import experts_in
+from shardwise._modules.missing import as_unsplit
+from shardwise._parallelize.expert_adapters import without_adapters
+from shardwise._parallelize.experts import check_experts
+from shardwise.errors import InputError
 
 
 def check_can_spread_experts(model: PreTrainedModel) -> None:

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardwise import lifecycle
-from shardwise._huggingface.tokenizer_files import TEMPLATE
-from shardwise._input_errors import InputError
-from shardwise._train import export, output
+from shardwise._data.settings import Data
+from shardwise._models.export import export
+from shardwise._models.files.tokenizer_files import TEMPLATE
+from shardwise._train import output
 from shardwise._train.inputs import Inputs
 from shardwise._train.problems import on_every_rank
 from shardwise._train.progress import Progress
-from shardwise._train.recipe import Data, Optimizer, Recipe, Train
+from shardwise._train.recipe import Optimizer, Recipe, Train
+from shardwise.errors import InputError
 
 KEY = "run"  # In a checkpoint's `extra`.
 FORMAT = 2

@@ -8,16 +8,20 @@ import torch.distributed as dist
 import transformers
 
 from shardwise import lifecycle
-from shardwise._input_errors import InputError, explained
-from shardwise._train import experts, sharding, starting
-from shardwise._train.data import format_1
-from shardwise._train.data.cache import Reading, open_corpus
-from shardwise._train.data.corpus import Corpus
-from shardwise._train.data.files import Origin, origins_of
+from shardwise._data import format_1
+from shardwise._data.cache import Reading, open_corpus
+from shardwise._data.corpus import Corpus
+from shardwise._data.files import Origin
+from shardwise._data.settings import Data
+from shardwise._models.loading import starting
+from shardwise._models.loading.source import Source
+from shardwise._parallelize import layout
+from shardwise._train import experts
 from shardwise._train.problems import on_every_rank
 from shardwise._train.progress import Sampler
-from shardwise._train.recipe import Data, Recipe
-from shardwise._train.source import Source
+from shardwise._train.recipe import Recipe
+from shardwise._utils.input_errors import explained
+from shardwise.errors import InputError
 
 _USUAL_MAX_LEN = 8192
 
@@ -48,11 +52,11 @@ class Inputs:
             with explained(f"cannot read model.chat_template, {template}"):
                 source.tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
         recipe = recipe.with_values({"data.max_len": _max_len(recipe.data, source)})
-        dtype = sharding.compute_dtype(recipe.model.dtype, device_type)
+        dtype = layout.compute_dtype(recipe.model.dtype, device_type)
         model = source.build_on_meta(dtype)
         vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
 
-        origins = origins_of(recipe.data.path, recipe.data.eval_path, recipe.output)
+        origins = recipe.origins()
         reading = Reading(recipe.data, source.tokenizer, tuple(_stop_ids(model)), today)
         corpus = _checked_corpus(origins[0], reading, vocabulary)
         recipe = recipe.with_values({"data.seq_len": corpus.summary.seq_len})
@@ -61,7 +65,7 @@ class Inputs:
         _stop_also_at(model, corpus.summary.stop_ids)
         starting.settle_structure(model, source, recipe, corpus, reads_weights)
         _prepare(model, recipe, ranks)
-        stages = sharding.plan_stages(model, recipe, ranks) if recipe.parallel.pipeline > 1 else []
+        stages = layout.plan_stages(model, recipe, ranks) if recipe.parallel.pipeline > 1 else []
         return cls(recipe, source, model, dtype, origins, reading, corpus, eval_corpus, stages)
 
     @property
@@ -118,11 +122,11 @@ def _stop_also_at(model: transformers.PreTrainedModel, learnt: list[int]) -> Non
 
 def _prepare(model: transformers.PreTrainedModel, recipe: Recipe, ranks: int) -> None:
     if ranks > 1:
-        sharding.check_no_layer_drop(model)
+        layout.check_no_layer_drop(model)
     if recipe.parallel.context > 1:
-        sharding.check_can_split_sequence(model)
+        layout.check_can_split_sequence(model)
     if recipe.memory.recompute:
-        sharding.enable_recomputation(model)
+        layout.enable_recomputation(model)
     if recipe.parallel.expert > 1:
         experts.check_can_spread_experts(model)
     experts.balancing_coefficient(model, recipe.train.balancing_loss)

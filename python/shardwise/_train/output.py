@@ -9,13 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardwise import _disk
-from shardwise._input_errors import InputError
-from shardwise._train import export_folder
-from shardwise._train.export_folder import Inventory
-from shardwise.checkpoint import _manifest
-from shardwise.checkpoint._reader import Reader
-from shardwise.errors import CheckpointError
+from shardwise._checkpoint import manifest_file
+from shardwise._checkpoint.reader import Reader
+from shardwise._utils import disk, published_folder
+from shardwise._utils.published_folder import Inventory
+from shardwise.errors import CheckpointError, InputError
 
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
@@ -70,7 +68,7 @@ def is_exported(output: Path, step: int) -> bool:
     """Whether the export is of that step's checkpoint, and still has all its files."""
     note = _note_of_export(output)
     return note.get("checksum") == _checksum_of(output, step) and all(
-        export_folder.is_complete(output / name, files) for name, files in note["files"].items()
+        published_folder.is_complete(output / name, files) for name, files in note["files"].items()
     )
 
 
@@ -81,7 +79,7 @@ def exported_files(output: Path) -> dict[str, Inventory]:
 
 def note_export(output: Path, step: int, files: dict[str, Inventory]) -> None:
     note = {"checksum": _checksum_of(output, step), "files": files}
-    _disk.replace_text(output / _EXPORTED, json.dumps(note))
+    disk.replace_text(output / _EXPORTED, json.dumps(note))
 
 
 def _note_of_export(output: Path) -> dict[str, Any]:
@@ -93,7 +91,7 @@ def _note_of_export(output: Path) -> dict[str, Any]:
 
 
 def _checksum_of(output: Path, step: int) -> str:
-    return str(_manifest.read(checkpoint_of(output, step))[1])
+    return str(manifest_file.read(checkpoint_of(output, step))[1])
 
 
 @contextlib.contextmanager
@@ -108,7 +106,7 @@ def claimed(output: Path) -> Iterator[None]:
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(os.close, lock)
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not _disk.try_to_lock(lock):
+        while not disk.try_to_lock(lock):
             if time.monotonic() > deadline:
                 raise InputError(
                     f"another run is using {output}; stop it, or choose another folder with "

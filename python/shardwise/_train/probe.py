@@ -20,12 +20,12 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise import lifecycle
 from shardwise._C import ID_BITS, OPENS, PADDING
-from shardwise._input_errors import InputError, first_line
-from shardwise._parallel.absent import as_unsplit
-from shardwise._parallel.structure import blocks_of
-from shardwise._train.data.batches import Batching
+from shardwise._data.batches import Batching
+from shardwise._modules.layers import blocks_of
+from shardwise._modules.missing import as_unsplit
 from shardwise._train.problems import on_every_rank
-from shardwise.errors import Error, RankFailedError
+from shardwise._utils.input_errors import first_line
+from shardwise.errors import Error, InputError, RankFailedError
 
 ROWS = 16  # How many of the corpus's rows the probe's tokens are drawn from.
 NOTES = {

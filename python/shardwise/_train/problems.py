@@ -9,21 +9,8 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from shardwise import lifecycle
-from shardwise._input_errors import InputError
-from shardwise._text import printable
-
-
-class RecordError(Exception):
-    """A fault in one record of the data. Whoever catches it knows the place."""
-
-
-@contextmanager
-def located(place: str) -> Iterator[None]:
-    """Turns a `RecordError` into an `InputError` that names the record."""
-    try:
-        yield
-    except RecordError as error:
-        raise InputError(f"{place}: {error}") from error
+from shardwise._utils.text import printable
+from shardwise.errors import InputError
 
 
 class StoppedError(Exception):

@@ -5,33 +5,16 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from shardwise._input_errors import InputError
-from shardwise._sizes import parse_size
-from shardwise._train.data import columns
+from shardwise._data.files import Origin, origins_of
+from shardwise._data.settings import Data
+from shardwise._train.output import is_written_by_run
+from shardwise._utils.schema import Amount, Count, Natural, Section
+from shardwise._utils.sizes import parse_size
+from shardwise.errors import InputError
 
 _MOST_TOKENS_A_STEP = 2**28  # Every rank holds a step's rows.
-
-
-def _not_bool(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
-    return value
-
-
-def _known_encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise ValueError("Input should be an encoding such as utf-8 or cp1252") from None
-    return name
-
-
-def _known_columns(mapping: dict[str, str | None]) -> dict[str, str | None]:
-    if any(name not in columns.READ and key is not None for name, key in mapping.items()):
-        raise ValueError(f"Input should give the file's name for {' or '.join(columns.READ)}")
-    return mapping
 
 
 def _known_schedule(name: str) -> str:
@@ -45,16 +28,7 @@ def _known_schedule(name: str) -> str:
 
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16"}
 
-Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=1)]
-Natural = Annotated[int, BeforeValidator(_not_bool), Field(ge=0, lt=2**63)]
-Amount = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, allow_inf_nan=False)]
-Length = Annotated[Count, Field(ge=2, le=2**24)]
-Overlong = Literal["refuse", "drop", "truncate"]
 Size = Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Lora(Section):
@@ -72,17 +46,6 @@ class Model(Section):
     ] = "auto"
     lora: Lora | None = None
     chat_template: Path | None = None
-
-
-class Data(Section):
-    path: Path  # A relative one is a name on the hub.
-    eval_path: Path | None = None
-    seq_len: Length | Literal["auto"] = "auto"
-    max_len: Length | Literal["auto"] = "auto"
-    overlong: Overlong = "refuse"
-    columns: Annotated[dict[str, str | None], AfterValidator(_known_columns)] | None = None
-    special_tokens: list[str] = []
-    encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8"
 
 
 class Train(Section):
@@ -200,6 +163,13 @@ class Recipe(Section):
                 f"{_MOST_TOKENS_A_STEP:,}; lower one"
             )
         return self
+
+    def origins(self) -> tuple[Origin, Origin | None]:
+        """Where the records for training and for evaluation are."""
+        return origins_of(self.data.path, self.data.eval_path, self.is_written_by_run)
+
+    def is_written_by_run(self, file: Path) -> bool:
+        return is_written_by_run(file, self.output)
 
     def with_values(self, values: dict[str, Any]) -> Self:
         """A copy with these values for keys such as `data.seq_len`. They are not checked."""

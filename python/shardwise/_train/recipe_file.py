@@ -8,11 +8,12 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
-from shardwise._input_errors import InputError
+from shardwise._data import columns
+from shardwise._data.files import is_hub_name
 from shardwise._train import yaml_file
-from shardwise._train.data import columns
-from shardwise._train.data.files import is_hub_name
-from shardwise._train.recipe import Recipe, Section
+from shardwise._train.recipe import Recipe
+from shardwise._utils.schema import Section
+from shardwise.errors import InputError
 
 _DATA_KEYS = ("data.path", "data.eval_path")
 _TEXT_KEYS = (*_DATA_KEYS, "model.chat_template", "model.name", "output")

@@ -15,9 +15,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from shardwise._input_errors import InputError
 from shardwise._train.output import EVENTS, METRICS
-from shardwise.errors import Error
+from shardwise.errors import Error, InputError
 
 
 @dataclass

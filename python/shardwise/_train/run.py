@@ -11,10 +11,13 @@ import transformers
 import yaml
 
 import shardwise as sw
-from shardwise._input_errors import InputError
-from shardwise._train import carried, identity, lora, output, overview, probe, sharding, starting
+from shardwise._models.adapters import lora
+from shardwise._models.export import carried
+from shardwise._models.export.export import export
+from shardwise._models.loading import starting
+from shardwise._parallelize import layout
+from shardwise._train import identity, output, overview, probe
 from shardwise._train.checkpoints import Checkpoints
-from shardwise._train.export import export
 from shardwise._train.inputs import Inputs
 from shardwise._train.problems import StoppedError, on_every_rank, say
 from shardwise._train.progress import Progress
@@ -22,6 +25,7 @@ from shardwise._train.recipe import Recipe
 from shardwise._train.report import Report, StepMetrics
 from shardwise._train.steps import Trainer, learning_rate
 from shardwise._train.stopping import StopRequest, deferred_signals
+from shardwise.errors import InputError
 
 # A run stops if it skips this many of so many steps.
 _SKIP_LIMIT, _SKIP_WINDOW = 5, 20
@@ -54,9 +58,9 @@ def train(recipe: Recipe, device: torch.device) -> None:
         probe.check_needs_no_encoder(inputs.source.config)
         say(overview.describe(inputs, ranks, device.type))
 
-        layout = sharding.parallelize(inputs.model, recipe.parallel, inputs.dtype, device.type)
+        placed = layout.parallelize(inputs.model, recipe.parallel, inputs.dtype, device.type)
         inputs.model.to_empty(device=device)
-        trainer = Trainer(inputs.model, recipe, layout)
+        trainer = Trainer(inputs.model, recipe, placed)
         checkpoints = Checkpoints(inputs, beginning, trainer.optimizer, device)
         cleanup.callback(checkpoints.close)
         progress = checkpoints.resume() or _start(recipe, inputs)

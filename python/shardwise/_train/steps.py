@@ -13,10 +13,7 @@ from transformers import PreTrainedModel
 
 import shardwise as sw
 from shardwise import _C
-from shardwise._classes import overriding
-from shardwise._parallel.structure import backbone_of
-from shardwise._train.budget import ActivationBudget
-from shardwise._train.data.batches import (
+from shardwise._data.batches import (
     IGNORED,
     Batching,
     Microbatch,
@@ -24,14 +21,17 @@ from shardwise._train.data.batches import (
     count_microbatches,
     share_of,
 )
-from shardwise._train.data.corpus import Corpus
+from shardwise._data.corpus import Corpus
+from shardwise._modules.changes import overriding
+from shardwise._modules.layers import backbone_of
+from shardwise._parallelize.fusion import FusedHead, FusedLayers
+from shardwise._parallelize.layout import Layout
+from shardwise._parallelize.precision import computing_in_float32
+from shardwise._pipeline.pipeline import Pipeline
+from shardwise._train.budget import ActivationBudget
 from shardwise._train.experts import LoadMeter, balancing_coefficient
-from shardwise._train.fusion import FusedHead, FusedLayers
-from shardwise._train.precision import computing_in_float32
 from shardwise._train.probe import Probe, refusing_failure, refusing_misfit, seeded
 from shardwise._train.recipe import Optimizer, Recipe
-from shardwise._train.sharding import Layout
-from shardwise.pipeline._pipeline import Pipeline
 
 
 def learning_rate(settings: Optimizer, step: int, steps: int) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from shardwise._input_errors import InputError
+from shardwise.errors import InputError
 
 LARGEST_BYTES = 64 << 10
 DEEPEST = 16

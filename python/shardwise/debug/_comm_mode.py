@@ -8,7 +8,8 @@ from typing import Self
 
 from torch import nn
 
-from shardwise import _C, _chrome_trace
+from shardwise import _C
+from shardwise._distributed import chrome_trace
 from shardwise.debug._origins import origins
 from shardwise.debug._tracer import CollectiveTracer
 
@@ -101,7 +102,7 @@ class CommDebugMode:
         """Rank 0 writes all ranks' collectives, for Perfetto or chrome://tracing. Collective."""
         self._is_paused = True
         try:
-            _chrome_trace.export(list(_slices_of(self._records)), path)
+            chrome_trace.export(list(_slices_of(self._records)), path)
         finally:
             self._is_paused = False
 
@@ -116,13 +117,13 @@ def _totals(records: list[_Record]) -> list[str]:
     return [f"{len(records):,}", f"{total_bytes:,}", f"{milliseconds:,.2f}"]
 
 
-def _slices_of(records: list[_Record]) -> Iterator[_chrome_trace.Slice]:
+def _slices_of(records: list[_Record]) -> Iterator[chrome_trace.Slice]:
     """Calls that overlap get rows of their own, or viewers hide them."""
     busy_until: dict[int, float] = {}
     for record in sorted(records, key=lambda record: record.start):
         free = (row for row, end in busy_until.items() if end <= record.start)
         row = next(free, len(busy_until))
         busy_until[row] = record.start + record.seconds
-        yield _chrome_trace.Slice(
+        yield chrome_trace.Slice(
             record.name, record.phase, row, record.start, record.seconds, asdict(record)
         )

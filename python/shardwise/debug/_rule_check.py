@@ -14,7 +14,7 @@ from torch._C._distributed_c10d import HashStore, Store
 from torch.utils import _pytree as pytree
 
 from shardwise import _C
-from shardwise._dtensor import DTensor, Placement
+from shardwise._dtensor.tensor import DTensor, Placement
 from shardwise.errors import RankFailedError
 
 _MOST_COMBINATIONS = 150

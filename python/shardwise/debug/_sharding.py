@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise import _C
-from shardwise._dtensor import DTensor
-from shardwise._text import table
+from shardwise._dtensor.tensor import DTensor
+from shardwise._utils.text import table
 
 
 def visualize_sharding(x: DTensor) -> str:

@@ -3,12 +3,13 @@ import math
 import torch
 from torch import nn
 
-from shardwise import _C, _factories
+from shardwise import _C
 from shardwise._checks.hooks import watch
 from shardwise._checks.models import Parallelism
-from shardwise._dtensor import DTensor, to_local
-from shardwise._groups import AnyGroup, mesh_of_group
-from shardwise._mesh import DeviceMesh
+from shardwise._distributed.groups import AnyGroup, mesh_of_group
+from shardwise._distributed.mesh import DeviceMesh
+from shardwise._dtensor import factories
+from shardwise._dtensor.tensor import DTensor, to_local
 
 
 class FusedExperts(nn.Module):
@@ -33,7 +34,7 @@ class FusedExperts(nn.Module):
         self._spread_over(line, hidden, intermediate, num_experts, type(self).__name__)
 
         def stack(*shape: int) -> nn.Parameter:
-            empty = _factories.empty(
+            empty = factories.empty(
                 num_experts, *shape, dtype=dtype, device_mesh=line, placements=[_C.Shard(0)]
             )
             return nn.Parameter(empty)

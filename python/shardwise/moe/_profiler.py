@@ -1,7 +1,8 @@
 import os
 from typing import Self
 
-from shardwise import _C, _chrome_trace
+from shardwise import _C
+from shardwise._distributed import chrome_trace
 
 
 class TaskProfiler:
@@ -26,12 +27,12 @@ class TaskProfiler:
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Rank 0 writes all ranks' workers, for Perfetto or chrome://tracing. Collective."""
-        _chrome_trace.export([_slice_of(span) for span in self._spans], path, row_name="worker")
+        chrome_trace.export([_slice_of(span) for span in self._spans], path, row_name="worker")
 
 
-def _slice_of(span: _C.TaskSpan) -> _chrome_trace.Slice:
+def _slice_of(span: _C.TaskSpan) -> chrome_trace.Slice:
     details = {"pass": span.pass_name, "expert": span.expert, "rows": span.rows}
     known = {key: value for key, value in details.items() if value is not None}
-    return _chrome_trace.Slice(
+    return chrome_trace.Slice(
         span.name, span.activity.name, span.worker, span.start, span.seconds, known
     )

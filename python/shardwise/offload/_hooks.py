@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 from shardwise import _C
-from shardwise._dtensor import DTensor, is_dtensor
+from shardwise._dtensor.tensor import DTensor, is_dtensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

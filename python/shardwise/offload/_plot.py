@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from shardwise import _C
-from shardwise._plots import new_figure, save_figure
+from shardwise._utils.plots import new_figure, save_figure
 from shardwise.errors import Error
 
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Self
 
 from shardwise import _C, accelerator
-from shardwise._sizes import parse_size
+from shardwise._utils.sizes import parse_size
 from shardwise.errors import Error
 from shardwise.offload._hooks import Hooks
 from shardwise.offload._plot import plot_timeline

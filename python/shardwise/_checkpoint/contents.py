@@ -1,0 +1,115 @@
+"""What one rank has to save."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise._checkpoint import encoding, naming
+from shardwise._checkpoint.failures import rank
+from shardwise._checkpoint.manifest_file import Group, OptimizerState, Outline
+from shardwise._checkpoint.shards import Shard, settled, shard_of
+from shardwise._dtensor.interop import Adopter
+from shardwise._dtensor.tensor import is_dtensor
+
+# The attribute in which rank 0's model may have a value for the manifest's `carried`. Its tensors
+# never change, so a save in the background needs no copy of them.
+CARRIED = "_shardwise_carried"
+
+
+class Contents:
+    def __init__(self, model: nn.Module | None, optimizer: Optimizer | None, extra: Any) -> None:
+        naming.check_arguments(model, optimizer)
+        self.shards: dict[str, Shard] = {}
+        # Plain tensors that ranks may not agree on, such as running statistics.
+        self.unshared: set[str] = set()
+        self._adopt = Adopter()
+        self._seen: dict[torch.Tensor, str] = {}
+
+        bare = None if model is None else naming.unwrapped(model)
+        self.outline = Outline(
+            model=None if bare is None else self._of_model(bare),
+            optimizer=None if optimizer is None else self._of_optimizer(optimizer, model),
+            extra=encoding.encode(extra, "extra", self._store_extra),
+            transformers=naming.transformers_description(bare) if rank() == 0 else None,
+        )
+        self._changing = list(self.shards)
+        if (carried := getattr(bare, CARRIED, None)) is not None:
+            self.outline["carried"] = encoding.encode(carried, "carried", self._store)
+        self._seen.clear()
+
+    def snapshot(self) -> None:
+        """From here on, the tensors may change."""
+        for name in self._changing:
+            shard = self.shards[name]
+            copy = shard.local.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            self.shards[name] = shard._replace(local=copy)
+
+    def _store(self, tensor: torch.Tensor, place: str, is_shared: bool = False) -> str:
+        if tensor in self._seen:  # Tied.
+            return self._seen[tensor]
+        name = place
+        while name in self.shards:
+            name += "'"
+        self._seen[tensor] = name
+        self.shards[name] = shard_of(settled(tensor, place), self._adopt)
+        if not (is_shared or is_dtensor(tensor) or isinstance(tensor, nn.Parameter)):
+            self.unshared.add(name)
+        return name
+
+    def _store_extra(self, tensor: torch.Tensor, place: str) -> str:
+        return self._store(tensor, place) if rank() == 0 or is_dtensor(tensor) else place
+
+    def _of_model(self, model: nn.Module) -> dict[str, Any]:
+        state = {naming.plain_name(k): v for k, v in model.state_dict(keep_vars=True).items()}
+        return {key: encoding.encode(state[key], f"model/{key}", self._store) for key in state}
+
+    def _of_optimizer(self, optimizer: Optimizer, model: nn.Module | None) -> OptimizerState:
+        def encoded(values: dict[str, Any], place: str) -> dict[str, Any]:
+            store = functools.partial(self._store, is_shared=True)
+            return {
+                key: encoding.encode(value, f"optimizer/{place}/{key}", store)
+                for key, value in values.items()
+                if key not in ("params", "param_names")
+            }
+
+        own = optimizer.state_dict()
+        saved = OptimizerState(groups=[], state={})
+        for group, kind, names in zip(
+            own["param_groups"],
+            naming.group_kinds(optimizer),
+            naming.parameter_names(model, optimizer),
+            strict=True,
+        ):
+            settings = encoded(group, str(len(saved["groups"])))
+            saved["groups"].append(Group(kind=kind, parameters=names, settings=settings))
+            for index, name in zip(group["params"], names, strict=True):
+                if state := own["state"].get(index):
+                    saved["state"][name] = encoded(state, name)
+        return saved
+
+
+def merged(outlines: list[Outline]) -> Outline:
+    """Ranks may have different parts of a model. Of what several have, the first one's counts."""
+    whole, *others = outlines
+    for other in others:
+        if other["model"] is not None:
+            ours = whole["model"] = whole["model"] or {}
+            ours |= {key: value for key, value in other["model"].items() if key not in ours}
+        if other["optimizer"] is not None:
+            whole["optimizer"] = _merged_optimizers(whole["optimizer"], other["optimizer"])
+    return whole
+
+
+def _merged_optimizers(first: OptimizerState | None, second: OptimizerState) -> OptimizerState:
+    if first is None:
+        return second
+    kinds = [[group["kind"] for group in one["groups"]] for one in (first, second)]
+    if kinds[0] != kinds[1]:
+        raise ValueError(f"the ranks' optimizers have different groups: {kinds[0]} and {kinds[1]}")
+    for group, other in zip(first["groups"], second["groups"], strict=True):
+        group["parameters"] = list(dict.fromkeys(group["parameters"] + other["parameters"]))
+    first["state"] = second["state"] | first["state"]
+    return first

@@ -1,0 +1,208 @@
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise._checkpoint import encoding, naming
+from shardwise._checkpoint.background import finish_pending_save
+from shardwise._checkpoint.failures import together
+from shardwise._checkpoint.manifest_file import OptimizerState
+from shardwise._checkpoint.reader import Reader
+from shardwise._checkpoint.shards import settled, shard_of
+from shardwise._dtensor.interop import Adopter
+from shardwise._utils.text import listed
+from shardwise.errors import CheckpointError
+
+
+def load(
+    path: str | os.PathLike[str], model: nn.Module | None = None, optimizer: Optimizer | None = None
+) -> Any:
+    """Loads into `model` and `optimizer` on any layout, and returns what was saved as `extra`.
+
+    Collective. Nothing is changed until all ranks have read and checked their parts.
+
+    Raises:
+        CheckpointError: On every rank, if the checkpoint is damaged or does not fit.
+    """
+    finish_pending_save()
+    loaders = []
+
+    def survey() -> dict[str, Any]:
+        loaders.append(_Loader(Reader(Path(path)), model, optimizer))
+        return loaders[0].survey()
+
+    with torch.no_grad():
+        surveys = together(survey)
+        [loader] = loaders
+        loader.check_fit(surveys)
+        together(loader.read)
+        together(loader.apply)
+    return loader.extra
+
+
+def _differences(what: str, own: Iterable[str], stored: Iterable[str]) -> Iterator[str]:
+    own, stored = dict.fromkeys(own), dict.fromkeys(stored)
+    if missing := [name for name in own if name not in stored]:
+        yield f"missing from the checkpoint, for {what}: {listed(missing)}"
+    if unexpected := [name for name in stored if name not in own]:
+        yield f"only in the checkpoint, and not in {what}: {listed(unexpected)}"
+
+
+def _tensor_name(encoded: Any) -> str | None:
+    return encoded.get("tensor") if isinstance(encoded, dict) else None
+
+
+class _Loader:
+    def __init__(
+        self, reader: Reader, model: nn.Module | None, optimizer: Optimizer | None
+    ) -> None:
+        naming.check_arguments(model, optimizer)
+        self._reader = reader
+        self._model = None if model is None else naming.unwrapped(model)
+        self._optimizer = optimizer
+        self._adopt = Adopter()
+        for part, given in (("model", model), ("optimizer", optimizer)):
+            if given is not None and dict(reader.manifest)[part] is None:
+                raise CheckpointError(f"{reader.folder} has no {part}; leave {part}= out")
+        self._stored = reader.manifest["model"] or {}
+        self._saved = reader.manifest["optimizer"] or OptimizerState(groups=[], state={})
+
+        self._model_state = {} if self._model is None else self._model.state_dict(keep_vars=True)
+        self._optimizer_state: dict[str, Any] = {"state": {}, "param_groups": []}
+        self._groups = [] if optimizer is None else naming.parameter_names(model, optimizer)
+        stored_groups = [group["parameters"] for group in self._saved["groups"]]
+        is_nameless = naming.are_positions(self._groups) or naming.are_positions(stored_groups)
+        if is_nameless and list(map(len, self._groups)) == list(map(len, stored_groups)):
+            self._groups = stored_groups
+        self.extra: Any = None
+
+    def survey(self) -> dict[str, Any]:
+        return {
+            "checksum": self._reader.checksum,
+            "keys": list(map(naming.plain_name, self._model_state)),
+            "groups": self._groups,
+            "problems": [*self._wrong_shapes(), *self._wrong_optimizer()],
+        }
+
+    def check_fit(self, surveys: list[dict[str, Any]]) -> None:
+        """Ranks may have different parts of the model."""
+        folder = self._reader.folder
+        if len({survey["checksum"] for survey in surveys}) > 1:
+            raise CheckpointError(f"the ranks see different checkpoints at {folder}")
+        problems: list[str] = []
+        if self._model is not None:
+            keys = (key for survey in surveys for key in survey["keys"])
+            problems += _differences("the model", keys, self._stored)
+        if all(len(survey["groups"]) == len(self._saved["groups"]) for survey in surveys):
+            for index, group in enumerate(self._saved["groups"]):
+                names = (name for survey in surveys for name in survey["groups"][index])
+                problems += _differences(f"optimizer group {index}", names, group["parameters"])
+        problems += dict.fromkeys(one for survey in surveys for one in survey["problems"])
+        if problems:
+            lead = f"the checkpoint {folder} does not fit, so nothing was loaded:"
+            raise CheckpointError("\n  ".join([lead, *problems]))
+
+    def read(self) -> None:
+        like = functools.cache(self._read_like)  # Once for tied weights.
+        first_keys: dict[torch.Tensor, str] = {}
+        for key, own in self._model_state.items():
+            encoded = self._stored[naming.plain_name(key)]
+            name = _tensor_name(encoded)
+            if name is None or not _is_slot(key, own):
+                self._model_state[key] = self._reader.value(encoded)
+                continue
+            self._model_state[key] = like(own, name)
+            self._check_tie(first_keys.setdefault(own, key), key)
+
+        state = self._optimizer_state["state"]
+        for index, (parameter, name) in enumerate(self._parameters()):
+            for key, encoded in self._saved["state"].get(name, {}).items():
+                state.setdefault(index, {})[key] = self._read_state(parameter, key, encoded)
+        own_groups = self._optimizer.param_groups if self._optimizer else []
+        start = 0
+        for own, group in zip(own_groups, self._saved["groups"], strict=False):
+            settings = {key: self._reader.value(one) for key, one in group["settings"].items()}
+            indices = list(range(start, start := start + len(own["params"])))
+            self._optimizer_state["param_groups"].append(own | settings | {"params": indices})
+        self.extra = self._reader.value(self._reader.manifest["extra"])
+
+    def apply(self) -> None:
+        if self._model is not None:
+            self._model.load_state_dict(self._model_state)
+        if self._optimizer is not None:
+            self._optimizer.load_state_dict(self._optimizer_state)
+
+    def _check_tie(self, first: str, second: str) -> None:
+        values = self._model_state[first], self._model_state[second]
+        if values[0] is not values[1] and not torch.equal(
+            *(shard_of(value, self._adopt).local for value in values)
+        ):
+            raise CheckpointError(
+                f"{first} and {second} are tied here, but differ in the checkpoint "
+                f"{self._reader.folder}; untie them"
+            )
+
+    def _parameters(self) -> Iterator[tuple[torch.Tensor, str]]:
+        groups = self._optimizer.param_groups if self._optimizer else []
+        for group, names in zip(groups, self._groups, strict=True):
+            yield from zip(group["params"], names, strict=True)
+
+    def _read_like(self, template: torch.Tensor, name: str) -> torch.Tensor:
+        tensor = torch.empty_like(settled(template, name), dtype=self._reader.dtype_of(name))
+        self._reader.fill(shard_of(tensor, self._adopt), name)
+        return tensor
+
+    def _read_state(self, parameter: torch.Tensor, key: str, encoded: Any) -> Any:
+        """A tensor is laid out as the one that it replaces, or else as its parameter."""
+        assert self._optimizer is not None
+        present = self._optimizer.state.get(parameter, {}).get(key)
+
+        def fetch(name: str) -> torch.Tensor:
+            for template in () if key == "step" else (present, parameter):
+                if list(getattr(template, "shape", [None])) == self._reader.shape_of(name):
+                    return self._read_like(template, name)
+            return self._reader.whole(name)
+
+        return encoding.decode(encoded, fetch)
+
+    def _wrong_shapes(self) -> Iterator[str]:
+        wrong = []
+        for key, own in self._model_state.items():
+            if _is_slot(key, own) and (plain := naming.plain_name(key)) in self._stored:
+                name = _tensor_name(self._stored[plain])
+                shape = "no tensor" if name is None else tuple(self._reader.shape_of(name))
+                if shape != tuple(own.shape):
+                    wrong.append(f"{plain} is {shape} there and {tuple(own.shape)} here")
+        if wrong:
+            yield f"wrong shapes: {listed(wrong)}"
+
+    def _wrong_optimizer(self) -> Iterator[str]:
+        if self._optimizer is None:
+            return
+        own = naming.group_kinds(self._optimizer)
+        if own != (stored := [group["kind"] for group in self._saved["groups"]]):
+            yield f"the optimizer's groups are of {stored} there and of {own} here"
+        wrong = []
+        for parameter, name in self._parameters():
+            tensors = filter(None, map(_tensor_name, self._saved["state"].get(name, {}).values()))
+            shapes = [tuple(self._reader.shape_of(tensor)) for tensor in tensors]
+            if not all(_broadcasts(shape, parameter.shape) for shape in shapes):
+                wrong.append(f"{name} is {tuple(parameter.shape)} with a state of {max(shapes)}")
+        if wrong and self._model is None:  # Or else the weights have told.
+            yield f"wrong shapes: {listed(wrong)}"
+
+
+def _is_slot(key: str, value: object) -> bool:
+    """A parameter or a buffer. A module's extra state may have any shape."""
+    return isinstance(value, torch.Tensor) and not key.endswith("_extra_state")
+
+
+def _broadcasts(state: tuple[int, ...], parameter: torch.Size) -> bool:
+    """Counters do, and factored moments."""
+    pairs = zip(state, parameter, strict=False)
+    return not state or (len(state) == len(parameter) and all(a in (1, b) for a, b in pairs))

@@ -1,0 +1,192 @@
+import os
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise import _C
+from shardwise._checkpoint import encoding
+from shardwise._checkpoint.background import PendingSave, finish_pending_save
+from shardwise._checkpoint.contents import Contents, merged
+from shardwise._checkpoint.failures import explained, rank, together
+from shardwise._checkpoint.folder import Draft, shard_file
+from shardwise._checkpoint.manifest_file import File, Manifest, Piece, Stored, crc32c
+from shardwise._utils import disk, safetensors_file
+from shardwise.errors import CheckpointError
+
+AnyPath = str | os.PathLike[str]
+
+
+@overload
+def save(
+    path: AnyPath,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | None = None,
+    extra: Any = None,
+    wait: Literal[True] = True,
+) -> None: ...
+@overload
+def save(
+    path: AnyPath,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | None = None,
+    extra: Any = None,
+    *,
+    wait: Literal[False],
+) -> PendingSave: ...
+def save(
+    path: AnyPath,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | None = None,
+    extra: Any = None,
+    wait: bool = True,
+) -> PendingSave | None:
+    """Saves to the folder `path`, whose old checkpoint stays until this is whole. Collective.
+
+    Args:
+        extra: Tensors, numbers, text, and lists and dicts of them. Rank 0's is saved.
+        wait: If False, this returns as soon as the state is copied to host memory.
+
+    Raises:
+        CheckpointError: On every rank, if any cannot write.
+    """
+    finish_pending_save()
+    savers = []
+
+    @torch.no_grad()
+    def prepare() -> None:
+        contents = Contents(model, optimizer, extra)
+        if not wait:
+            contents.snapshot()
+        savers.append(_Saver(Path(path).resolve(), contents))
+
+    together(prepare)
+    if not wait:
+        return PendingSave(savers[0].run)
+    savers[0].run(None)
+    return None
+
+
+def _block_bytes(size: int) -> int:
+    """A reader checks whole blocks, so small ones save reading and large ones manifest."""
+    return min(max(1 << (size // 32).bit_length(), 64 << 10), 1 << 20)
+
+
+class _Saver:
+    def __init__(self, path: Path, contents: Contents) -> None:
+        self._path = path
+        self._contents = contents
+        self._rank = rank()
+        self._draft: Draft | None = None
+
+    def run(self, group: dist.ProcessGroup | None) -> None:
+        try:
+            offers = together(self._offer, group)
+            if os.environ.get("SHARDWISE_CHECK", "") not in ("", "0"):
+                _check_replicas(together(self._checksums, group))
+            written = together(lambda: self._write(offers), group)
+            together(lambda: self._commit(offers, written), group)
+        finally:
+            self._contents.shards.clear()
+            self._close()
+
+    def _close(self) -> None:
+        draft, self._draft = self._draft, None
+        if draft is not None:
+            draft.close()
+
+    def _offer(self) -> dict[str, Any]:
+        offer: dict[str, Any] = {"outline": self._contents.outline, "tensors": {}}
+        for name, (local, shape, region) in self._contents.shards.items():
+            is_shared = name not in self._contents.unshared
+            offer["tensors"][name] = encoding.dtype_name(local.dtype), shape, region, is_shared
+        if self._rank == 0:
+            self._draft = Draft(self._path)
+            offer |= {"save": self._draft.save, "is_new": self._draft.is_new}
+        return offer
+
+    def _checksums(self) -> list[tuple[str, str, int]]:
+        return [
+            (name, str(shard.region), crc32c(safetensors_file.bytes_of(shard.local)))
+            for name, shard in self._contents.shards.items()
+            if name not in self._contents.unshared and shard.local.numel() > 0
+        ]
+
+    def _write(self, offers: list[Any]) -> dict[str, Any] | None:
+        own = {name: self._contents.shards[name] for name in _names_to_write(offers, self._rank)}
+        if not own:
+            return None
+        folder = disk.draft_of(self._path) if offers[0]["is_new"] else self._path
+        path = folder / shard_file(self._rank, offers[0]["save"])
+        layout = {name: (shard.local.dtype, shard.local.shape) for name, shard in own.items()}
+        pieces = {}
+        with explained(f"write {path}"), safetensors_file.Writer(path, layout) as writer:
+            for name, offset in writer.offsets.items():
+                data = safetensors_file.bytes_of(own[name].local)
+                block = _block_bytes(len(data))
+                pieces[name] = Piece(
+                    file=path.name,
+                    offset=offset,
+                    region=own[name].region,
+                    block_bytes=block,
+                    crc32c=_C.crc32c(data, block),
+                )
+                writer.write(name, data)
+        header = writer.header
+        file = File(bytes=writer.size, header_bytes=len(header), header_crc32c=crc32c(header))
+        return {"files": {path.name: file}, "pieces": pieces}
+
+    def _commit(self, offers: list[Any], written: list[Any]) -> None:
+        if self._draft is None:
+            return
+        manifest = Manifest(**merged([offer["outline"] for offer in offers]), files={}, tensors={})
+        tensors = manifest["tensors"]
+        for offer in offers:
+            for name, (dtype, shape, *_) in offer["tensors"].items():
+                tensors.setdefault(name, Stored(dtype=dtype, shape=shape, pieces=[]))
+        for part in filter(None, written):
+            manifest["files"] |= part["files"]
+            for name, piece in part["pieces"].items():
+                tensors[name]["pieces"].append(piece)
+        for name, tensor in tensors.items():
+            if not _C.is_grid(tensor["shape"], [piece["region"] for piece in tensor["pieces"]]):
+                raise ValueError(
+                    f"the ranks' shards of {name} do not make up one tensor; all ranks that have "
+                    "it must save it, with the same placements"
+                )
+        self._draft.commit(manifest)
+        self._close()  # Before the others go on, and perhaps look at the folder.
+
+
+def _check_replicas(checksums: list[list[tuple[str, str, int]]]) -> None:
+    firsts: dict[tuple[str, str], tuple[int, int]] = {}
+    for holder, of_rank in enumerate(checksums):
+        for name, region, checksum in of_rank:
+            first, expected = firsts.setdefault((name, region), (holder, checksum))
+            if checksum != expected:
+                raise CheckpointError(
+                    f"{name} counts as replicated, but differs between rank {first} and rank "
+                    f"{holder}; make it a DTensor, or give each rank's a name of its own"
+                )
+
+
+def _names_to_write(offers: list[Any], own_rank: int) -> list[str]:
+    kinds: dict[str, tuple[int, str, list[int]]] = {}
+    holdings: dict[str, list[tuple[int, Any]]] = {}
+    for holder, offer in enumerate(offers):
+        for name, (dtype, shape, region, is_shared) in offer["tensors"].items():
+            first, *kind = kinds.setdefault(name, (holder, dtype, shape))
+            if is_shared and kind != [dtype, shape]:
+                raise ValueError(
+                    f"{name} is {kind[0]} of shape {kind[1]} on rank {first}, but {dtype} of "
+                    f"shape {shape} on rank {holder}; make it a DTensor, or the same on all ranks"
+                )
+            if is_shared or holder == first:
+                holdings.setdefault(name, []).append((holder, region))
+    writers = _C.choose_writers(
+        [(encoding.dtype_named(kinds[name][1]).itemsize, held) for name, held in holdings.items()]
+    )
+    return [name for name, ranks in zip(holdings, writers, strict=True) if own_rank in ranks]

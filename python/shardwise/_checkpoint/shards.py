@@ -1,0 +1,46 @@
+"""A tensor as one rank holds it, be it plain or either kind of DTensor."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwise import _C
+from shardwise._checkpoint.failures import rank
+from shardwise._dtensor.interop import Adopter
+from shardwise._dtensor.tensor import DTensor, is_dtensor
+
+
+class Shard(NamedTuple):
+    local: torch.Tensor
+    shape: list[int]  # Of the whole.
+    region: "_C.Region"
+
+
+def whole_shard(tensor: torch.Tensor) -> Shard:
+    return Shard(tensor, list(tensor.shape), [[(0, size)] for size in tensor.shape])
+
+
+def shard_of(tensor: torch.Tensor, adopt: Adopter) -> Shard:
+    if not is_dtensor(tensor):
+        return whole_shard(tensor)
+    ours: Any = adopt(tensor)
+    return Shard(ours.to_local(), list(tensor.shape), _C.region_of(ours, rank()))
+
+
+def settled(tensor: Any, name: str) -> torch.Tensor:
+    """`tensor` with values of its own. Collective for one that is partial."""
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device; call to_empty(device=...) first")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise TypeError(f"{name} is sparse, nested or quantised; a checkpoint holds dense tensors")
+    if is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements):
+        if isinstance(tensor, DTensor):
+            whole: Any = _C.Replicate()
+        else:
+            from torch.distributed.tensor import Replicate
+
+            whole = Replicate()
+        tensor = tensor.redistribute(
+            placements=[whole if one.is_partial() else one for one in tensor.placements]
+        )
+    return tensor  # type: ignore[no-any-return]

@@ -1,0 +1,129 @@
+"""Teaches `get_model_state_dict` and its kin our DTensors, which they would take for plain ones.
+
+They have no protocol for another kind of DTensor, so their private functions are wrapped. The
+wrappers change no result for a model that Shardwise has not sharded.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from shardwise._checks.comparison import groups_of, raise_on_all_ranks
+from shardwise._checks.optimizers import paused
+from shardwise._dtensor.tensor import DTensor
+from shardwise._modules.missing import Absent
+from shardwise._utils.import_hook import when_imported
+from shardwise.errors import Error
+
+StateDict = dict[str, Any]
+
+
+def install() -> None:
+    when_imported("torch.distributed.checkpoint.state_dict", _adapt)
+
+
+def _adapt(helpers: ModuleType) -> None:
+    utilities = sys.modules["torch.distributed._state_dict_utils"]
+    wrappers: list[tuple[ModuleType, str, Callable[..., Any]]] = [
+        (helpers, "_get_model_state_dict", _get),
+        (helpers, "_get_optim_state_dict", _get),
+        (helpers, "_gather_state_dict", _gather),
+        (helpers, "_offload_state_dict_to_cpu", _with_any_settings),
+        (helpers, "_init_optim_state", _create_state),
+        (helpers, "_load_model_state_dict", _load),
+        (helpers, "_load_optim_state_dict", _load),
+        (helpers, "_distribute_state_dict", _distribute),
+        (utilities, "_broadcast_tensors", _broadcast),
+    ]
+    for module, name, wrapper in wrappers:
+        setattr(module, name, functools.partial(wrapper, getattr(module, name)))
+
+
+def _get(original: Callable[..., StateDict], model: nn.Module, *rest: Any) -> StateDict:
+    options = rest[-1]
+    if options.full_state_dict and any(isinstance(one, Absent) for one in model.modules()):
+        raise Error(
+            f"this {type(model).__name__} is split into a pipeline's stages, so full_state_dict="
+            "True would give only this rank's; save it with sw.checkpoint.save, from which "
+            "`shardwise export` makes the whole model"
+        )
+    return original(model, *rest)
+
+
+def _gather(
+    original: Callable[..., StateDict],
+    state: StateDict,
+    *,
+    cpu_offload: bool,
+    ranks_only: tuple[int, ...],
+) -> StateDict:
+    def whole(shards: DTensor) -> torch.Tensor | None:
+        """One at a time, so that a device or a rank that keeps none never holds them all."""
+        tensor = shards.to(shards.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+        if ranks_only and dist.get_rank() not in ranks_only:
+            return None
+        return tensor.cpu() if cpu_offload else tensor  # type: ignore[no-any-return]
+
+    gathered = {key: tree_map_only(DTensor, whole, value) for key, value in state.items()}
+    return _with_any_settings(original, gathered, cpu_offload=cpu_offload, ranks_only=ranks_only)
+
+
+def _with_any_settings(
+    original: Callable[..., StateDict], state: StateDict, **options: Any
+) -> StateDict:
+    """torch would refuse a dtype among an optimizer's settings, such as Muon's `ns_dtype`."""
+    return original(state, type_check=False, **options)
+
+
+def _create_state(original: Callable[..., None], optimizer: torch.optim.Optimizer) -> None:
+    with paused():
+        original(optimizer)
+
+
+def _load(original: Callable[..., Any], model: nn.Module, *rest: Any) -> Any:
+    """A rank that has been given nothing would keep its old shards, beside the others' new ones."""
+    *_, state, options = rest
+    is_wanted = options.handle_optim if len(rest) == 3 else options.handle_model
+    if is_wanted and options.full_state_dict and not options.broadcast_from_rank0:
+        problem = (
+            f"rank {dist.get_rank()} has passed an empty state dict; pass the whole one on every "
+            "rank, or set broadcast_from_rank0=True in the options"
+            if dist.is_initialized() and not state
+            else None
+        )
+        meshes = [p.device_mesh for p in model.parameters() if isinstance(p, DTensor)]
+        if meshes:
+            raise_on_all_ranks(problem, groups_of(meshes))
+    return original(model, *rest)
+
+
+def _distribute(
+    original: Callable[..., None], full: StateDict, local: StateDict, **options: Any
+) -> None:
+    _keeping_layouts(local, list(local), lambda: original(full, local, **options))
+
+
+def _broadcast(
+    original: Callable[..., None], full: StateDict, local: StateDict, keys: list[str], *rest: Any
+) -> None:
+    _keeping_layouts(local, keys, lambda: original(full, local, keys, *rest))
+
+
+def _keeping_layouts(local: StateDict, keys: Iterable[str], fill: Callable[[], None]) -> None:
+    """`fill` puts whole tensors into `local`. Each that replaces a DTensor is sharded like it."""
+    before = {key: local[key] for key in keys if isinstance(local.get(key), DTensor)}
+    fill()
+    for key, shards in before.items():
+        whole = local[key]
+        # Loading reports a wrong shape, with the tensor's name.
+        if not isinstance(whole, DTensor) and getattr(whole, "shape", None) == shards.shape:
+            device = shards.device_mesh.device_type if shards.is_meta else shards.device
+            empty = torch.empty_like(shards, dtype=whole.dtype, device=device)
+            local[key] = empty.copy_(whole.to(device))

@@ -1,0 +1,1 @@
+"""The `shardwise` command, and the launcher of its ranks."""

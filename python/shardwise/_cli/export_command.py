@@ -1,0 +1,29 @@
+"""`shardwise export`."""
+
+from pathlib import Path
+
+import transformers
+
+from shardwise._models.export import export
+from shardwise._train import output
+from shardwise._utils.input_errors import explained
+from shardwise.errors import InputError
+
+
+def run(checkpoint: Path, folder: Path, shard_bytes: int | None, tokenizer: str | None) -> None:
+    """`checkpoint` may also be a run's output, or the `checkpoints` in that, for the newest."""
+    found = [*output.checkpoints_in(checkpoint / output.CHECKPOINTS).values()]
+    found += output.checkpoints_in(checkpoint).values()
+    checkpoint = found[-1] if found else checkpoint
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(f"{folder} exists already; remove it, or choose another folder")
+    files = None
+    if tokenizer is not None:
+        with explained(f"cannot load the tokenizer '{tokenizer}'"):
+            loaded = transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
+        files = export.files_of(loaded)
+    folder = folder.resolve()
+    export.export(checkpoint, folder, folder / "adapter", shard_bytes or export.SHARD_BYTES, files)
+    print(f"saved   {folder}, from {checkpoint}")
+    if not (folder / "tokenizer_config.json").exists():
+        print("warning the checkpoint has no tokenizer; name one with --tokenizer")

@@ -1,0 +1,140 @@
+"""Starts the ranks of `shardwise train`, and turns their failures into one message."""
+
+import functools
+import os
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from shardwise._cli.spawn import spawn
+from shardwise._distributed import backend
+from shardwise._train.problems import INTERRUPTED, Failure, StoppedError, on_every_rank
+from shardwise._train.recipe import Recipe
+from shardwise._train.recipe_file import load_recipe
+from shardwise._utils.text import printable
+from shardwise.errors import CheckpointError, Error, InputError, RankFailedError
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command line."""
+
+    recipe: Path
+    overrides: list[str]
+    nproc: int | None
+    max_restarts: int
+    dry_run: bool
+
+
+_UNPOOL = "--parallel.pooled=false"
+_MOST_RANKS = 256  # That one command starts.
+_MOST_PLANNED_RANKS = 2**16
+
+
+def launch(request: Request) -> int:
+    """Returns the exit code."""
+    is_under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    if is_under_torchrun and request.max_restarts != 0:
+        return _report(Failure("give --max-restarts to torchrun, before -m shardwise", 2))
+    if not is_under_torchrun:  # On one host, nothing has to listen to the network.
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo")
+    is_alone = request.nproc in (None, 1) and request.max_restarts == 0
+    if is_under_torchrun or request.dry_run or is_alone:
+        return _report(_run_rank(request, store=None), is_reported=True)
+    ranks = 1 if request.nproc is None else request.nproc
+    try:
+        _checked_recipe(request, ranks)
+    except InputError as error:
+        return _report(Failure(str(error), 2))
+    return _report(spawn(functools.partial(_run_rank, request), ranks, request.max_restarts))
+
+
+def _report(failure: Failure | None, is_reported: bool = False) -> int:
+    if failure is None:
+        return 0
+    if not is_reported:
+        kind = "" if failure.exit_code > 128 else "error: "
+        print(f"shardwise: {kind}{printable(failure.message)}", file=sys.stderr, flush=True)
+    return failure.exit_code
+
+
+def _checked_recipe(request: Request, ranks: int) -> Recipe:
+    """All that can be checked without loading anything."""
+    most = _MOST_PLANNED_RANKS if request.dry_run else _MOST_RANKS
+    if request.nproc is not None and not 1 <= request.nproc <= most:
+        raise InputError(f"--nproc must be at least 1 and at most {most}, got {request.nproc}")
+    if request.nproc not in (None, ranks):
+        raise InputError(f"the launcher has started {ranks} rank(s); leave --nproc out")
+    if request.max_restarts < 0:
+        raise InputError(f"--max-restarts must not be negative, got {request.max_restarts}")
+    recipe = load_recipe(request.recipe, request.overrides)
+    recipe.parallel.sizes(ranks)
+    recipe.origins()
+    return recipe
+
+
+def _claim_device() -> torch.device:
+    device_type = backend.default_device_type()
+    if device_type == "cpu":
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    vendor = torch.get_device_module(device_type)
+    if index >= vendor.device_count():
+        raise InputError(
+            f"local rank {index} has no device: this host has {vendor.device_count()} of type "
+            f"{device_type}; start no more ranks than that, or hide the devices to train on the "
+            "CPU, as with CUDA_VISIBLE_DEVICES=''"
+        )
+    vendor.set_device(index)
+    return torch.device(device_type, index)
+
+
+def _run_rank(request: Request, store: Path | None) -> Failure | None:
+    """Ranks that `spawn` has started get a `store`, and leave the report to it."""
+    failure = None
+    try:
+        _train(request, store)
+    except InputError as error:
+        failure = Failure(str(error), 2, is_on_every_rank=True)
+    except StoppedError as error:
+        failure = Failure(str(error), error.exit_code, is_on_every_rank=True)
+    except CheckpointError as error:
+        failure = Failure(str(error), is_on_every_rank=True)
+    except KeyboardInterrupt:
+        failure = INTERRUPTED
+    except Error as error:
+        message = str(error).replace("pooled=False to fully_shard for this module", _UNPOOL)
+        failure = Failure(message, is_consequence=isinstance(error, RankFailedError))
+    except Exception:
+        failure = Failure(f"rank {os.environ.get('RANK', 0)} failed:\n{traceback.format_exc()}")
+
+    if failure is not None and store is None:
+        is_first = int(os.environ.get("RANK", 0)) == 0
+        _report(failure, is_reported=failure.is_on_every_rank and not is_first)
+        if failure.exit_code == 2 and dist.is_initialized():
+            dist.barrier()  # torchrun stops all ranks as soon as one exits.
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return failure
+
+
+def _train(request: Request, store: Path | None) -> None:
+    device = _claim_device()
+    backend.ensure_world(device.type, store)
+    ranks = dist.get_world_size()
+    if "WORLD_SIZE" not in os.environ and request.nproc is not None:
+        ranks = request.nproc  # A dry run plans for ranks that it does not start.
+    with on_every_rank():
+        recipe = _checked_recipe(request, ranks)
+
+    from shardwise._train import run  # Slow: it imports transformers.
+
+    if request.dry_run:
+        run.dry_run(recipe, ranks, device.type)
+    else:
+        run.train(recipe, device)

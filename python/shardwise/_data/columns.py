@@ -1,0 +1,131 @@
+"""Which of a record's columns are read, and which would change its meaning if they were."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardwise._data.errors import RecordError
+
+EXPECTED = '"text", "prompt" with "completion", or "messages"'
+
+_CONTENT = ("text", "prompt", "completion", "messages")  # They mark a header or a record.
+_FOR_TEMPLATE = ("system", "tools", "chat_template_kwargs")
+READ = (*_CONTENT, *_FOR_TEMPLATE)
+
+_SYNONYMS = {"system_prompt": "system", "system_message": "system"}
+MEDIA = tuple(
+    medium + ending
+    for medium in ("image", "audio", "video")
+    for ending in ("", "s", "_url", "_path")
+)
+_PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response")
+_VERDICTS = ("label", "weight", "train")
+_CONTEXT = ("context", "documents", "functions", "history", "input", "instruction")
+_REASONING = ("reasoning", "reasoning_content", "thinking")
+_KNOWN = (*READ, *MEDIA, *_PREFERENCES, *_VERDICTS, *_CONTEXT, *_REASONING)
+_FALSE = ("false", "no", "0", "0.0", "falsch", "faux", "falso", "onwaar", "ложь")
+
+
+def plain(name: str) -> str:
+    return name.strip(' \t"\ufeff\xa0').lower()
+
+
+def is_filled(value: Any) -> bool:
+    return (value.strip() if isinstance(value, str) else value) not in (
+        None,
+        "",
+        [],
+        "[]",
+        {},
+        "{}",
+    )
+
+
+def truth_of(value: Any) -> bool | None:
+    """What a flag says, as JSON or a spreadsheet writes it. None if it is no flag."""
+    text = str(value).strip().lower()
+    if text in ("true", "yes", "1", "1.0"):
+        return True
+    return False if text in _FALSE else None
+
+
+class Columns:
+    """Our name for each of a file's columns, given a recipe's `data.columns`."""
+
+    def __init__(self, mapping: Mapping[str, str | None] | None = None) -> None:
+        mapping = mapping or {}
+        self._names: dict[str, str | None] = {**{name: name for name in _KNOWN}, **_SYNONYMS}
+        self._names |= {key: None for key, name in self._names.items() if name in mapping}
+        self._names |= dict.fromkeys(mapping)
+        self._unseen = {name: key for name, key in mapping.items() if key is not None}
+        self._names |= {plain(key): name for name, key in self._unseen.items()}
+
+    def name_of(self, key: str) -> str | None:
+        return self._names.get(plain(key))
+
+    def has_content(self, key: str) -> bool:
+        return self.name_of(key) in _CONTENT
+
+    def is_read(self, key: str) -> bool:
+        return self.name_of(key) in READ
+
+    def values_of(self, record: Any) -> dict[str, Any]:
+        """The record's values by our names."""
+        if not isinstance(record, dict):
+            raise RecordError(f"a record must be an object with {EXPECTED}, got {record!r:.60}")
+        values: dict[str, Any] = {}
+        for key, value in record.items():
+            if (name := self.name_of(key)) is None:
+                continue
+            self._unseen.pop(name, None)
+            if not is_filled(values.get(name)):
+                values[name] = value
+            elif is_filled(value):
+                raise RecordError(f'two keys stand for "{name}"; rename one')
+        return values
+
+    def check_all_were_found(self) -> None:
+        """After the last record, since not each needs every column."""
+        for name, key in self._unseen.items():
+            raise RecordError(f"no record has the column {key!r}, which data.columns.{name} names")
+
+
+def check_is_text_to_imitate(values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        if name in MEDIA and is_filled(value):
+            raise unread(name, "the trainer takes only text")
+        if name in _PREFERENCES and is_filled(value):
+            raise unread(name, "the trainer does not learn from preferences")
+        if name in ("weight", "train") and truth_of(value) is False:
+            raise unread(name, f"{value!r} says that it must not be learnt; remove the record")
+
+
+def check_text_stands_alone(values: dict[str, Any], text: str) -> None:
+    """Other columns beside a text are what it was made from, or facts about it."""
+    for name in ("system", "completion"):
+        if _says_more(values.get(name), text):
+            raise unread(name, 'only its "text" would be read')
+
+
+def check_answer_stands_alone(values: dict[str, Any], read: list[str], text: str) -> None:
+    """Refuses a column that bears on the answer, unless it only repeats a part of `text`."""
+    for name, value in values.items():
+        if name in read or not is_filled(value):
+            continue
+        if name == "label" and (truth_of(value) is False or str(value).lower() in ("-1", "bad")):
+            raise unread(name, f"{value!r} says that it must not be learnt; remove the record")
+        if name == "weight" and not truth_of(value):
+            raise unread(name, f"all records weigh the same, and none {value!r:.60}")
+        is_input = name in ("prompt", "completion", *_FOR_TEMPLATE, *_CONTEXT, *_REASONING)
+        if is_input and _says_more(value, text):
+            raise unread(name, "the model would not see it; make it a part of the messages")
+
+
+def _says_more(value: Any, text: str) -> bool:
+    return is_filled(value) and not (isinstance(value, str) and value.strip() in text)
+
+
+def unread(name: str, reason: str) -> RecordError:
+    return RecordError(
+        f'the record has the column "{name}", but {reason}. To ignore the column, set data.columns '
+        f"to {{{name}: null}}"
+    )

@@ -1,0 +1,91 @@
+"""A corpus as rows of marked tokens, in a file that is written once and read row by row.
+
+The file has each row followed by its CRC-32, then the offset of each row and of the last one's
+end, then a summary in JSON, then that summary's length.
+"""
+
+import array
+import hashlib
+import json
+import os
+import weakref
+import zlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from shardwise._C import ID_BITS, LABELLED, PADDING
+from shardwise.errors import InputError
+
+_OFFSET_BYTES = 8
+
+
+@dataclass
+class Summary:
+    inputs: str  # A digest of what the rows were made from.
+    seq_len: int
+    documents: int
+    dropped: int  # Records over `data.max_len`.
+    truncated: int
+    stop_ids: list[int] = field(default_factory=list)  # The tokens that end what is learnt.
+    fingerprint: str = ""  # A digest of the rows.
+    rows: int = 0
+    long_rows: int = 0  # Those that hold one record of more than `seq_len` tokens.
+    longest: int = 0
+    tokens: int = 0
+    labels: int = 0
+    largest_id: int = 0
+
+
+class Corpus:
+    def __init__(self, file: Path) -> None:
+        self._path = file
+        self._file = os.open(file, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file)
+        end = os.fstat(self._file).st_size - 4
+        length = int.from_bytes(os.pread(self._file, 4, end), "little")
+        self.summary = Summary(**json.loads(os.pread(self._file, length, end - length)))
+        self._offsets = end - length - _OFFSET_BYTES * (self.summary.rows + 1)
+
+    def __len__(self) -> int:
+        return self.summary.rows
+
+    def take(self, indices: Iterable[int]) -> torch.Tensor:
+        """These rows, padded to the longest of them. None is shorter than `seq_len`."""
+        return pad_sequence(list(map(self._row, indices)), True, PADDING)
+
+    def _row(self, index: int) -> torch.Tensor:
+        offsets = os.pread(self._file, 2 * _OFFSET_BYTES, self._offsets + index * _OFFSET_BYTES)
+        start, stop = array.array("Q", offsets)
+        is_sound = start + 4 < stop <= min(self._offsets, start + 4 * (self.summary.longest + 1))
+        data = os.pread(self._file, stop - start, start) if is_sound else b""
+        if data[-4:] != _crc(data[:-4]):
+            raise InputError(f"the token cache {self._path} is damaged; remove it")
+        return torch.frombuffer(bytearray(data[:-4]), dtype=torch.int32)
+
+
+def write(out: BinaryIO, rows: Iterable[bytes], summary: Summary) -> None:
+    """Completes `summary` from the rows."""
+    offsets, digest = array.array("Q", [0]), hashlib.sha256()
+    for data in rows:
+        row = np.frombuffer(data, np.int32)
+        offsets.append(offsets[-1] + out.write(data + _crc(data)))
+        digest.update(data)
+        summary.rows += 1
+        summary.long_rows += len(row) > summary.seq_len
+        summary.longest = max(summary.longest, len(row))
+        summary.tokens += int(np.count_nonzero(row >= 0))
+        summary.labels += int(np.count_nonzero(row & LABELLED))
+        summary.largest_id = max(summary.largest_id, int((row & ID_BITS).max()))
+    summary.fingerprint = digest.hexdigest()
+    text = json.dumps(asdict(summary)).encode()
+    out.write(offsets.tobytes() + text + len(text).to_bytes(4, "little"))
+
+
+def _crc(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")

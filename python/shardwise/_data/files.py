@@ -1,0 +1,132 @@
+"""Which files a recipe's path stands for, and of what kind each is."""
+
+import glob
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from shardwise.errors import InputError
+
+_KINDS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst", ""), "text"),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "table"),
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+}
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+){0,2}")
+_NOTES = re.compile(r"(readme|licen[cs]e)(\.(md|rst|txt))?|dataset_infos?\.json", re.IGNORECASE)
+
+
+# Says which files of a folder or a glob are not data, such as those that the run itself writes.
+Skip = Callable[[Path], bool]
+
+
+class Origin(NamedTuple):
+    """Where a corpus's records are."""
+
+    path: Path  # A relative one is a name on the hub.
+    split: str  # There, unless the name has one.
+    files: list[Path]
+    left_out: list[Path]  # Those that the path stands for too, but the other corpus has.
+
+
+def origins_of(path: Path, eval_path: Path | None, skip: Skip) -> tuple[Origin, Origin | None]:
+    """For training and for evaluation. They share no file, unless both have one path."""
+
+    def origin(path: Path, key: str, split: str) -> Origin:
+        return Origin(path, split, _files_of(path, key, skip) if path.is_absolute() else [], [])
+
+    trained = origin(path, "data.path", "train")
+    if eval_path is None:
+        return trained, None
+    held_out = origin(eval_path, "data.eval_path", "validation")
+    trained = _without(trained, held_out)
+    held_out = _without(held_out, trained)
+    is_meant = path.resolve() == eval_path.resolve() or (path.is_file() and eval_path.is_file())
+    if set(map(_inode, trained.files)) & set(map(_inode, held_out.files)) and not is_meant:
+        raise InputError(
+            f"data.path, {path}, and data.eval_path, {eval_path}, have the same files that can be "
+            "read, so nothing is held out; give each its own"
+        )
+    return trained, held_out
+
+
+def _without(origin: Origin, other: Origin) -> Origin:
+    theirs = set(map(_inode, other.files))
+    own = [file for file in origin.files if _inode(file) not in theirs]
+    shared = [file for file in origin.files if _inode(file) in theirs]
+    return origin._replace(files=own, left_out=shared) if own else origin
+
+
+def _inode(file: Path) -> tuple[int, int]:
+    """A link, or another spelling of a path, may lead to the same file."""
+    return (stat := file.stat()).st_dev, stat.st_ino
+
+
+def _suffix(path: Path) -> str:
+    return (Path(path.stem) if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+
+
+def kind_of(path: Path) -> str | None:
+    return _KINDS.get(_suffix(path))
+
+
+def _has_known_suffix(path: Path) -> bool:
+    return _suffix(path) != "" and kind_of(path) is not None
+
+
+def is_hub_name(text: str, base: Path) -> bool:
+    """As `owner/name`, with `:split` or `:config:split`, unless it is more like a path."""
+    is_like_a_file = _has_known_suffix(Path(text))
+    owner = base / text.partition("/")[0]
+    return bool(_HUB_NAME.fullmatch(text)) and not is_like_a_file and not owner.exists()
+
+
+def _files_of(path: Path, key: str, skip: Skip) -> list[Path]:
+    """Of a file, a folder or a glob, in the order of their names."""
+    if path.is_file():
+        found = [path]
+    elif path.is_dir():
+        if (path / "dataset_dict.json").exists():
+            raise InputError(
+                f"{key} names {path}, which has several splits; name the folder of one"
+            )
+        found = [file for file in _matches(path, "**/*") if _has_known_suffix(file)]
+    elif glob.has_magic(str(path)):
+        root = next(folder for folder in path.parents if folder.is_dir())
+        found = _matches(root, str(path.relative_to(root)))
+    else:
+        raise InputError(f"{key} must name a file, a folder or a glob, but {path} does not exist")
+
+    if not path.is_file():
+        found = [file for file in found if not skip(file)]
+    kinds = "text, JSON, JSON Lines, CSV, TSV or Parquet"
+    if not found:
+        raise InputError(f"{key} names {path}, which has no files of {kinds}")
+    for file in found:
+        if kind_of(file) is None:
+            raise InputError(
+                f"{key} names {file}, a kind of file that cannot be read; give {kinds}"
+            )
+    return found
+
+
+def passed_over(path: Path, skip: Skip) -> list[Path]:
+    """The files of a folder that are not read because of their suffixes."""
+    files = _matches(path, "**/*") if path.is_absolute() and path.is_dir() else []
+    return [file for file in files if not (_has_known_suffix(file) or skip(file))]
+
+
+def _matches(root: Path, pattern: str) -> list[Path]:
+    names = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 (it skips hidden ones)
+    paths = (root / name for name in sorted(names))
+    return [path for path in paths if not path.is_dir() and not _is_about_the_data(path)]
+
+
+def _is_about_the_data(path: Path) -> bool:
+    if path.name == "state.json":
+        return path.with_name("dataset_info.json").exists()  # As `save_to_disk` leaves them.
+    return bool(_NOTES.fullmatch(path.name))

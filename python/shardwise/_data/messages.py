@@ -1,0 +1,165 @@
+"""A record's messages in the form that chat templates expect, and which of them are learnt."""
+
+import contextlib
+import difflib
+import json
+import re
+from typing import Any, NamedTuple
+
+from shardwise._data.columns import MEDIA, is_filled, truth_of
+from shardwise._data.errors import RecordError
+from shardwise._data.values import as_container, as_text
+
+MOST_MESSAGES = 2000  # The work grows with their square.
+
+_EXAMPLE = '[{"role": "user", "content": "..."}]'
+_CHAT_IN_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
+_OTHER_NAMES_OF_ASSISTANT = ("ai", "bot", "chatbot", "chatgpt", "gpt", "model")
+_SWITCHES = ("weight", "train", "training", "loss", "loss_mask")
+
+Message = dict[str, Any]
+
+
+class Turn(NamedTuple):
+    message: Message
+    is_learnt: bool
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and bool(_CHAT_IN_JSON.match(value)))
+
+
+def messages_in(value: Any, name: str) -> list[Message]:
+    messages = []
+    for given in as_container(value, list, name, _EXAMPLE):
+        pairs = given.items() if isinstance(given, dict) else ()
+        message = {key.strip().lower(): item for key, item in pairs if item is not None}
+        if "role" not in message or not message.keys() & {"content", "tool_calls", "function_call"}:
+            raise RecordError(f'"{name}" must be a list such as {_EXAMPLE}, but has {given!r:.60}')
+        role = as_text(message["role"], "role").strip().lower()
+        messages.append(message | {"role": role} | _with_text(message.get("content", ""), role))
+    return messages
+
+
+def turns_of(
+    prompt: list[Message], rest: list[Message], system: str | None, tools: list[Any]
+) -> list[Turn]:
+    """The assistant's turns in `rest` are learnt, unless they say otherwise."""
+    if len(prompt) + len(rest) > MOST_MESSAGES:
+        raise RecordError(f"the chat has more than {MOST_MESSAGES:,} messages; split it")
+    turns = []
+    for index, message in enumerate(prompt + rest):
+        try:
+            _check_role(message["role"])
+            for key in MEDIA:
+                if is_filled(message.get(key)):
+                    raise RecordError(f'"{key}" is filled, but the trainer takes only text')
+            turns.append(
+                Turn(_with_calls(message, tools), _is_learnt(message) and index >= len(prompt))
+            )
+        except RecordError as error:
+            raise RecordError(f"in message {index + 1}, {error}") from None
+    if "assistant" not in (roles := {message["role"] for message in rest}):
+        raise RecordError(
+            f'no message has the role "assistant" to learn from, only {sorted(roles)}'
+        )
+
+    if system is None:
+        return turns
+    if turns[0].message["role"] != "system":
+        return [Turn({"role": "system", "content": system}, False), *turns]
+    if turns[0].message["content"].strip() != system.strip():
+        raise RecordError(
+            'the column "system" differs from the chat\'s own system message; remove one, or set '
+            "data.columns to {system: null}"
+        )
+    return turns
+
+
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    """The part of a call or of a tool that has its name."""
+    return call["function"] if isinstance(call.get("function"), dict) else call
+
+
+def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    function = function_of(call)
+    return call | (changes if function is call else {"function": function | changes})
+
+
+def _with_text(content: Any, role: str) -> Message:
+    """The keys of a message that has this content, which may be a list of parts."""
+    is_parts = isinstance(content, list) and all(
+        isinstance(part, dict) and part.keys() & {"type", "text"} for part in content
+    )
+    is_text = isinstance(content, str) or (is_parts and any("text" in part for part in content))
+    if role == "tool" and not is_text:
+        return {"content": json.dumps(content, ensure_ascii=False, default=str)}
+    if not is_parts:
+        return {"content": as_text(content, "content")}
+    texts = {"content": ""}
+    for part in content:
+        kind = part.get("type") or "text"
+        is_thought = kind in ("thinking", "reasoning")
+        if (text := part.get("text", part.get(kind) if is_thought else None)) is None:
+            raise RecordError(
+                f"a message has a part of type {kind!r:.60}, but the trainer takes only text; "
+                "remove that part"
+            )
+        key = "reasoning_content" if is_thought else "content"
+        texts[key] = texts.get(key, "") + as_text(text, "text")
+    return texts
+
+
+def _check_role(role: str) -> None:
+    """Many templates print any role, so an answer under another name would go unlearnt."""
+    if role in ("assistant", "user", "system", "tool"):
+        return
+    if role in _OTHER_NAMES_OF_ASSISTANT or difflib.get_close_matches(role[:99], ["assistant"]):
+        raise RecordError(f'the role {role!r:.60} would not be learnt; write "assistant"')
+
+
+def _is_learnt(message: Message) -> bool:
+    is_learnt: bool = message["role"] == "assistant"
+    for key in _SWITCHES:
+        if not is_filled(value := message.get(key)):
+            continue
+        if (is_on := truth_of(value)) is None:
+            raise RecordError(f'"{key}" must be 0 or 1, or false or true, got {value!r:.60}')
+        if is_on and key.startswith("train") and message["role"] != "assistant":
+            raise RecordError(f'"{key}" is true, but only the assistant is learnt; remove the key')
+        is_learnt &= is_on
+    return is_learnt
+
+
+def _with_calls(message: Message, tools: list[Any]) -> Message:
+    """With its calls as a list, and their arguments as objects. OpenAI's format has strings."""
+    rest = {key: message[key] for key in message if key not in ("tool_calls", "function_call")}
+    calls = []
+    if is_filled(listed := message.get("tool_calls")):
+        calls += as_container(listed, list, "tool_calls", '[{"function": {"name": ...}}]')
+    if is_filled(single := message.get("function_call")):
+        function = as_container(single, dict, "function_call", '{"name": ...}')
+        calls.append({"type": "function", "function": function})
+    return (
+        rest | {"tool_calls": [_with_arguments(call, tools) for call in calls]} if calls else rest
+    )
+
+
+def _with_arguments(given: Any, tools: list[Any]) -> dict[str, Any]:
+    call = as_container(given, dict, "tool_calls", '{"function": {"name": ...}}')
+    function = function_of(call)
+    name = as_text(function.get("name"), "name")
+    arguments = as_container(function.get("arguments") or {}, dict, "arguments", '{"city": ...}')
+    # Arrow makes 2.0 of 2 if another tool has a fraction under the same key.
+    for key, value in arguments.items():
+        if isinstance(value, float) and value.is_integer() and _takes_integer(tools, name, key):
+            arguments[key] = int(value)
+    return with_function(call, arguments=arguments)
+
+
+def _takes_integer(tools: list[Any], name: str, key: str) -> bool:
+    for function in map(function_of, tools):
+        with contextlib.suppress(LookupError, TypeError):
+            if function["name"] == name:
+                return bool(function["parameters"]["properties"][key]["type"] == "integer")
+    return False

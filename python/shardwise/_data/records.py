@@ -1,0 +1,61 @@
+"""The records of a file or of a dataset on the hub, one at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardwise._data import json_files, tables, text_files
+from shardwise._data.columns import Columns
+from shardwise._data.files import Origin, kind_of
+
+Records = Iterator[tuple[str, Any]]  # Each with its place.
+
+
+class TextFile(NamedTuple):
+    """The one record of such a file, which may be too long to hold in memory."""
+
+    blocks: Iterator[str]
+
+
+def of(
+    origin: Origin, encoding: str, columns: Columns, advance: Callable[[int], object]
+) -> Records:
+    """`advance` is told of the bytes that are read."""
+    if not origin.files:
+        from shardwise._data import arrow
+
+        yield from _numbered(origin.path, arrow.rows_on_hub(str(origin.path), origin.split))
+    for file in origin.files:
+        yield from _in_file(file, encoding, columns, advance)
+
+
+def _in_file(
+    path: Path, encoding: str, columns: Columns, advance: Callable[[int], object]
+) -> Records:
+    kind = kind_of(path)
+    if kind in ("parquet", "arrow"):
+        from shardwise._data import arrow
+
+        return _numbered(path, arrow.rows_in_file(path, columns, advance))
+    blocks = text_files.blocks_of(path, encoding, advance)
+    if kind == "text":
+        return iter([(str(path), TextFile(blocks))])
+    if kind == "json":
+        return _unwrapped(json_files.values_of(path, blocks), columns)
+    return tables.rows_of(path, text_files.lines_of(path, blocks), columns)
+
+
+def _numbered(name: object, rows: Iterable[Any]) -> Records:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, start=1))
+
+
+def _unwrapped(values: Records, columns: Columns) -> Records:
+    """Takes the records out of {"data": [...]}."""
+    for place, value in values:
+        is_wrapper = isinstance(value, dict) and not any(map(columns.is_read, value))
+        lists = [one for one in value.values() if isinstance(one, list)] if is_wrapper else []
+        first = lists[0][0] if len(lists) == 1 and lists[0] else None
+        if isinstance(first, dict) and any(map(columns.has_content, first)):
+            yield from _numbered(place, lists[0])
+        else:
+            yield place, value

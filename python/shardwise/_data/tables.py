@@ -1,0 +1,116 @@
+"""CSV and TSV as spreadsheets save them. Every cell is text."""
+
+import csv
+import functools
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from shardwise._data.columns import EXPECTED, Columns
+from shardwise._data.text_files import LONGEST_RECORD, too_long
+from shardwise.errors import InputError
+
+_HEADER_WITHIN = 20  # Lines.
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str
+
+
+def rows_of(
+    path: Path, lines: Iterator[str], columns: Columns
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each with its place."""
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
+    # Files that were joined have byte-order marks inside.
+    lines, top = itertools.tee(line.removeprefix("\ufeff") for line in lines)
+    header_line, header, delimiter = _find_header(path, top, columns)
+    del top  # Or else every line would be kept for it.
+    rows = csv.reader(
+        itertools.islice(lines, header_line, None),
+        delimiter=delimiter,
+        skipinitialspace=any(name.startswith(" ") for name in header[1:]),
+        strict=True,
+    )
+    width = _width_of(header)
+    while True:
+        place = f"{path}, line {header_line + rows.line_num + 1}"
+        try:
+            cells = next(rows, None)
+        except csv.Error as error:
+            if "limit" in str(error):
+                raise too_long(place) from None
+            raise InputError(
+                f"{place} has a quote that is out of place or not closed ({error}); put the cell "
+                'in quotes, and write each " within it as ""'
+            ) from None
+        if cells is None:
+            return
+        if not "".join(cells).strip() or cells == header:
+            continue
+        if len(cells) < width or "".join(cells[width:]).strip():
+            raise InputError(
+                f"{place} has {len(cells)} cell(s), but the header has {width}; put cells with "
+                f"{delimiter!r} or line breaks in quotes, and remove notes from below the table"
+            )
+        if sum(map(len, cells)) > LONGEST_RECORD:
+            raise too_long(place)
+        row = dict(zip(header, cells, strict=False))
+        _check_has_answer(place, {columns.name_of(name): row[name].strip() for name in row})
+        yield place, row
+
+
+def _check_has_answer(place: str, cells: dict[str | None, str]) -> None:
+    """An empty cell is more often a gap, or a row of totals, than an answer that says nothing."""
+    answers = (cells.get(name) for name in ("completion", "text", "messages"))
+    if cells.get("prompt") and "completion" in cells and not any(answers):
+        raise InputError(
+            f"{place} has the prompt {cells['prompt']!r:.60} and no completion; remove the row, or "
+            "fill the cell. For an empty answer, write the tokenizer's end-of-text token"
+        )
+
+
+def _width_of(cells: list[str]) -> int:
+    return max(index for index, cell in enumerate(cells) if cell.strip()) + 1
+
+
+def _as_header(columns: Columns, number: int, line: str) -> _Header | None:
+    readings = [(next(csv.reader([line[:100_000]], delimiter=d)), d) for d in _DELIMITERS]
+    named = [(cells, d) for cells, d in readings if any(map(columns.has_content, cells))]
+    if not named:
+        return None
+    names, delimiter = max(named, key=lambda reading: len(reading[0]))
+    return _Header(number, names, delimiter if len(names) > 1 else _NO_DELIMITER)
+
+
+def _find_header(path: Path, lines: Iterator[str], columns: Columns) -> _Header:
+    """The first line that names a column. What is above it is a title."""
+    filled = ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
+    top = list(itertools.islice(filled, _HEADER_WITHIN))
+    as_header = functools.partial(_as_header, columns)
+    header = next(filter(None, itertools.starmap(as_header, top)), None)
+    if header is None:
+        raise InputError(
+            f"{path} has no header with {EXPECTED} in its first {_HEADER_WITHIN} lines; "
+            f"line 1 is {top[0][1].strip()[:80] if top else ''!r}. Name other columns in "
+            "data.columns, as in {prompt: question, completion: answer}"
+        )
+    below = (pair for pair in top if pair[0] > header.line)
+    whole_rows = itertools.takewhile(lambda pair: pair[1].count('"') % 2 == 0, below)
+    is_like_a_title = any(": " in f"{name} " for name in header.names)
+    for rival in filter(None, itertools.starmap(as_header, whole_rows)):
+        is_wider = _width_of(rival.names) > _width_of(header.names)
+        if is_wider or (is_like_a_title and rival.names != header.names):
+            raise InputError(
+                f"{path}, line {header.line} and line {rival.line} both look like the header; "
+                "remove the title, or the columns' names from it"
+            )
+    for name in filter(columns.name_of, header.names):
+        if header.names.count(name) > 1:
+            raise InputError(f"{path}, line {header.line} has two columns {name!r}; rename one")
+    return header

@@ -1,0 +1,32 @@
+"""The types of a record's values. A table's cell holds a list or an object as JSON."""
+
+import json
+from typing import Any, TypeVar
+
+from shardwise._data.errors import RecordError
+from shardwise._data.text_files import LONGEST_RECORD
+
+_Container = TypeVar("_Container", list[Any], dict[str, Any])
+
+
+def as_text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise RecordError(f'"{name}" must be a string, got {value!r:.60}')
+    if len(value) > LONGEST_RECORD:
+        raise RecordError(f'"{name}" has more than {LONGEST_RECORD:,} characters; split it')
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise RecordError(f'"{name}" has half a character, {value[error.start]!a}') from None
+    return value
+
+
+def as_container(value: Any, kind: type[_Container], name: str, example: str) -> _Container:
+    expected = f'"{name}" must be {"a list" if kind is list else "an object"} such as {example}'
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise RecordError(f"{expected}, in JSON, got {value!r:.60}") from None
+    if not isinstance(value, kind):
+        raise RecordError(f"{expected}, got {value!r:.60}")
+    return value

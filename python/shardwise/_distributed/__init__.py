@@ -1,0 +1,1 @@
+"""The backend, process groups and meshes, and how ranks agree on a failure."""

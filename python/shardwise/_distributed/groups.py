@@ -1,0 +1,73 @@
+"""What the package takes for a process group."""
+
+import weakref
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh as TorchMesh
+
+from shardwise import _C
+from shardwise._distributed import backend
+from shardwise._distributed.mesh import DeviceMesh, native_mesh, world_mesh
+
+# A mesh of one dimension stands for its group, and None for the world.
+AnyGroup: TypeAlias = dist.ProcessGroup | DeviceMesh | TorchMesh | None
+
+
+def process_group(group: AnyGroup) -> dist.ProcessGroup:
+    if group is None:
+        if dist.group.WORLD is None:
+            raise ValueError("there is no world group; call init_process_group first")
+        return dist.group.WORLD
+    if isinstance(group, DeviceMesh | TorchMesh):
+        return group.get_group()
+    if isinstance(group, dist.ProcessGroup):
+        return group
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"rank {dist.get_rank()} is not in this group")
+    raise TypeError(f"expected a process group or a mesh of one dimension, got {group!r}")
+
+
+def native_group(group: AnyGroup) -> _C.Group:
+    return _C.Group(process_group(group))
+
+
+def mesh_of_group(group: AnyGroup) -> DeviceMesh:
+    """None starts the world group if need be."""
+    if group is None:
+        return world_mesh()
+    if not isinstance(group, DeviceMesh | TorchMesh):
+        members = process_group(group)
+        device_type = backend.default_device_type()
+        is_served = any(device.type == device_type for device in members._device_types)
+        group = TorchMesh.from_group(members, device_type if is_served else "cpu")
+    return DeviceMesh._wrap(native_mesh(group))
+
+
+# By the group of a mesh's first dimension, so that they go when the mesh's own groups do.
+_flat_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], _C.Group]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def group_of_mesh(mesh: _C.DeviceMesh) -> _C.Group:
+    """A group of all the ranks of `mesh`. Collective among those ranks alone."""
+    return group_of_ranks(mesh.ranks, mesh)
+
+
+def group_of_ranks(members: Iterable[int], mesh: _C.DeviceMesh) -> _C.Group:
+    """The same for some ranks of `mesh`."""
+    ranks = tuple(sorted(members))
+    backend = dist.get_backend(mesh.group(0))
+    if len(ranks) == dist.get_world_size() and backend == dist.get_backend():
+        return native_group(None)
+    known = _flat_groups.setdefault(mesh.group(0), {})
+    if ranks not in known:
+        # torch names groups by this count, which must stay the same on the ranks outside too.
+        count = dist.distributed_c10d._world.group_count
+        group = dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)
+        dist.distributed_c10d._world.group_count = count
+        assert isinstance(group, dist.ProcessGroup)
+        known[ranks] = _C.Group(group)
+    return known[ranks]

@@ -1,0 +1,194 @@
+"""The Python face of the C++ DTensor."""
+
+import copy
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeAlias, cast
+
+import torch
+from torch.optim import optimizer as torch_optimizer
+from torch.utils import _foreach_utils
+
+from shardwise import _C
+from shardwise._distributed.mesh import AnyMesh, DeviceMesh, mesh_or_world, native_mesh
+
+Placement: TypeAlias = _C.Replicate | _C.Shard | _C.StridedShard | _C.Partial
+# Ours or PyTorch's, whose module is slow to import.
+AnyPlacements: TypeAlias = Sequence[object]
+
+
+def native_placement(placement: object) -> Placement:
+    if isinstance(placement, Placement):
+        return placement
+    theirs = sys.modules.get("torch.distributed.tensor.placement_types")
+    if theirs is not None:
+        if isinstance(placement, theirs._StridedShard):
+            return _C.StridedShard(placement.dim, placement.split_factor)
+        if isinstance(placement, theirs.Shard):
+            return _C.Shard(placement.dim)
+        if isinstance(placement, theirs.Replicate):
+            return _C.Replicate()
+        if type(placement) is theirs.Partial:
+            return _C.Partial(cast(Any, placement).reduce_op)
+    raise TypeError(f"expected Shard, StridedShard, Replicate or Partial, got {placement!r}")
+
+
+def native_placements(placements: AnyPlacements | None, mesh: _C.DeviceMesh) -> list[Placement]:
+    if placements is None:
+        return [_C.Replicate()] * len(mesh.shape)
+    if not isinstance(placements, Sequence):
+        raise TypeError(f"placements must be a list, such as [{placements!r}]")
+    return [native_placement(placement) for placement in placements]
+
+
+def _refuse(action: str) -> NoReturn:
+    raise TypeError(
+        f"a DTensor cannot be {action}, since each rank holds only a part of it; call "
+        "full_tensor() on every rank for the whole, or to_local() for this rank's shard"
+    )
+
+
+class DTensor(torch.Tensor):
+    """A tensor spread over a mesh. Every op takes it and gives the one-device result."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, *args: object, **kwargs: object) -> "DTensor":
+        raise TypeError("make a DTensor with distribute_tensor() or DTensor.from_local()")
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: torch._ops.OpOverload,
+        types: Sequence[type],
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        # Only for ops that were defined after the first DTensor, or that a mode has handed back.
+        schema = func._schema
+        return _C.dispatch(schema.name, schema.overload_name, lambda: func(*args, **(kwargs or {})))
+
+    @staticmethod
+    def from_local(
+        local_tensor: torch.Tensor,
+        device_mesh: AnyMesh | None = None,
+        placements: AnyPlacements | None = None,
+        shape: Sequence[int] | None = None,
+        *,
+        run_check: bool = False,
+        stride: Sequence[int] | None = None,
+    ) -> "DTensor":
+        """A DTensor of which `local_tensor` is this rank's part, with no copy.
+
+        Without the global `shape` the ranks exchange their sizes, which may differ. With
+        `run_check` they compare them in any case. The shards may lie in memory in any way, but
+        the DTensor has the same strides on every rank: `stride` gives their order, which is
+        otherwise contiguous unless the exchange shows another. An expanded shard is copied.
+        """
+        mesh = mesh_or_world(device_mesh)
+        own = native_placements(placements, mesh)
+        if run_check and shape is not None:
+            _C.from_local(local_tensor, mesh, own, None)
+        return _C.from_local(local_tensor, mesh, own, shape, stride)
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return DeviceMesh._wrap(_C.device_mesh_of(self))
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return tuple(_C.placements_of(self))
+
+    def to_local(self, *, grad_placements: AnyPlacements | None = None) -> torch.Tensor:
+        """This rank's shard, with no copy."""
+        return _C.to_local(self, self._gradient_placements(grad_placements))
+
+    def full_tensor(self, *, grad_placements: AnyPlacements | None = None) -> torch.Tensor:
+        """The whole value as a plain tensor. Collective."""
+        return _C.full_tensor(self, self._gradient_placements(grad_placements))
+
+    def redistribute(
+        self, device_mesh: AnyMesh | None = None, placements: AnyPlacements | None = None
+    ) -> "DTensor":
+        """The same value with other placements. Collective.
+
+        `device_mesh` has this tensor's ranks, or the two are slices of one mesh.
+        """
+        if placements is None:
+            raise TypeError("redistribute() needs placements, one for each mesh dimension")
+        mesh = _C.device_mesh_of(self) if device_mesh is None else native_mesh(device_mesh)
+        return _C.redistribute(self, mesh, native_placements(placements, mesh))
+
+    def tolist(self) -> Any:
+        """The whole value. Collective."""
+        return self.full_tensor().tolist()
+
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        _refuse("converted to NumPy")
+
+    def data_ptr(self) -> NoReturn:
+        # The type that torch raises for a tensor without storage, which libraries catch.
+        raise RuntimeError("a DTensor has no storage; call to_local().data_ptr() for its shard's")
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        _refuse("pickled or saved")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DTensor":
+        if not self.is_leaf:
+            raise RuntimeError("only leaf tensors can be deep-copied; call detach() first")
+        twin = cast(DTensor, self.detach().clone().requires_grad_(self.requires_grad))
+        memo[id(self)] = twin
+        twin.grad = copy.deepcopy(self.grad, memo)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        # No communication, so that one rank alone can print.
+        return (
+            f"DTensor(shape={tuple(self.shape)}, placements={self.placements}, "
+            f"device_mesh={self.device_mesh}, local={_C.peek_local(self)!r})"
+        )
+
+    def __format__(self, format_spec: str) -> str:
+        # A number format asks for the value, and is collective like item().
+        return format(self.item(), format_spec) if format_spec else repr(self)
+
+    def _gradient_placements(self, placements: AnyPlacements | None) -> list[Placement] | None:
+        return (
+            None if placements is None else native_placements(placements, _C.device_mesh_of(self))
+        )
+
+
+def distribute_tensor(
+    tensor: torch.Tensor,
+    device_mesh: AnyMesh | None = None,
+    placements: AnyPlacements | None = None,
+    *,
+    src_data_rank: int | None = 0,
+) -> DTensor:
+    """Spreads `tensor` over a mesh, as a new leaf. Uneven sizes split as `torch.chunk` does.
+
+    The values are those of the rank at coordinate `src_data_rank` of each mesh dimension. With
+    `None` nothing is communicated, and each rank takes its part of its own `tensor`.
+    """
+    mesh = mesh_or_world(device_mesh)
+    return _C.distribute_tensor(tensor, mesh, native_placements(placements, mesh), src_data_rank)
+
+
+def is_dtensor(tensor: object) -> bool:
+    """Whether `tensor` is a DTensor, ours or PyTorch's."""
+    theirs = sys.modules.get("torch.distributed.tensor")
+    return isinstance(tensor, DTensor) or (
+        theirs is not None and isinstance(tensor, theirs.DTensor)
+    )
+
+
+def to_local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of either kind of DTensor. A plain tensor is returned as it is."""
+    return cast(DTensor, tensor).to_local() if is_dtensor(tensor) else tensor
+
+
+_C.set_dtensor_type(DTensor)
+# torch's optimizers and clipping use foreach and fused ops only on the types listed here.
+torch_optimizer._foreach_supported_types.append(DTensor)
+_foreach_utils._foreach_supported_types.append(DTensor)

@@ -1,0 +1,1 @@
+"""What a model is made of, and its way from Hugging Face's files and back."""

@@ -1,0 +1,192 @@
+"""Turns a checkpoint into a folder that `from_pretrained` opens, one tensor at a time."""
+
+import itertools
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from shardwise._checkpoint.reader import Reader
+from shardwise._models.export.carried import tensor_of
+from shardwise._models.export.export_layout import Bundle, bundles_of
+from shardwise._models.export.saved_model import SavedModel, config_from
+from shardwise._models.files import tokenizer_files
+from shardwise._models.files.repository import is_inside
+from shardwise._train.problems import on_every_rank
+from shardwise._utils import disk, published_folder, safetensors_file
+from shardwise._utils.input_errors import first_line
+from shardwise._utils.published_folder import Inventory
+from shardwise.errors import CheckpointError, InputError
+
+SHARD_BYTES = 2 << 30
+TOKENIZER = "tokenizer_files"  # Its key in a checkpoint's `extra`.
+
+Tensors = dict[str, torch.Tensor]
+
+
+def files_of(tokenizer: transformers.PreTrainedTokenizerBase) -> Tensors:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return {
+            str(file.relative_to(folder)): tensor_of(data)
+            for file in Path(folder).rglob("*")
+            if file.is_file() and (data := file.read_bytes())
+        }
+
+
+@torch.no_grad()
+def export(
+    checkpoint: Path,
+    folder: Path,
+    adapter_folder: Path,
+    shard_bytes: int = SHARD_BYTES,
+    tokenizer: Tensors | None = None,
+    previous: Mapping[str, Inventory] | None = None,
+) -> dict[str, Inventory]:
+    """Collective: the ranks take turns at the files. Each folder appears complete.
+
+    Returns on rank 0 what it wrote, by the folders' names. Given that as `previous`, a later export
+    tells those files from the user's.
+    """
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    draft, adapter_draft = (disk.draft_of(one.resolve()) for one in (folder, adapter_folder))
+    written = {}
+
+    def publish(draft: Path, folder: Path) -> None:
+        known = (previous or {}).get(folder.name, {})
+        written[folder.name] = published_folder.publish(draft, folder.resolve(), known)
+
+    try:
+        with _writing(folder):
+            reader = Reader(checkpoint)
+            model = SavedModel(reader)
+            shards = _in_shards(bundles_of(model), shard_bytes)
+            if rank == 0:
+                _start(draft, reader, model.files, tokenizer)
+                _write_settings(model, shards, draft)
+        with _writing(folder):
+            for name, bundles in itertools.islice(shards.items(), rank, None, ranks):
+                _write_shard(bundles, draft / name)
+        with _writing(folder):
+            if rank == 0:
+                publish(draft, folder)
+                if model.adapters:
+                    _start(adapter_draft, reader, model.adapter_files, tokenizer)
+                    _write_adapters(model, adapter_draft)
+                    publish(adapter_draft, adapter_folder)
+    finally:
+        for one in (draft, adapter_draft) if rank == 0 else ():
+            shutil.rmtree(one, ignore_errors=True)
+    return written
+
+
+def tokenizer_in(reader: Reader) -> Tensors:
+    extra = reader.value(reader.manifest["extra"])
+    return extra.get(TOKENIZER, {}) if isinstance(extra, dict) else {}
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    with on_every_rank():
+        try:
+            yield
+        except CheckpointError as error:
+            raise InputError(str(error)) from error
+        except OSError as error:
+            raise InputError(f"cannot write the model to {folder}: {first_line(error)}") from error
+
+
+def _in_shards(bundles: list[Bundle], limit: int) -> dict[str, list[Bundle]]:
+    shards: list[list[Bundle]] = []
+    room = -1
+    for bundle in bundles:
+        if bundle.nbytes > room:
+            shards.append([])
+            room = limit
+        shards[-1].append(bundle)
+        room -= bundle.nbytes
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {f"model-{n:05}-of-{len(shards):05}.safetensors": s for n, s in enumerate(shards, 1)}
+
+
+def _start(draft: Path, reader: Reader, carried: dict[str, str], tokenizer: Tensors | None) -> None:
+    """Begins a folder with the files that came with the model, and with the tokenizer."""
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir(parents=True)
+    for name, tensor in carried.items():
+        if tokenizer is None or name not in tokenizer_files.TOKENIZER_FILES:
+            _write_file(draft, name, reader.whole(tensor))
+    for name, data in (tokenizer or tokenizer_in(reader)).items():
+        _write_file(draft, name, data)
+
+
+def _write_file(draft: Path, name: str, data: torch.Tensor) -> None:
+    if not is_inside(name):
+        raise InputError(f"the checkpoint has a file outside its folder, {name!r}")
+    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+    (draft / name).write_bytes(safetensors_file.bytes_of(data))
+
+
+def _write_settings(model: SavedModel, shards: dict[str, list[Bundle]], draft: Path) -> None:
+    skeleton, config = model.skeleton, draft / "config.json"
+    dtype = max(model.weights.values(), key=torch.numel).dtype
+    if config.exists():
+        config.write_text(_brought_up_to_date(config.read_text("utf-8"), model, dtype), "utf-8")
+    else:
+        skeleton.config.architectures = [type(skeleton).__name__]
+        skeleton.config.dtype = dtype
+        skeleton.config.save_pretrained(draft)
+    if skeleton.can_generate():
+        # Its own `save_pretrained` refuses settings that the model came with.
+        skeleton.generation_config.to_json_file(draft / "generation_config.json")
+    if len(shards) > 1:
+        files = {key: name for name in shards for one in shards[name] for key in one.layout}
+        size = sum(one.nbytes for bundles in shards.values() for one in bundles)
+        index = {"metadata": {"total_size": size}, "weight_map": files}
+        (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _brought_up_to_date(text: str, model: SavedModel, dtype: torch.dtype) -> str:
+    """The input's own config.json, since that of the trained model may be only a part of it."""
+    settings, before = json.loads(text), config_from(text)
+    text_config = before.get_text_config()
+    inner = next((key for key in settings if vars(before).get(key) is text_config), None)
+    of_text: dict[str, Any] = settings if inner is None else settings[inner]
+
+    settings.pop("transformers_weights", None)
+    settings.setdefault("dtype")
+    for part in (settings, *(one for one in settings.values() if isinstance(one, dict))):
+        for key in part.keys() & {"dtype", "torch_dtype"}:
+            part[key] = str(dtype).removeprefix("torch.")
+    for part, config in ((settings, before), (of_text, text_config)):
+        if getattr(config, "tie_word_embeddings", False) and not model.is_tied:
+            part["tie_word_embeddings"] = False
+    size = getattr(model.skeleton.config.get_text_config(), "vocab_size", None)
+    if size != getattr(text_config, "vocab_size", None):
+        of_text["vocab_size"] = size
+    return json.dumps(settings, indent=2) + "\n"
+
+
+def _write_shard(bundles: list[Bundle], path: Path) -> None:
+    layout = {key: (t.dtype, t.shape) for one in bundles for key, t in one.layout.items()}
+    with safetensors_file.Writer(path, layout) as writer:
+        for bundle in bundles:
+            for key, tensor in bundle.read().items():
+                writer.write(key, safetensors_file.bytes_of(tensor))
+
+
+def _write_adapters(model: SavedModel, draft: Path) -> None:
+    model.adapter_config.inference_mode = True
+    model.adapter_config.save_pretrained(str(draft))
+    layout = {name: (tensor.dtype, tensor.shape) for name, tensor in model.adapters.items()}
+    with safetensors_file.Writer(draft / "adapter_model.safetensors", layout) as writer:
+        for name in layout:
+            writer.write(name, safetensors_file.bytes_of(model.read(name)))

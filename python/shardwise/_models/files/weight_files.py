@@ -1,0 +1,108 @@
+"""Tells a model's weight files from its other files, and maps the weights."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from shardwise._models.files.repository import Repository
+from shardwise._utils.input_errors import explained
+from shardwise.errors import InputError
+
+_MODEL_FILES = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_WEIGHTS_IN_ANY_FORMAT = re.compile(
+    r".*\.(safetensors|bin|pth?|ckpt|distcp|pkl|h5|keras|msgpack|npz|ot|pb|onnx|onnx_data|ort|gguf"
+    r"|ggml|llamafile|tflite|litertlm|task|pte|mlmodel|nemo|engine)(\.data|\.index(\.\w+)?\.json)?"
+)
+# Any other safetensors file beside the model's is a part of its own, such as a draft head.
+_WEIGHTS_OF_THE_WHOLE = re.compile(r"(\w*model|consolidated|optimizer)([._-].*)?\.safetensors")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor in a file, of which only what is asked for is read."""
+
+    shape: tuple[int, ...]
+    read: Callable[[Any], torch.Tensor]  # Takes an index, such as a slice of rows or `...`.
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "StoredTensor":
+        return cls(tuple(tensor.shape), tensor.__getitem__)
+
+
+def weight_files(repository: Repository, config: object) -> list[str]:
+    """Those that transformers would read."""
+    chosen = getattr(config, "transformers_weights", None)
+    names = _MODEL_FILES if chosen is None else (str(chosen),)
+    for name in names:
+        if (path := repository.find(name)) is None:
+            continue
+        if not name.endswith(".index.json"):
+            return [name]
+        with explained(f"cannot read the index {path}"):
+            return sorted(map(str, set(json.loads(path.read_bytes())["weight_map"].values())))
+    raise InputError(f"cannot find the weights of '{repository.name}': it has no {names[0]}")
+
+
+def has_weights(repository: Repository) -> bool:
+    return any(name in repository.files for name in _MODEL_FILES)
+
+
+def open_weights(repository: Repository, config: object) -> dict[str, StoredTensor]:
+    """Downloads the weight files if need be, and maps them."""
+    weights: dict[str, StoredTensor] = {}
+    for name in weight_files(repository, config):
+        if (path := repository.find(name)) is None:
+            raise InputError(f"'{repository.name}' lacks {name}, which its index lists")
+        weights |= _mapped(path)
+    return weights
+
+
+def open_adapter_weights(repository: Repository) -> dict[str, StoredTensor]:
+    for name in _ADAPTER_FILES:
+        if path := repository.find(name):
+            return _mapped(path)
+    raise InputError(
+        f"cannot find the weights of the adapters '{repository.name}': it has no "
+        f"{_ADAPTER_FILES[0]}"
+    )
+
+
+def files_beside_weights(repository: Repository) -> list[str]:
+    """Those that are still true of the model once it is trained.
+
+    That leaves out hidden files, weights in any format, and every subfolder that has weights,
+    since it holds a conversion or another checkpoint.
+    """
+    paths = [PurePosixPath(name) for name in repository.files]
+    stale = {path.parts[0] for path in paths if _has_weights_of_the_whole(path)}
+    return [
+        str(path)
+        for path in paths
+        if path.parts[0] not in stale and not any(part.startswith(".") for part in path.parts)
+    ]
+
+
+def _has_weights_of_the_whole(path: PurePosixPath) -> bool:
+    if len(path.parts) == 1 and path.suffix == ".safetensors":
+        return bool(_WEIGHTS_OF_THE_WHOLE.fullmatch(path.name))
+    return bool(_WEIGHTS_IN_ANY_FORMAT.fullmatch(path.name))
+
+
+def _mapped(path: Path) -> dict[str, StoredTensor]:
+    with explained(f"cannot read the weights in {path}"):
+        if path.suffix != ".safetensors":
+            state = torch.load(path, "cpu", mmap=True, weights_only=True)
+            return {key: StoredTensor.of(tensor) for key, tensor in state.items()}
+        file: Any = safe_open(path, "pt")
+        parts = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+        return {key: StoredTensor(tuple(p.get_shape()), p.__getitem__) for key, p in parts.items()}

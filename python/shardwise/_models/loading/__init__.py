@@ -1,0 +1,1 @@
+"""Builds the model that transformers and peft would load, on any layout."""

@@ -1,0 +1,141 @@
+"""A Hugging Face model on the hub or in a folder: its config, tokenizer and skeleton."""
+
+import copy
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from shardwise._models.files import adapters
+from shardwise._models.files.adapters import StoredAdapter
+from shardwise._models.files.repository import Repository
+from shardwise._models.files.tokenizer_files import TEMPLATE, open_tokenizer
+from shardwise._models.files.weight_files import (
+    StoredTensor,
+    files_beside_weights,
+    has_weights,
+    open_weights,
+)
+from shardwise._utils.input_errors import explained
+from shardwise.errors import InputError
+
+# transformers goes on without these if the hub fails to send them.
+_OPTIONAL_SETTINGS = ("generation_config.json", "tokenizer_config.json", TEMPLATE)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    config: transformers.PreTrainedConfig
+    tokenizer: transformers.PreTrainedTokenizerBase
+    generation_config: transformers.GenerationConfig | None
+    repository: Repository | None = None
+    adapter: StoredAdapter | None = None
+
+    @classmethod
+    def open(cls, name: str) -> "Source":
+        """Reads everything but the model's weights. `name` may be that of adapters for a model."""
+        repository, adapter = _fetched(name), None
+        if adapters.CONFIG in repository.files or _lacks_config(repository):
+            adapter = StoredAdapter.open(repository)
+            # transformers takes a folder that has both for a model with its adapters.
+            if not (repository.is_local and has_weights(repository)):
+                repository = _fetched(*adapter.base())
+        if repository.find("config.json") is None:
+            raise InputError(f"{repository.name}, the base of the adapters, has no config.json")
+        config = _config_of(repository)
+        tokenizer = open_tokenizer(repository, adapter.repository if adapter else None, config)
+        generation_config = _generation_config_of(repository)
+        return cls(repository.name, config, tokenizer, generation_config, repository, adapter)
+
+    def build_on_meta(self, compute: torch.dtype = torch.float32) -> transformers.PreTrainedModel:
+        """The model with no memory behind it: fp32 parameters, and buffers fit for `compute`."""
+        with explained(f"cannot build the model '{self.name}'"), torch.device("meta"):
+            model: transformers.PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
+                copy.deepcopy(self.config), dtype=compute
+            )
+        if self.adapter is not None and (
+            table := self.adapter.replacement_for(embeddings_of(model))
+        ):
+            resize_vocabulary(model, table.shape[0])
+        exact = model._keep_in_fp32_modules_strict or ()
+        buffers = [b for name, b in model.named_buffers() if any(part in name for part in exact)]
+        for tensor in [*model.parameters(), *buffers]:
+            if tensor.is_floating_point():
+                tensor.data = tensor.data.float()
+        if self.generation_config is not None:
+            model.generation_config = self.generation_config
+        return model
+
+    def open_weights(self) -> dict[str, StoredTensor]:
+        assert self.repository is not None
+        return open_weights(self.repository, self.config)
+
+
+def embeddings_of(model: transformers.PreTrainedModel) -> str:
+    """The name of their weight."""
+    layer = model.get_input_embeddings()
+    return next(f"{path}.weight" for path, module in model.named_modules() if module is layer)
+
+
+def resize_vocabulary(model: transformers.PreTrainedModel, size: int) -> None:
+    """On the meta device, for adapters that come with added tokens."""
+    if size != len(model.get_parameter(embeddings_of(model))):
+        with explained(f"cannot give the model the adapters' {size} tokens"), torch.device("meta"):
+            model.resize_token_embeddings(size, mean_resizing=False)
+
+
+def _fetched(name: str, revision: str | None = None) -> Repository:
+    """With all but the weights on this machine, so that nothing is overlooked later."""
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(f"a model must be a hub name or a folder; {name} is not a folder")
+    repository = Repository.open(name, revision)
+    for file in ("config.json", *files_beside_weights(repository), *_OPTIONAL_SETTINGS):
+        repository.find(file)
+    return repository
+
+
+def _lacks_config(repository: Repository) -> bool:
+    """Raises unless it has either a model's or that of adapters."""
+    if repository.find("config.json") is not None:
+        return False
+    if repository.find(adapters.CONFIG) is None:
+        raise InputError(
+            f"model.name must be a hub name or a model's folder; {repository.name} has no "
+            "config.json"
+        )
+    return True
+
+
+def _config_of(repository: Repository) -> transformers.PreTrainedConfig:
+    name = repository.name
+    with explained(f"cannot load the model '{name}'; check model.name and the network"):
+        config: transformers.PreTrainedConfig = transformers.AutoConfig.from_pretrained(
+            name, revision=repository.revision, trust_remote_code=False
+        )
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"'{name}' is a {config.model_type} model, not a causal language model")
+    if _is_quantised(json.loads(config.to_json_string())):
+        raise InputError(f"'{name}' is quantised and cannot be trained; use its original")
+    return config
+
+
+def _is_quantised(settings: object) -> bool:
+    """The model, or any model within it."""
+    return isinstance(settings, dict) and (
+        settings.get("quantization_config") is not None
+        or any(map(_is_quantised, settings.values()))
+    )
+
+
+def _generation_config_of(repository: Repository) -> transformers.GenerationConfig:
+    """Older models have these settings in config.json."""
+    file = "generation_config.json"
+    options: dict[str, Any] = {"revision": repository.revision}
+    if repository.find(file) is None:
+        file, options["_from_model_config"] = "config.json", True
+    with explained(f"cannot load the generation settings in the {file} of '{repository.name}'"):
+        return transformers.GenerationConfig.from_pretrained(repository.name, file, **options)

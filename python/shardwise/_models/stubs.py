@@ -1,0 +1,74 @@
+"""What a model calls in place of the modules of other stages.
+
+Values that no stage should use are *blanks*: NaN, so that it shows if one does.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from shardwise._modules.missing import Proxy
+from shardwise._utils.containers import tensors_in
+from shardwise.errors import Error
+
+
+class StandIn(Proxy):
+    def __init__(self, module: nn.Module, behaviour: Callable[..., Any]) -> None:
+        super().__init__(module)
+        self.hidden = module  # transformers installs its hooks during a forward.
+        self._behaviour = behaviour
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._behaviour(*args, **kwargs)
+
+
+def blanks_like(value: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+    def blank(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
+        return torch.full(tensor.shape, torch.nan, dtype=dtype or tensor.dtype, device=device)
+
+    return tree_map_only(torch.Tensor, blank, value)
+
+
+@torch.no_grad()
+def shapes_from(on_meta: nn.Module, args: Any, kwargs: Any) -> Any:
+    """What a module on the meta device returns for real arguments."""
+    meta = torch.device("meta")
+    args, kwargs = blanks_like((args, kwargs), meta, next(on_meta.parameters()).dtype)
+    with meta:
+        return on_meta(*args, **kwargs)
+
+
+@torch.no_grad()
+def has_nan(value: object) -> bool:
+    return any(tensor.is_floating_point() and tensor.isnan().any() for tensor in tensors_in(value))
+
+
+@contextlib.contextmanager
+def refusing_blanks(modules: Mapping[str, nn.Module], given: object) -> Iterator[None]:
+    """Raises if one of `modules` gets a NaN that neither `given` nor one of them has brought."""
+    is_explained = has_nan(given)
+
+    def before(path: str, _module: object, *arguments: object) -> None:
+        if not is_explained and has_nan(arguments):
+            raise Error(
+                f"{path} needs more from another stage than what the block before it returns, so "
+                "split cannot cut this model; make a Stage of each part yourself"
+            )
+
+    def after(_module: object, _args: object, output: object) -> None:
+        nonlocal is_explained
+        is_explained = is_explained or has_nan(output)
+
+    with contextlib.ExitStack() as hooks:
+        for path, module in modules.items():
+            check = functools.partial(before, path)
+            hooks.enter_context(module.register_forward_pre_hook(check, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(after))
+        yield

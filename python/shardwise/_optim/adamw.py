@@ -1,0 +1,58 @@
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from shardwise import _C
+from shardwise._dtensor.interop import Adopter
+from shardwise._optim.base import Base, Closure, evaluate
+
+
+class AdamW(Base, torch.optim.AdamW):
+    """`torch.optim.AdamW` in one fused pass, for plain tensors and either kind of DTensor.
+
+    Arguments and state dict are those of torch's. `foreach` and `fused` have no effect.
+    Low-precision parameters get fp32 moments, and an fp32 `master` copy.
+    """
+
+    _takes_other_keys = True  # As torch's does, unless they look like misspellings.
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | torch.Tensor = 1e-3,
+        betas: tuple[float | torch.Tensor, float | torch.Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        if capturable or differentiable:
+            raise ValueError(
+                "shardwise.optim.AdamW is neither capturable nor differentiable; "
+                "use torch.optim.AdamW for that"
+            )
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+
+    def step(self, closure: Closure = None) -> Any:
+        """Updates every parameter that has a gradient, and returns what `closure` does."""
+        loss = evaluate(closure)
+        adopt = Adopter()
+        for group in self.param_groups:
+            _C.adamw_step(
+                [(p, self.state[p]) for p in group["params"] if p.grad is not None],
+                adopt,
+                lr=float(group["lr"]),
+                beta1=float(group["betas"][0]),
+                beta2=float(group["betas"][1]),
+                eps=group["eps"],
+                weight_decay=group["weight_decay"],
+                amsgrad=group["amsgrad"],
+                maximize=group["maximize"],
+            )
+        return loss

@@ -1,0 +1,43 @@
+from collections.abc import Collection, Iterable
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise import _C
+from shardwise._checks.gradients import check_before_clipping
+from shardwise._dtensor.interop import Adopter
+
+# For each parameter of a pipeline's stage: the pipeline's ranks, and whether another counts it.
+_in_pipeline = WeakIdKeyDictionary()
+
+
+def note_pipeline(
+    line: _C.DeviceMesh, parameters: Iterable[torch.Tensor], copies: Collection[torch.Tensor]
+) -> None:
+    for parameter in parameters:
+        _in_pipeline[parameter] = line, parameter in copies
+
+
+def clip_grad_norm_(
+    parameters: torch.Tensor | Iterable[torch.Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> torch.Tensor:
+    """Scales gradients to a joint norm of at most `max_norm`, as `torch.nn.utils` does. Collective.
+
+    Returns the norm before clipping as a plain tensor, equal on all ranks. `foreach` has no effect.
+    For the parameters of a pipeline, it is the norm over all stages.
+    """
+    tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    check_before_clipping(tensors)
+    line = None
+    counted: list[torch.Tensor] = []
+    copies: list[torch.Tensor] = []
+    for tensor in tensors:
+        line, is_copy = _in_pipeline.get(tensor, (line, False))
+        (copies if is_copy else counted).append(tensor)
+    return _C.clip_grad_norm_(
+        counted, Adopter(), float(max_norm), float(norm_type), error_if_nonfinite, line, copies
+    )

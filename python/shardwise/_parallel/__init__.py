@@ -1,1 +1,0 @@
-"""Tensor, sequence and context parallelism: the glue between modules and the C++ layers."""

@@ -1,0 +1,1 @@
+"""Applies each feature to a described model. `layout.py` has their order."""

@@ -1,0 +1,162 @@
+"""A stage of an unchanged model of transformers.
+
+It runs the model's own forward, which thus makes the masks and the positions, with stand-ins for
+the modules of all other stages. What passes between stages is what a block returned.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._distributed.mesh import DeviceMesh
+from shardwise._models.parts import Anatomy
+from shardwise._models.stubs import StandIn, blanks_like, refusing_blanks, shapes_from
+from shardwise._modules.changes import overriding
+from shardwise._modules.layers import backbone_of, pretrained_models_in
+from shardwise._modules.missing import as_unsplit, replaced
+from shardwise._pipeline.stage import Arguments, Stage, Values, as_values
+from shardwise.errors import Error
+
+
+class ModelStage(Stage):
+    """
+    Attributes:
+        blocks: The indices of its blocks.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        index: int,
+        line: DeviceMesh,
+        anatomy: Anatomy,
+        blocks: range,
+        tied: Mapping[str, str],
+    ) -> None:
+        super().__init__(model, index, line, tied=tied)
+        self.blocks = blocks
+        self._anatomy = anatomy
+        self._paths = anatomy.paths_of(blocks)
+        self._backbone = backbone_of(model)
+        self._on_this_rank = [self]
+        self._has_run = False
+        for owner in pretrained_models_in(model).values():
+            vars(owner)["_init_weights"] = functools.partial(_initialise_unsplit, owner)
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Under the model's names. One that several stages of a rank use goes with the first."""
+        users = {
+            weight: stage
+            for stage in reversed(self._on_this_rank)
+            for path in stage._paths
+            for weight in self.module.get_submodule(path).parameters()
+        }
+        for name, weight in self.module.named_parameters():
+            if users.get(weight, self._on_this_rank[0]) is self:
+                yield name, weight
+
+    def __repr__(self) -> str:
+        blocks = f"blocks {self.blocks[0]} to {self.blocks[-1]}"
+        return f"Stage({self.index}, {blocks} of {type(self.module).__name__})"
+
+    def _forward(self, received: Values, arguments: Arguments) -> Any:
+        args, kwargs = arguments
+        forward = _Forward(self, received)
+        own = {path: self.module.get_submodule(path) for path in self._paths}
+        with (
+            contextlib.nullcontext()
+            if self._has_run
+            else refusing_blanks(own, (received, arguments)),
+            replaced(self.module, forward.stand_ins()),
+            self._backbone.register_forward_hook(forward.leave_backbone, prepend=True),
+            overriding(
+                self.module, "forward", functools.partial(_ending_early, self.module.forward)
+            ),
+        ):
+            output = self.module(*args, **kwargs | {"use_cache": False})
+        self._has_run = True
+        return output
+
+
+def _initialise_unsplit(owner: Any, module: nn.Module) -> None:
+    """The initialiser of a model may fill buffers in all its blocks, other stages' included."""
+    with as_unsplit(module):
+        type(owner)._init_weights(owner, module)
+
+
+class _Ended(Exception):  # noqa: N818 (not an error)
+    """Its arguments go to the next stage."""
+
+
+def _ending_early(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of `forward`, so that hooks and `fully_shard` see an ordinary return."""
+    try:
+        return forward(*args, **kwargs)
+    except _Ended as end:
+        return end.args
+
+
+class _Forward:
+    """One microbatch in one stage.
+
+    The router logits of all earlier blocks travel too, for the model's balancing loss. A None
+    follows them, and another ends a block's output if that is a tuple.
+    """
+
+    def __init__(self, stage: ModelStage, received: Values) -> None:
+        self._stage = stage
+        self._device = stage._line._native.device
+        gap = next((at for at, value in enumerate(received) if value is None), 0)
+        self._router_logits, rest = tuple(received[:gap]), tuple(received[gap + 1 :])
+        self._input: Any = rest[0] if len(rest) == 1 else rest[:-1]
+        self._dtype = rest[0].dtype if rest and rest[0] is not None else None
+        self._blanks = blanks_like(self._input, self._device)
+        self._output: Values | None = None
+
+    def stand_ins(self) -> dict[str, StandIn]:
+        stage, anatomy = self._stage, self._stage._anatomy
+        behaviours: dict[str, Any] = dict.fromkeys(anatomy.blocks, lambda *_, **__: self._blanks)
+        for path in anatomy.opening:
+            behaviours[path] = functools.partial(self._open, anatomy.twin.get_submodule(path))
+        for path in anatomy.closing:
+            behaviours[path] = functools.partial(self._close, path)
+        for path in stage._paths:
+            del behaviours[path]
+        if stage.blocks.start > 0:
+            behaviours[anatomy.blocks[stage.blocks.start - 1]] = lambda *_, **__: self._input
+        if stage.blocks.stop < len(anatomy.blocks):
+            last = anatomy.blocks[stage.blocks.stop - 1]
+            behaviours[last] = functools.partial(self._end, stage.module.get_submodule(last))
+        return {
+            path: StandIn(stage.module.get_submodule(path), behaviour)
+            for path, behaviour in behaviours.items()
+        }
+
+    def leave_backbone(self, _backbone: object, _args: object, output: Any) -> None:
+        router_logits = (*self._router_logits, *(getattr(output, "router_logits", None) or ()))
+        if self._output is not None:
+            raise _Ended(*router_logits, None, *self._output)
+        if router_logits:
+            output["router_logits"] = router_logits
+
+    def _open(self, on_meta: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return blanks_like(shapes_from(on_meta, args, kwargs), self._device, self._dtype)
+
+    def _end(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        output = block(*args, **kwargs)
+        values = as_values(output, f"a {type(block).__name__}")
+        self._output = values if isinstance(output, torch.Tensor) else [*values, None]
+        self._blanks = blanks_like(output, self._device)
+        return self._blanks
+
+    def _close(self, path: str, blanks: Any = None, *_args: object, **_kwargs: object) -> Any:
+        if self._output is None:
+            raise Error(
+                f"{path} runs before the model's last block, but split has given it to the last "
+                "stage; make a Stage of each part of this model yourself"
+            )
+        return blanks

@@ -1,0 +1,148 @@
+"""`split`: decides on the stages, and takes those of other ranks out of the model."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from shardwise import _C
+from shardwise._checks.optimizers import note_parameters
+from shardwise._distributed.mesh import AnyMesh, line_of
+from shardwise._dtensor.tensor import is_dtensor
+from shardwise._models.parts import Anatomy
+from shardwise._modules.buffers import RecomputingBuffers
+from shardwise._modules.changes import mix_in
+from shardwise._modules.missing import Absent, is_within, replace
+from shardwise._parallelize.model_stage import ModelStage
+from shardwise._pipeline.plan import Plan
+
+
+def split(
+    model: nn.Module,
+    mesh: AnyMesh | None = None,
+    schedule: str | Plan = "1f1b",
+    *,
+    stages_per_rank: int | None = None,
+    boundaries: Sequence[int] | None = None,
+) -> list[ModelStage]:
+    """Cuts a causal language model of transformers into stages, and returns this rank's.
+
+    In place: `model` keeps this rank's weights under their names, for the other kinds of
+    parallelism, the optimizer and checkpoints. Call it before those, and after adding adapters.
+
+    Args:
+        mesh: 1-D. By default, all ranks.
+        schedule: The one that will run the stages, which decides how many a rank has, and which.
+        stages_per_rank: For the interleaved schedule; by default 2.
+        boundaries: The first block of each stage but the first. By default their costs are even.
+    """
+    line = line_of(mesh, "split")
+    if isinstance(schedule, Plan):
+        placement = schedule.placement
+        if (ranks := max(placement) + 1) != line.size():
+            raise ValueError(f"the plan is for {ranks} rank(s), but the mesh has {line.size()}")
+    else:
+        placement = _C.stage_placement(schedule, line.size(), stages_per_rank)
+    if isinstance(model, _SplitModel) or any(map(is_dtensor, model.parameters())):
+        raise ValueError(
+            f"this {type(model).__name__} is split or sharded already; call split once, before "
+            "expert_parallel, parallelize_module and fully_shard"
+        )
+    anatomy = Anatomy.of(model)
+    ranges = blocks_by_stage(anatomy, placement, boundaries)
+
+    own = line.get_local_rank()
+    holders: dict[str, set[int]] = {}
+    for blocks, rank in zip(ranges, placement, strict=True):
+        for path in anatomy.paths_of(blocks):
+            holders.setdefault(path, set()).add(rank)
+    users = _ranks_by_weight(model, holders, set(placement))
+    kept = {weight for weight, ranks in users.items() if own in ranks}
+    tied = {n: n for n, weight in model.named_parameters() if users[weight] > {own}}
+    stages = [
+        ModelStage(model, index, line, anatomy, blocks, tied)
+        for index, blocks in enumerate(ranges)
+        if placement[index] == own
+    ]
+    for stage in stages:
+        stage._on_this_rank = stages
+
+    foreign = (path for path, ranks in holders.items() if own not in ranks)
+    replace(model, {path: _absent(model, anatomy.twin, path, kept) for path in foreign})
+    mix_in(_SplitModel, model)
+    if not any(weight.is_meta for weight in kept):
+        model.to(line._native.device)
+    model.register_load_state_dict_post_hook(_skip_other_stages)
+    note_parameters(model)
+    return stages
+
+
+def blocks_by_stage(
+    anatomy: Anatomy, placement: list[int], boundaries: Sequence[int] | None = None
+) -> list[range]:
+    layers, stages, ranks = len(anatomy.blocks), len(placement), max(placement) + 1
+    if stages > layers:
+        laps = stages // ranks
+        choices = [f"at most {layers // laps} rank(s)"] if layers >= laps else []
+        choices += [f"gpipe or 1f1b on at most {layers} rank(s)"] if laps > 1 else []
+        raise ValueError(
+            f"{stages} stages on {ranks} rank(s) are more than the model's {layers} layer(s); use "
+            + ", or ".join(choices)
+        )
+    starts = _C.partition(anatomy.costs(), placement) if boundaries is None else [0, *boundaries]
+    ranges = list(itertools.starmap(range, itertools.pairwise([*starts, layers])))
+    if len(ranges) != stages or not all(ranges):
+        raise ValueError(
+            f"for {stages} stages, boundaries must be {stages - 1} ascending number(s) from 1 to "
+            f"{layers - 1}, got {starts[1:]}"
+        )
+    return ranges
+
+
+def _ranks_by_weight(
+    model: nn.Module, holders: dict[str, set[int]], everyone: set[int]
+) -> dict[nn.Parameter, set[int]]:
+    """A weight that is in no block and no part is on all ranks."""
+    users: dict[nn.Parameter, set[int]] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        ranks = next((holders[path] for path in holders if is_within(name, path)), everyone)
+        users.setdefault(weight, set()).update(ranks)
+    return users
+
+
+def _absent(model: nn.Module, twin: nn.Module, path: str, kept: Collection[nn.Parameter]) -> Absent:
+    """A tied weight keeps all its names on each rank, and so has one name in a checkpoint."""
+    absent = Absent(twin.get_submodule(path))
+    for name, weight in model.get_submodule(path).named_parameters(remove_duplicate=False):
+        if weight in kept:
+            *steps, last = name.split(".")
+            owner: nn.Module = absent
+            for step in steps:
+                owner = owner._modules.setdefault(step, nn.Module()) or owner
+            owner._parameters[last] = weight
+    return absent
+
+
+def _skip_other_stages(model: nn.Module, outcome: Any) -> None:
+    """A state dict of the whole model loads into a split one, which takes its own part."""
+    absent = [(path, one) for path, one in model.named_modules() if isinstance(one, Absent)]
+    theirs = tuple(f"{path}.{key}" for path, one in absent for key in one._original.state_dict())
+    outcome.unexpected_keys[:] = [
+        key for key in outcome.unexpected_keys if not key.endswith(theirs)
+    ]
+
+
+class _SplitModel(RecomputingBuffers):
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        """As `nn.Module`'s, which unties weights on their way from the meta device."""
+        firsts: dict[torch.Tensor, str] = {}
+        slots = self.named_parameters(remove_duplicate=False)
+        ties = [(name, firsts.setdefault(weight, name)) for name, weight in slots]
+        firsts.clear()  # The old values may go as soon as they are converted.
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        for name, first in ties:
+            path, _, key = name.rpartition(".")
+            self.get_submodule(path)._parameters[key] = self.get_parameter(first)
+        return self

@@ -1,0 +1,1 @@
+"""Pipeline stages of any modules, and the schedules that run them."""

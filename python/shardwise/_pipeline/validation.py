@@ -1,0 +1,84 @@
+"""Before a step, the ranks compare their calls, so that none refuses one alone."""
+
+import torch
+
+from shardwise import lifecycle
+from shardwise._checks.batches import batch_problem, inputs_of
+from shardwise._checks.comparison import raise_on_all_ranks
+from shardwise._pipeline.batch import Batch, Outline, microbatch_sizes
+from shardwise._pipeline.pipeline import Pipeline
+
+
+def agree_on(
+    pipeline: Pipeline, batch: Batch, *, has_backward: bool, is_split_model: bool
+) -> tuple[list[Outline], list[int]]:
+    """Each rank's outline, and the microbatches' rows. Raises on all ranks or on none."""
+    mode = "step" if has_backward else "eval"
+    mode += " with gradients off" if has_backward and not torch.is_grad_enabled() else ""
+    own = batch.outline(), pipeline.describe_ties(), mode
+    outlines, ties, modes = map(list, zip(*lifecycle.exchange(own, pipeline.line), strict=True))
+    sizes, problem = [], None
+    try:
+        _check_modes(modes)
+        _check_ties(ties)
+        sizes = microbatch_sizes(outlines, pipeline.plan.microbatches)
+        if is_split_model:
+            _check_inputs(outlines, pipeline.plan.placement, has_backward)
+    except ValueError as error:
+        problem = str(error)
+    for group in pipeline.companions():
+        problems, counts = zip(*lifecycle.exchange((problem, len(sizes)), group), strict=True)
+        problem = next(filter(None, problems), None)
+        if problem is None and len(set(counts)) > 1:
+            problem = (
+                f"ranks that share a stage's weights have {min(counts)} and {max(counts)} "
+                f"microbatches; give each {max(counts)} or more rows, if need be with no labels"
+            )
+    if problem is not None:
+        raise ValueError(problem)
+    return outlines, sizes
+
+
+def check_same_batch(pipeline: Pipeline, batch: Batch, is_split_model: bool) -> None:
+    """Otherwise one batch's inputs would be trained towards another's labels. Collective.
+
+    Of a user's own stages, each may get other keywords, and those in between read nothing else.
+    """
+    line, placement = pipeline.line, pipeline.plan.placement
+    inputs = {}
+    if is_split_model or line.get_local_rank() in (placement[0], placement[-1]):
+        keywords = batch.kwargs if is_split_model else {}
+        inputs = inputs_of(batch.args, keywords | {"target": batch.target})
+    problem = batch_problem(inputs, line, "a pipeline")
+    raise_on_all_ranks(problem, pipeline.companions())
+
+
+def _check_modes(modes: list[str]) -> None:
+    if "step with gradients off" in modes:
+        raise ValueError("step needs gradients, but they are switched off; call eval instead")
+    if len(set(modes)) > 1:
+        raise ValueError(f"the ranks of a pipeline must make the same call, but these are {modes}")
+
+
+def _check_ties(ties: list[dict[str, str]]) -> None:
+    seen: dict[str, str] = {}
+    for key, description in (entry for of_rank in ties for entry in of_rank.items()):
+        if seen.setdefault(key, description) != description or "PyTorch's" in description:
+            raise ValueError(
+                f"the tied weight {key} is {seen[key]} in one stage and {description} in another; "
+                "shard it alike in both, with shardwise's own functions"
+            )
+
+
+def _check_inputs(outlines: list[Outline], placement: list[int], needs_target: bool) -> None:
+    first = outlines[placement[0]]
+    for outline in outlines:
+        if odd := [
+            name for name in outline if name != "target" and outline[name] != first.get(name)
+        ]:
+            raise ValueError(
+                f"{odd[0]} has shapes {outline[odd[0]]} in one stage, but {first.get(odd[0])} in "
+                "the first; pass a split model the same inputs on all ranks, or only on the first"
+            )
+    if needs_target and "target" not in outlines[placement[-1]]:
+        raise ValueError("the last stage has no labels; pass target= or labels= on its rank")

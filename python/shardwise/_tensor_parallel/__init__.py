@@ -1,0 +1,1 @@
+"""The styles of tensor parallelism, for any module."""

@@ -1,0 +1,93 @@
+"""What the styles of one plan share while they are applied to a model."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise import _C
+from shardwise._distributed.mesh import DeviceMesh
+from shardwise._dtensor.tensor import DTensor
+
+# A tied weight may be met again in a later call.
+_already_sharded = WeakIdKeyDictionary()
+
+
+class FanOut:
+    """Within a forward of their parent, column-parallel layers prepare a common input only once."""
+
+    def __init__(self, line: DeviceMesh, parent: nn.Module | None) -> None:
+        self._line = line
+        self._is_within_parent = False
+        self._last: tuple[torch.Tensor, object, torch.Tensor] | None = None
+        if parent is not None:
+            parent.register_forward_pre_hook(self._open)
+            parent.register_forward_hook(self._close, always_call=True)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        state = None if x.is_inference() else (x._version, torch.is_grad_enabled())
+        if self._last is not None and self._last[0] is x and self._last[1] == state:
+            return self._last[2]
+        prepared = _C.fan_out(x, self._line._native)
+        # An inference tensor has no version, to show that it is unchanged.
+        self._last = (x, state, prepared) if self._is_within_parent and state else None
+        return prepared
+
+    def _open(self, *_call: object) -> None:
+        self._is_within_parent = True
+
+    def _close(self, *_call: object) -> None:
+        self._is_within_parent, self._last = False, None
+
+
+class Application:
+    def __init__(
+        self, model: nn.Module, line: DeviceMesh, source: int | None, has_local_outputs: bool
+    ) -> None:
+        self.line = line
+        self.has_local_outputs = has_local_outputs
+        self._source = source
+        self._parents = {child: one for one in model.modules() for child in one.children()}
+        self._fan_outs: dict[nn.Module | None, FanOut] = {}
+        self._places: dict[int, list[tuple[nn.Module, str]]] = {}
+        for owner in model.modules():
+            for name, weight in owner._parameters.items():
+                self._places.setdefault(id(weight), []).append((owner, name))
+
+    def fan_out_for(self, layer: nn.Module) -> FanOut:
+        parent = self._parents.get(layer)
+        if parent not in self._fan_outs:
+            self._fan_outs[parent] = FanOut(self.line, parent)
+        return self._fan_outs[parent]
+
+    def shard(
+        self,
+        owner: nn.Module,
+        name: str,
+        dim: int | None,
+        parts: Sequence[int] | None = None,
+        groups: int | None = None,
+    ) -> None:
+        """Makes a parameter a DTensor, wherever it is tied. With no `dim` it is replicated."""
+        weight: Any = owner._parameters.get(name)
+        if weight is None or isinstance(weight, DTensor):
+            return
+        parameter = _already_sharded.get(weight, lambda: None)()
+        if parameter is None:
+            line = self.line._native
+            spread = (
+                _C.distribute_tensor(weight, line, [_C.Replicate()], self._source)
+                if dim is None
+                else _C.shard_weight(
+                    weight, line, dim, parts or [weight.shape[dim]], groups, self._source
+                )
+            )
+            parameter = nn.Parameter(spread.detach(), weight.requires_grad)
+            vars(parameter).update(vars(weight))
+            _C.bring_gradient_home(parameter)
+            _already_sharded[weight] = weakref.ref(parameter)
+        for holder, key in self._places.pop(id(weight)):
+            holder._parameters[key] = parameter

@@ -1,0 +1,1 @@
+"""Text, sizes, files and other helpers that know nothing of training."""

@@ -1,0 +1,85 @@
+"""Replaces an exported folder, and keeps whatever the user has added to it or changed in it."""
+
+import hashlib
+import itertools
+import re
+import shutil
+from pathlib import Path
+
+from shardwise._utils import disk
+
+# For each file that an export wrote, by its name in the folder, a digest of its content.
+Inventory = dict[str, str]
+
+_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_SETTINGS = re.compile(r"(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.json|.*\.jinja")
+
+
+def is_complete(folder: Path, inventory: Inventory) -> bool:
+    """Whether no file is missing, and no weights are cut short."""
+    return not _aside(folder.resolve()).exists() and all(
+        (path := folder / name).is_file()
+        and (not _WEIGHTS.fullmatch(name) or _digest(path, name) == digest)
+        for name, digest in inventory.items()
+    )
+
+
+def publish(draft: Path, folder: Path, previous: Inventory) -> Inventory:
+    """`folder` appears complete. After a kill at any point, the next call still loses nothing."""
+    names = sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
+    inventory = {name: _digest(draft / name, name) for name in names}
+    for path in draft.rglob("*"):
+        disk.sync(path)
+    old = _aside(folder)
+    if old.exists() and folder.exists():
+        _hand_over(old, folder, Path(), previous)
+    if folder.exists():
+        folder.rename(old)
+    disk.publish(draft, folder)
+    if old.exists():
+        _hand_over(old, folder, Path(), previous)
+    return inventory
+
+
+def _aside(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.old")
+
+
+def _digest(path: Path, name: str) -> str:
+    if _WEIGHTS.fullmatch(name):  # Reading them again would take as long as writing them did.
+        return f"{path.stat().st_size} bytes"
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _hand_over(old: Path, new: Path, within: Path, previous: Inventory) -> None:
+    """Moves what is the user's from a folder of `old` to `new`, and removes the rest."""
+    for path in sorted((old / within).iterdir()):
+        name = str(within / path.name)
+        target = new / name
+        has_ours = any(one.startswith(f"{name}/") for one in previous)
+        if path.is_dir() and not path.is_symlink() and (has_ours or target.is_dir()):
+            _hand_over(old, new, within / path.name, previous)
+        elif not _is_ours(path, name, target, previous):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            may_replace = path.is_file() and target.is_file() and not _is_essential(name)
+            path.replace(target if may_replace or not target.exists() else _free_name(target))
+    shutil.rmtree(old / within)
+
+
+def _is_essential(name: str) -> bool:
+    """These must be as the run made them. Of any other file, the user's version counts."""
+    return bool(_WEIGHTS.fullmatch(name) or _SETTINGS.fullmatch(name))
+
+
+def _is_ours(path: Path, name: str, target: Path, previous: Inventory) -> bool:
+    if not path.is_file():
+        return False
+    if _WEIGHTS.fullmatch(name) and not previous:  # Earlier releases kept no inventory.
+        return True
+    return _digest(path, name) in (previous.get(name), target.is_file() and _digest(target, name))
+
+
+def _free_name(path: Path) -> Path:
+    names = (f"{path.name}.previous{number or ''}" for number in itertools.count())
+    return next(one for one in map(path.with_name, names) if not one.exists())
