@@ -122,7 +122,7 @@ def shardwise(pooled: bool) -> Step:
 def trainer() -> Step:
     """The step of `shardwise train`, on the same weights and tokens."""
     from shardwise._C import LABELLED, OPENS
-    from shardwise._parallelize import layout
+    from shardwise._parallelize.layout import apply_layout
     from shardwise._train.recipe import Recipe
     from shardwise._train.steps import Trainer
 
@@ -130,7 +130,7 @@ def trainer() -> Step:
     data = {"path": "-", "seq_len": TOKENS_PER_RANK}
     recipe = Recipe.model_validate({"model": {"name": "-"}, "data": data, "output": "-"})
     model = reference_model()
-    own = Trainer(model, recipe, layout.parallelize(model, recipe.parallel, torch.float32, "cpu"))
+    own = Trainer(model, recipe, apply_layout(model, recipe.parallel, torch.float32, "cpu"))
     own.probe(_tokens(torch.Generator().manual_seed(0)).int())
     generators = [torch.Generator().manual_seed(rank) for rank in range(dist.get_world_size())]
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeAlias, overload
 import torch
 from torch._C._distributed_c10d import Backend, ProcessGroup, Store
 
-from shardwise._dtensor import DTensor
+from shardwise._dtensor.tensor import DTensor
 
 class _Placement:
     def is_shard(self, dim: int | None = None) -> bool: ...

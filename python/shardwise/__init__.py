@@ -5,6 +5,7 @@ cannot be loaded, the names that need it raise `NativeUnavailableError` when the
 """
 
 import contextlib
+import importlib
 from typing import TYPE_CHECKING
 
 from shardwise import accelerator, native
@@ -43,12 +44,14 @@ __all__ = [
     "collectives",
     "context_parallel",
     "debug",
+    "describe",
     "distribute_tensor",
     "empty",
     "expert_parallel",
     "from_torch",
     "full",
     "fully_shard",
+    "fuse",
     "init_device_mesh",
     "is_dtensor",
     "lifecycle",
@@ -68,6 +71,7 @@ __all__ = [
     "shmem",
     "to_local",
     "to_torch",
+    "undo",
     "zeros",
 ]
 _NATIVE_NAMES = [name for name in __all__ if name not in globals()]
@@ -84,5 +88,6 @@ else:
         return globals()[name]
 
 
+_loader.after_load.append(lambda: importlib.import_module("shardwise._api"))
 with contextlib.suppress(NativeUnavailableError):
     _loader.load()

@@ -66,7 +66,7 @@ def _vendor() -> _Vendor | None:
     if "torch_npu" not in sys.modules and importlib.util.find_spec("torch_npu") is not None:
         _import_ascend()
     # Not torch.accelerator, which may be this module. It also knows one device type at most.
-    plugged_in = torch._C._get_privateuse1_backend_name()
+    plugged_in = torch.device("privateuseone").type
     for device_type in ("npu", "cuda", plugged_in, "xpu", "mtia", "hpu", "mps"):
         vendor = _Vendor(device_type, getattr(torch, device_type, None))
         if vendor.call("is_available"):

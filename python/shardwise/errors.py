@@ -34,6 +34,10 @@ class CheckpointError(Error):
     """A checkpoint cannot be written, is damaged, or does not fit. All ranks raise it."""
 
 
+class DamageError(CheckpointError):
+    """The files are not what was saved, so an older checkpoint may serve where this does not."""
+
+
 class BudgetError(Error, ValueError):
     """A step could not keep an activation budget. It could keep one of `smallest` bytes."""
 

@@ -6,12 +6,12 @@ world group is a job of one rank.
 
 import pickle
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-import torch.distributed as dist
+from functools import partial
+from typing import TypeVar
 
 from shardwise import _C
-from shardwise._distributed.groups import AnyGroup, native_group, process_group
+from shardwise._distributed.agreement import Failure, all_gather_values, on_every_rank
+from shardwise._distributed.groups import AnyGroup, native_group
 from shardwise.errors import Error
 
 __all__ = ["Registration", "collective_call", "exchange", "register"]
@@ -19,45 +19,23 @@ __all__ = ["Registration", "collective_call", "exchange", "register"]
 _T = TypeVar("_T")
 
 
-def _gather(payload: bytes, stage: str, group: AnyGroup) -> dict[int, bytes]:
-    """Each rank's payload, by its rank in the job."""
-    if group is None and not dist.is_initialized():
-        return {0: payload}
-    ranks = dist.get_process_group_ranks(process_group(group))
-    return dict(zip(ranks, native_group(group).exchange(payload, stage), strict=True))
-
-
-def _summary(error: BaseException) -> bytes:
-    return f"{type(error).__name__}: {error}".encode(errors="backslashreplace")
-
-
-def _joint_error(stage: str, problems: dict[int, bytes]) -> Error:
-    ranks_by_problem: dict[bytes, list[str]] = {}
-    for rank, problem in problems.items():
-        ranks_by_problem.setdefault(problem, []).append(f"rank {rank}")
-    lines = [f"{stage} failed on {len(problems)} rank(s):"]
+def _joint_error(stage: str, failures: dict[int, Failure], _is_unanimous: bool) -> Error:
+    ranks_by_problem: dict[str, list[str]] = {}
+    for rank, (_, name, message) in sorted(failures.items()):
+        ranks_by_problem.setdefault(f"{name}: {message}", []).append(f"rank {rank}")
+    lines = [f"{stage} failed on {len(failures)} rank(s):"]
     for problem, (*others, last) in ranks_by_problem.items():
         ranks = f"{', '.join(others)} and {last}" if others else last
-        lines.append(f"  {ranks}: {problem.decode()}")
-    return Error("\n".join(lines))
+        lines.append(f"  {ranks}: {problem}")
+    return Error("\n".join(lines).encode(errors="backslashreplace").decode())
 
 
 def exchange(value: _T, group: AnyGroup = None) -> list[_T]:
     """Every rank's `value`, in rank order. If one cannot be pickled, all ranks raise `sw.Error`."""
-    cause = None
-    try:
-        payload = pickle.dumps(value)
-    except Exception as error:
-        payload, cause = _summary(error), error
-    payloads = _gather(payload, "lifecycle.exchange", group)
-    # A pickle starts with a byte that starts no text.
-    problems = {rank: text for rank, text in payloads.items() if not text.startswith(pickle.PROTO)}
-    if problems:
-        raise _joint_error("pickling the value to exchange", problems) from cause
+    own = collective_call(lambda: pickle.dumps(value), "pickling the value to exchange", group)
+    payloads = all_gather_values(own, group, "lifecycle.exchange")
     return collective_call(
-        lambda: [pickle.loads(payload) for payload in payloads.values()],
-        "unpickling the exchanged values",
-        group,
+        lambda: list(map(pickle.loads, payloads)), "unpickling the exchanged values", group
     )
 
 
@@ -69,16 +47,8 @@ def collective_call(
     The error names `stage`, and groups the ranks by what they raised. Where `fn` failed, its
     exception is the error's `__cause__`.
     """
-    result: Any = None
-    cause = None
-    try:
-        result = fn()
-    except (Exception, SystemExit) as error:
-        cause = error
-    summaries = _gather(b"" if cause is None else _summary(cause), f"the end of {stage}", group)
-    if problems := {rank: summary for rank, summary in summaries.items() if summary}:
-        raise _joint_error(stage, problems) from cause
-    return result  # type: ignore[no-any-return]
+    with on_every_rank((Exception, SystemExit), [group], stage, partial(_joint_error, stage)):
+        return fn()
 
 
 class Registration:

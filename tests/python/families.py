@@ -8,6 +8,7 @@ import transformers
 
 import shardwise as sw
 from models import VOCABULARY, relative_error
+from shardwise._nn.missing import present
 
 COMMON = {
     "vocab_size": VOCABULARY,
@@ -81,6 +82,10 @@ def model_of(family, **changes):
 def twins(family, **changes):
     reference = model_of(family, **changes)
     return reference, copy.deepcopy(reference)
+
+
+def blocks_of(model):
+    return present(model, sw.describe(model).blocks)
 
 
 def tokens(length=13, samples=2, seed=0):

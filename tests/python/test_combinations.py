@@ -12,13 +12,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import shardwise as sw
 from families import FAMILIES, model_of
 from models import relative_error
-from shardwise._modules.layers import linears_in
 from shardwise._train import run
-from shardwise._train.problems import StoppedError
 from shardwise._train.recipe import Recipe
-from shardwise._train.stopping import StopRequest
+from shardwise._train.stopping import StoppedError, StopRequest
 from training import TEXTS, metrics_of, small_tokenizer, train
 
 STEPS = 3
@@ -91,7 +90,7 @@ def draw_lora(draw, family):
     lora = {"rank": draw.randint(1, 4)}
     if draw.random() < 0.5:
         model = model_of(family)
-        paths = [path for path, _ in linears_in(model)]
+        paths = list(sw.describe(model).linears)
         paths += [path for path, m in model.named_modules() if m is model.get_input_embeddings()]
         names = {path.rpartition(".")[2] for path in paths}
         names -= set(EXPERT_LAYERS if family in MIXTURES else ())

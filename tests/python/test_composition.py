@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import shardwise as sw
-from families import FAMILIES, assert_close_and_update, tokens, twins
+from families import FAMILIES, assert_close_and_update, blocks_of, tokens, twins
 from models import relative_error, whole
-from shardwise._modules.layers import blocks_of
 
 
 def with_lora(model):

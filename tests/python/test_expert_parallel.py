@@ -15,12 +15,12 @@ from families import (
     assert_close_and_update,
     assert_close_gradients,
     assert_same_step,
+    blocks_of,
     model_of,
     tokens,
     twins,
 )
 from models import relative_error, whole
-from shardwise._modules.layers import blocks_of
 
 FAMILIES = ["qwen3_moe", "mixtral", "deepseek_v3", "olmoe"]
 

@@ -13,8 +13,10 @@ import torch
 from family_sweep import differences, reopened, stock_metrics, write_project
 from shardwise._C import ID_BITS, LABELLED, OPENS, PADDING
 from shardwise._data.batches import Batching, share_of
-from shardwise._parallelize import layout
-from shardwise._train.recipe import Parallel, Recipe
+from shardwise._parallelize.layout import apply_layout
+from shardwise._parallelize.settings import Parallel
+from shardwise._train import run
+from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.steps import Trainer
 from tiny_models import VOCABULARY, tiny_model
@@ -78,7 +80,7 @@ def test_what_cannot_be_right_is_refused(ranks, tmp_path, family, changes, layou
 
 def probed(model, dtype, seq_len):
     recipe = Recipe.model_validate(RECIPE).with_values({"data.seq_len": seq_len})
-    trainer = Trainer(model, recipe, layout.parallelize(model, Parallel(), dtype, "cpu"))
+    trainer = Trainer(model, recipe, apply_layout(model, Parallel(), dtype, "cpu"))
     state = torch.get_rng_state()
     trainer.probe(torch.arange(2, VOCABULARY, dtype=torch.int32)[None])
     assert torch.equal(state, torch.get_rng_state())
@@ -130,12 +132,12 @@ def check_weights_in_float32(recipe, expected):
         if module.training:
             seen.update({key: weight.dtype for key, weight in weights})
 
-    def parallelize(model, *args, original=layout.parallelize):
+    def parallelize(model, *args, original=apply_layout):
         for name, module in model.named_modules():
             module.register_forward_pre_hook(lambda *call, name=name: note(name, *call))
         return original(model, *args)
 
-    with mock.patch.object(layout, "parallelize", parallelize):
+    with mock.patch.object(run, "apply_layout", parallelize):
         train(recipe)
     assert set(seen.values()) == {torch.float32, torch.bfloat16}
     assert seen == {name: expected[name] for name in seen}

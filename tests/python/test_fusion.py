@@ -1,211 +1,54 @@
-"""The trainer's fused kernels give what the models' own code does."""
+"""A fused model gives what its own code does, and takes every kernel that fits it."""
+
+import copy
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers.models.llama import modeling_llama as llama
 
-from families import FAMILIES, assert_close_gradients, tokens, twins
+import shardwise as sw
+from families import FAMILIES, assert_close_gradients, model_of, tokens, twins
 from models import relative_error
-from shardwise import _C
-from shardwise._parallelize.fusion import FusedHead, FusedLayers
+from shardwise._nn.changes import Patch
+from shardwise._parallelize.head_loss import fusable_head, return_loss
 
-TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-6, torch.bfloat16: 1e-2}
-CPU = torch.device("cpu")
-
-
-def random(*shape, dtype):
-    return torch.randn(shape).to(dtype).requires_grad_()
-
-
-def assert_same_function(fused, plain, inputs):
-    """The plain one runs in fp64."""
-    wide = [x.detach().double().requires_grad_(x.requires_grad) for x in inputs]
-    ours, theirs = fused(*inputs), plain(*wide)
-    gradient = torch.randn(theirs.shape).to(inputs[0].dtype)
-    ours.backward(gradient.to(ours.dtype))
-    theirs.backward(gradient.double())
-    pairs = [(ours, theirs), *((x.grad, y.grad) for x, y in zip(inputs, wide, strict=True))]
-    for got, wanted in pairs:
-        assert (got is None) == (wanted is None)
-        if wanted is not None:
-            assert got.shape == wanted.shape
-            assert (got - wanted).norm() <= TOLERANCES[inputs[0].dtype] * wanted.norm()
-
-
-@pytest.fixture(params=TOLERANCES, ids=str)
-def dtype(request):
-    torch.manual_seed(0)
-    return request.param
-
-
-@pytest.mark.parametrize("shape", [(3, 47, 71), (5,), (0, 4), (129, 64)], ids=str)
-def test_rms_norm_and_gated_silu(dtype, shape):
-    assert_same_function(
-        lambda x, w: _C.rms_norm(x, w, 1e-3),
-        lambda x, w: F.rms_norm(x, w.shape, w, 1e-3),
-        [random(*shape, dtype=dtype), random(shape[-1], dtype=dtype)],
-    )
-    assert_same_function(
-        lambda gate, up: _C.gated_silu(64 * gate.transpose(0, -1), up.transpose(0, -1)),
-        lambda gate, up: (F.silu(64 * gate) * up).transpose(0, -1),
-        [random(*shape, dtype=dtype), random(*shape, dtype=dtype)],
-    )
-
-
-@pytest.mark.parametrize("samples", [1, 3])
-def test_rotation(dtype, samples):
-    angles = [torch.randn(samples, 43, 22).to(dtype) for _ in range(2)]
-    assert_same_function(
-        _C.rotate,
-        lambda x, cos, sin: llama.apply_rotary_pos_emb(x, x, cos, sin)[0],
-        [random(3, 5, 43, 22, dtype=dtype), *angles],
-    )
-
-
-@pytest.mark.parametrize("chunk_logits", [1, 1000, 10**6])
-@pytest.mark.parametrize("labelled", [0.0, 0.7])
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_the_loss_of_a_head(dtype, chunk_logits, labelled, is_frozen):
-    labels = torch.randint(101, (3, 13)).masked_fill(torch.rand(3, 13) >= labelled, -100)
-    inputs = [random(*shape, dtype=dtype) for shape in [(3, 13, 5), (101, 5), (101,)]]
-    inputs[1].requires_grad_(not is_frozen)
-    assert_same_function(
-        lambda *head: _C.head_loss(*head, labels, 0.3, chunk_logits),
-        lambda *head: 0.3 * F.cross_entropy(F.linear(*head).mT, labels, reduction="sum"),
-        inputs,
-    )
-
-
-def test_the_loss_of_a_head_in_a_dtype_without_a_loop():
-    labels = torch.tensor([4, -100, 0, 4])
-    hidden, weight = random(4, 3, dtype=torch.half), random(5, 3, dtype=torch.half)
-    ours = _C.head_loss(hidden, weight, None, labels, 1, 10)
-    theirs = F.cross_entropy(F.linear(hidden, weight).float(), labels, reduction="sum")
-    torch.testing.assert_close(ours, theirs)
-    gradients = (torch.autograd.grad(loss, [hidden, weight]) for loss in (ours, theirs))
-    torch.testing.assert_close(*gradients, atol=1e-2, rtol=1e-2)
-
-
-def test_a_head_never_makes_all_logits():
-    class Largest(TorchDispatchMode):
-        numel = 0
-
-        def __torch_dispatch__(self, op, types, args, kwargs=None):
-            result = op(*args, **kwargs or {})
-            self.numel = max(self.numel, getattr(result, "numel", int)())
-            return result
-
-    hidden, weight = random(500, 2, dtype=torch.float32), random(300, 2, dtype=torch.float32)
-    with Largest() as largest:
-        _C.head_loss(hidden, weight, None, torch.randint(300, (500,)), 1, 3000).backward()
-    assert largest.numel == 3000
-
-
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_head_passes_on_what_is_not_finite(poison):
-    hidden, weight = torch.ones(2, 3, requires_grad=True), torch.ones(40, 3)
-    weight[7] = poison
-    loss = _C.head_loss(hidden, weight, None, torch.tensor([1, 2]), 1)
-    loss.backward()
-    assert loss.isnan()
-    assert hidden.grad.isnan().all()
-
-
-def test_bad_arguments_are_refused():
-    hidden, weight = torch.ones(2, 3, requires_grad=True), torch.ones(4, 3)
-    with pytest.raises(IndexError, match="from 0 to 3 or -100, got 1 to 4"):
-        _C.head_loss(hidden, weight, None, torch.tensor([1, 4]), 1)
-    loss = _C.head_loss(hidden, weight, None, torch.tensor([1, 2]), 1)
-    loss.backward(retain_graph=True)
-    with pytest.raises(NotImplementedError, match="one backward"):
-        loss.backward()
-    with pytest.raises(ValueError, match=r"needs a weight of \[3\]"):
-        _C.rms_norm(hidden, torch.ones(4), 1e-6)
-    with pytest.raises(TypeError, match="one dtype"):
-        _C.gated_silu(hidden, hidden.double())
-
-
-def test_widened_products_round_once_and_leave_no_trace():
-    def multiply():
-        with torch.profiler.profile(record_shapes=True) as profile:
-            results = [torch.addmm(bias, a[0], b[0], alpha=2), a[0] @ b[0], a @ b]
-        events = [event for event in profile.events() if event.name == "aten::_to_copy"]
-        return results, len(events)
-
-    torch.manual_seed(0)
-    a, b, bias = (torch.randn(shape).bfloat16() for shape in [(2, 5, 70), (2, 70, 3), (3,)])
-    x, y = a.float(), b.float()
-    wanted = [torch.addmm(bias.float(), x[0], y[0], alpha=2), x[0] @ y[0], x @ y]
-    before = multiply()[1]
-    products = _C.CpuProducts(_C.ProductRoute.widened)
-    results, conversions = multiply()
-    assert torch.equal(x @ y, wanted[2])
-    del products
-    torch.testing.assert_close(results, [one.bfloat16() for one in wanted], atol=0, rtol=0)
-    assert conversions > before == multiply()[1]
-
-
-@pytest.fixture
-def onednn():
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        pytest.skip("this route needs AVX-512")
-    torch.manual_seed(0)
-    holder = [_C.CpuProducts(_C.ProductRoute.onednn)]
-    yield
-    holder.clear()
-
-
-@pytest.mark.parametrize("rows", [0, 1, 5, 64, 255, 301])
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_a_linear_layer_through_onednn(onednn, rows, has_bias):
-    shapes = [(rows, 1031), (1203, 1031), (1203,)][: 2 + has_bias]
-    assert_same_function(F.linear, F.linear, [random(*s, dtype=torch.float32) for s in shapes])
-
-
-def test_other_products_through_onednn(onednn, capfd):
-    def products(a, b, c):
-        return [
-            c.clone().addmm_(a.t(), b),
-            c.clone().addmm_(a.t().contiguous(), b),
-            c.t().contiguous().t().addmm_(a.t(), b),
-            torch.full_like(c, torch.nan).addmm_(a.t(), b, beta=0),
-            torch.addmm(c, a.t(), b, beta=2, alpha=3),
-            a[:, ::2].t() @ b[:, 1:],
-            a[:1].expand_as(a).t() @ b,
-        ]
-
-    inputs = [torch.randn(shape) for shape in [(259, 301), (259, 203), (301, 203)]]
-    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
-        ours = products(*inputs)
-    assert "301x288:288x203" in capfd.readouterr().out  # With its tokens rounded up.
-    for got, wanted in zip(ours, products(*(x.double() for x in inputs)), strict=True):
-        assert relative_error(got.double(), wanted) < 1e-6
-    with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        inputs[0] @ inputs[1]
-
-
-def nodes_of(loss):
-    seen, pending = set(), [loss.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-    return " ".join(node.name() for node in seen)
-
-
-KERNELS = {"RmsNorm", "GatedSilu", "Rotation", "HeadLoss"}
+NORM, MLP, ROTARY, LOSS = KERNELS = "rms_norm", "swiglu", "rotary_embedding", "linear_cross_entropy"
 FUSED = {
-    "llama": KERNELS,
-    "qwen3": KERNELS,
-    "gemma2": {"Rotation"},  # Its norm adds one, it gates with GELU, and it caps its logits.
-    "gpt2": {"HeadLoss"},
-    "cohere": {"GatedSilu"},  # It rotates neighbours, and scales its logits.
+    **dict.fromkeys(["llama", "qwen3", "qwen2", "mistral", "olmo2"], KERNELS),
+    **dict.fromkeys(["mixtral", "qwen3_moe", "olmoe"], KERNELS),
+    # Their norms add one to the weight, and they gate with GELU. The older caps its logits.
+    "gemma2": [ROTARY],
+    "gemma3_text": [ROTARY, LOSS],
+    "phi": [ROTARY, LOSS],  # It passes the rotary function only the part that turns.
+    "phi3": [NORM, ROTARY, LOSS],  # Its gate and up are one layer.
+    **dict.fromkeys(["gpt2", "gpt_neox", "gpt_bigcode", "gptj", "opt", "bloom"], (LOSS,)),
+    "falcon": [ROTARY, LOSS],
+    "deepseek_v3": [NORM, MLP, LOSS],  # It rotates neighbours.
+    "cohere": [MLP],  # So does this, and it scales its logits.
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES | FUSED)
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, op, types, args, kwargs=None):
+        self.names.add(op.name().partition(".")[0])
+        return op(*args, **kwargs or {})
+
+    def kernels(self):
+        ours = {name.partition("::")[2] for name in self.names if name.startswith("shardwise::")}
+        return {kernel for kernel in KERNELS if any(kernel in name for name in ours)}
+
+
+def test_every_family_has_its_kernels_listed():
+    assert FUSED.keys() >= FAMILIES.keys()
+
+
+@pytest.mark.parametrize("family", FUSED)
 def test_a_fused_model_gives_its_own_loss_and_gradients(family):
     model, reference = twins(family)
     inputs, labels = tokens(), tokens(seed=1)
@@ -214,20 +57,91 @@ def test_a_fused_model_gives_its_own_loss_and_gradients(family):
     def loss_of(logits):
         return F.cross_entropy(logits.mT, labels, reduction="sum") / 7
 
-    wanted = loss_of(reference(inputs).logits)
+    with Calls() as unfused:
+        wanted = loss_of(reference(inputs).logits)
     wanted.backward()
-    head = FusedHead.of(model, lambda: model(inputs))
-    with FusedLayers(model, CPU).installed():
-        if head is None:
-            loss = loss_of(model(inputs).logits)
-        else:
-            with head.giving_loss(labels, 1 / 7):
-                loss = model(inputs).logits
-        if family in FUSED:
-            assert {name for name in KERNELS if name in nodes_of(loss)} == FUSED[family]
-        loss.backward()
-    for weight in model.parameters():
-        weight.grad = None if weight.grad is None else weight.grad.to_dense()
+    head = fusable_head(sw.fuse(model), sw.describe(model), lambda: model(inputs))
+    with Patch() as patch, Calls() as calls:
+        if head is not None:
+            return_loss(patch, head, labels, 1 / 7)
+        logits = model(inputs).logits
+    loss = loss_of(logits) if head is None else logits
+    loss.backward()
+
+    assert calls.kernels() == set(FUSED[family])
+    assert not any(name.startswith("shardwise::") for name in unfused.names)
     assert relative_error(loss, wanted) < 1e-6
     assert_close_gradients(model, reference)
+    sw.undo(model)
     assert torch.equal(model(inputs).logits, reference(inputs).logits)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_products_go_through_the_operator(family):
+    model = sw.fuse(model_of(family))
+    with Calls() as calls:
+        model(tokens()).logits.sum().backward()
+    theirs = {"aten::mm", "aten::addmm", "aten::_grouped_mm"}
+    # A router with a bare weight multiplies by itself.
+    assert calls.names & theirs == ({"aten::mm"} if family == "mixtral" else set())
+
+
+def test_a_fused_model_can_be_fused_again_copied_and_run_in_other_dtypes():
+    model, reference = twins("llama")
+    fused = copy.deepcopy(sw.fuse(sw.fuse(model)))
+    assert str(sw.describe(fused)) == str(sw.describe(sw.fuse(model_of("llama"))))
+    del model
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, theirs = (one(tokens()).logits for one in (fused, reference))
+    assert ours.dtype == theirs.dtype
+    assert relative_error(ours.float(), theirs.float()) < 3e-2
+    ours, theirs = (one.half()(tokens()).logits for one in (fused, reference))
+    assert relative_error(ours.float(), theirs.float()) < 1e-2
+    options = {"max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(*(one.float().generate(tokens(), **options) for one in (fused, reference)))
+
+
+class Norm(nn.Module):
+    def __init__(self, mistake=None):
+        super().__init__()
+        self.weight, self.other, self.tiny = nn.Parameter(torch.randn(8)), 0.5, 1e-5
+        self.mistake = mistake
+
+    def forward(self, x):
+        squares = x.float().square().mean(-1, keepdim=True)
+        if self.mistake == "detached":
+            squares = squares.detach()
+        root = (
+            squares.sqrt() + self.tiny
+            if self.mistake == "epsilon"
+            else (squares + self.tiny).sqrt()
+        )
+        result = self.weight * x / root
+        return result if self.mistake == "dtype" else result.to(x.dtype)
+
+
+class Gated(nn.Module):
+    def __init__(self, mistake=None):
+        super().__init__()
+        self.w3, self.w2, self.w1 = (nn.Linear(8, 8) for _ in range(3))
+        self.dropout = nn.Dropout(0.1 if mistake == "dropout" else 0)
+        self.limit = 100 if mistake == "clamp" else torch.inf
+
+    def forward(self, x):
+        gate = self.w1(x).clamp(max=self.limit)
+        return self.dropout(self.w2(gate * gate.sigmoid() * self.w3(x)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "kernel", "mistake"),
+    [(Norm, NORM, mistake) for mistake in (None, "detached", "epsilon", "dtype")]
+    + [(Gated, MLP, mistake) for mistake in (None, "dropout", "clamp")],
+)
+def test_a_module_is_fused_for_what_it_computes_and_not_for_its_code(kind, kernel, mistake):
+    torch.manual_seed(0)
+    reference, x = nn.Sequential(kind(mistake)).eval(), torch.randn(5, 8)
+    model = sw.fuse(copy.deepcopy(reference))
+    with Calls() as calls:
+        torch.testing.assert_close(model(x), reference(x))
+    assert calls.kernels() == ({kernel} if mistake is None else set())
+    assert (f"fused {kernel}: it does not compute" in str(sw.describe(model))) == bool(mistake)

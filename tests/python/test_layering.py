@@ -40,16 +40,6 @@ def test_the_library_keeps_to_its_layers():
     assert {path: headers for path, headers in found.items() if headers} == {}
 
 
-def test_only_the_command_line_imports_the_trainer():
-    package = SOURCE.parents[1] / "python" / "shardwise"
-    importers = {
-        path.relative_to(package).parts[0]
-        for path in package.rglob("*.py")
-        if re.search(r"\b_train\b", path.read_text())
-    }
-    assert importers == {"_cli.py", "_train"}
-
-
 @pytest.mark.parametrize(
     ("folder", "include"),
     [

@@ -18,9 +18,9 @@ import yaml
 
 from checkpoints import flip_bit
 from shardwise._train import identity, output
-from shardwise._train.problems import StoppedError
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.steps import Trainer
+from shardwise._train.stopping import StoppedError
 from training import RECIPE, SHARDWISE, TORCHRUN, metrics_of, printed_by, refusal, train
 
 

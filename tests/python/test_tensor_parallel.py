@@ -12,7 +12,15 @@ from torch import nn
 from torch.testing import assert_close
 
 import shardwise as sw
-from families import FAMILIES, assert_close_gradients, assert_same_step, model_of, tokens, twins
+from families import (
+    FAMILIES,
+    assert_close_gradients,
+    assert_same_step,
+    blocks_of,
+    model_of,
+    tokens,
+    twins,
+)
 from models import Stack, relative_error, whole
 from shardwise import (
     ColwiseParallel,
@@ -24,7 +32,6 @@ from shardwise import (
     Shard,
     StridedShard,
 )
-from shardwise._modules.layers import blocks_of
 
 
 def line():

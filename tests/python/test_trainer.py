@@ -18,7 +18,8 @@ from families import model_of
 from models import assert_same_gradients, language_model
 from shardwise._C import ID_BITS, LABELLED, OPENS, PADDING
 from shardwise._cli import launch
-from shardwise._parallelize import layout
+from shardwise._parallelize.fsdp import shard
+from shardwise._parallelize.layout import Layout
 from shardwise._train import run
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
@@ -230,7 +231,7 @@ def test_a_non_finite_gradient_skips_the_step(ranks, recipe_path, tmp_path, name
 def check_token_mean(label_counts, micro_batch):
     reference = language_model("llama")
     model = copy.deepcopy(reference)
-    layout.shard(model, sw.init_device_mesh("cpu", (dist.get_world_size(),)), torch.float32)
+    shard(model, sw.init_device_mesh("cpu", (dist.get_world_size(),)), torch.float32)
     rows = torch.randint(97, (len(label_counts), 5), dtype=torch.int32)
     for row, count in zip(rows, label_counts, strict=True):
         row[0] |= OPENS
@@ -243,7 +244,7 @@ def check_token_mean(label_counts, micro_batch):
     trainer = Trainer(
         model,
         Recipe.model_validate(RECIPE | settings),
-        layout.Layout(sw.init_device_mesh("cpu", (dist.get_world_size(),)), stages=[]),
+        Layout(sw.init_device_mesh("cpu", (dist.get_world_size(),)), stages=[]),
     )
     trainer.probe(rows)
     trainer.optimizer.register_step_pre_hook(lambda *_: assert_same_gradients(model, reference))

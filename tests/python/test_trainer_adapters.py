@@ -23,8 +23,8 @@ from model_folders import (
     tokenizer,
 )
 from shardwise._models.adapters import lora, lora_targets
+from shardwise._models.adapters.settings import Lora
 from shardwise._models.loading.source import Source
-from shardwise._train.recipe import Lora
 from shardwise.errors import InputError
 from tiny_models import tiny_model
 from training import metrics_of, refusal, train

@@ -14,7 +14,7 @@ from models import language_model
 from shardwise._models.files.weight_files import StoredTensor
 from shardwise._models.files.weights import StoredWeights
 from shardwise._models.loading.source import Source
-from shardwise._parallelize import layout
+from shardwise._parallelize.fsdp import shard
 from shardwise._train.recipe_file import load_recipe
 from training import (
     refusal,
@@ -24,7 +24,7 @@ from training import (
 def fraction_read(name):
     source = Source.open(name)
     model = source.build_on_meta()
-    layout.shard(model, sw.init_device_mesh("cpu", (2,)), torch.float32)
+    shard(model, sw.init_device_mesh("cpu", (2,)), torch.float32)
     model.to_empty(device="cpu")
     elements = []
 
@@ -58,7 +58,7 @@ def check_buffers(family, sizes):
     config = AutoConfig.for_model(family, vocab_size=50, num_hidden_layers=1, **sizes)
     expected = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.bfloat16)
     model = Source(family, config, None, None).build_on_meta(torch.bfloat16)
-    layout.shard(model, sw.init_device_mesh("cpu", (2,)), torch.bfloat16)
+    shard(model, sw.init_device_mesh("cpu", (2,)), torch.bfloat16)
     model.to_empty(device="cpu")
     assert_close(dict(model.named_buffers()), dict(expected.named_buffers()))
     assert {p.dtype for p in model.parameters()} == {torch.float32}

@@ -8,9 +8,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._checkpoint import encoding, naming
-from shardwise._checkpoint.failures import rank
 from shardwise._checkpoint.manifest_file import Group, OptimizerState, Outline
 from shardwise._checkpoint.shards import Shard, settled, shard_of
+from shardwise._distributed.agreement import rank
 from shardwise._dtensor.interop import Adopter
 from shardwise._dtensor.tensor import is_dtensor
 

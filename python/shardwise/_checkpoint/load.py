@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 
 from shardwise._checkpoint import encoding, naming
 from shardwise._checkpoint.background import finish_pending_save
-from shardwise._checkpoint.failures import together
+from shardwise._checkpoint.failures import checkpoint_step, gather_results
 from shardwise._checkpoint.manifest_file import OptimizerState
 from shardwise._checkpoint.reader import Reader
 from shardwise._checkpoint.shards import settled, shard_of
+from shardwise._compat import EXTRA_STATE
 from shardwise._dtensor.interop import Adopter
 from shardwise._utils.text import listed
 from shardwise.errors import CheckpointError
@@ -30,18 +31,13 @@ def load(
         CheckpointError: On every rank, if the checkpoint is damaged or does not fit.
     """
     finish_pending_save()
-    loaders = []
-
-    def survey() -> dict[str, Any]:
-        loaders.append(_Loader(Reader(Path(path)), model, optimizer))
-        return loaders[0].survey()
-
     with torch.no_grad():
-        surveys = together(survey)
-        [loader] = loaders
-        loader.check_fit(surveys)
-        together(loader.read)
-        together(loader.apply)
+        with checkpoint_step():
+            loader = _Loader(Reader(Path(path)), model, optimizer)
+        loader.check_fit(gather_results(loader.survey))
+        for step in (loader.read, loader.apply):
+            with checkpoint_step():
+                step()
     return loader.extra
 
 
@@ -120,7 +116,7 @@ class _Loader:
             self._check_tie(first_keys.setdefault(own, key), key)
 
         state = self._optimizer_state["state"]
-        for index, (parameter, name) in enumerate(self._parameters()):
+        for index, (parameter, name) in enumerate(self._named_parameters()):
             for key, encoded in self._saved["state"].get(name, {}).items():
                 state.setdefault(index, {})[key] = self._read_state(parameter, key, encoded)
         own_groups = self._optimizer.param_groups if self._optimizer else []
@@ -147,7 +143,7 @@ class _Loader:
                 f"{self._reader.folder}; untie them"
             )
 
-    def _parameters(self) -> Iterator[tuple[torch.Tensor, str]]:
+    def _named_parameters(self) -> Iterator[tuple[torch.Tensor, str]]:
         groups = self._optimizer.param_groups if self._optimizer else []
         for group, names in zip(groups, self._groups, strict=True):
             yield from zip(group["params"], names, strict=True)
@@ -188,7 +184,7 @@ class _Loader:
         if own != (stored := [group["kind"] for group in self._saved["groups"]]):
             yield f"the optimizer's groups are of {stored} there and of {own} here"
         wrong = []
-        for parameter, name in self._parameters():
+        for parameter, name in self._named_parameters():
             tensors = filter(None, map(_tensor_name, self._saved["state"].get(name, {}).values()))
             shapes = [tuple(self._reader.shape_of(tensor)) for tensor in tensors]
             if not all(_broadcasts(shape, parameter.shape) for shape in shapes):
@@ -199,10 +195,10 @@ class _Loader:
 
 def _is_slot(key: str, value: object) -> bool:
     """A parameter or a buffer. A module's extra state may have any shape."""
-    return isinstance(value, torch.Tensor) and not key.endswith("_extra_state")
+    return isinstance(value, torch.Tensor) and not key.endswith(EXTRA_STATE)
 
 
 def _broadcasts(state: tuple[int, ...], parameter: torch.Size) -> bool:
-    """Counters do, and factored moments."""
+    """Whether a state of this shape can belong to the parameter, as a counter or a factor can."""
     pairs = zip(state, parameter, strict=False)
     return not state or (len(state) == len(parameter) and all(a in (1, b) for a, b in pairs))

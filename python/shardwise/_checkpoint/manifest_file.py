@@ -7,8 +7,8 @@ from typing import Any, NotRequired, TypedDict
 
 from shardwise import _C
 from shardwise._checkpoint import encoding
-from shardwise._checkpoint.failures import DamageError, explained
-from shardwise.errors import CheckpointError
+from shardwise._checkpoint.failures import explained
+from shardwise.errors import CheckpointError, DamageError
 
 NAME = "manifest.json"
 FORMAT = "shardwise-checkpoint"

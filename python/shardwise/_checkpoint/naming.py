@@ -8,9 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise import optim
-
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+from shardwise._compat import CHECKPOINTED, COMPILED, child_table
 
 
 def check_arguments(model: object, optimizer: object) -> None:
@@ -25,12 +23,12 @@ def check_arguments(model: object, optimizer: object) -> None:
 def unwrapped(model: nn.Module) -> nn.Module:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
-    inner = model._modules.get("_orig_mod")
+    inner = child_table(model).get(COMPILED)
     return model if inner is None else unwrapped(inner)
 
 
 def plain_name(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in key.split(".") if part not in (COMPILED, CHECKPOINTED))
 
 
 def parameter_names(model: nn.Module | None, optimizer: Optimizer) -> list[list[str]]:
@@ -55,8 +53,8 @@ def are_positions(groups: list[list[str]]) -> bool:
 
 def group_kinds(optimizer: Optimizer) -> list[str]:
     """Ours and torch's optimizers of one name take each other's state."""
-    if isinstance(optimizer, optim.Chained):
-        return [kind for one in optimizer.optimizers for kind in group_kinds(one)]
+    if chained := getattr(optimizer, "_chained", None):
+        return [kind for one in chained for kind in group_kinds(one)]
     return [type(optimizer).__name__] * len(optimizer.param_groups)
 
 

@@ -12,9 +12,10 @@ import torch
 
 from shardwise import _C
 from shardwise._checkpoint import encoding, manifest_file
-from shardwise._checkpoint.failures import DamageError, explained
+from shardwise._checkpoint.failures import explained
 from shardwise._checkpoint.shards import Shard, whole_shard
 from shardwise._utils import safetensors_file
+from shardwise.errors import DamageError
 
 _LONGEST_READ = 8 << 20
 

@@ -11,9 +11,10 @@ from shardwise import _C
 from shardwise._checkpoint import encoding
 from shardwise._checkpoint.background import PendingSave, finish_pending_save
 from shardwise._checkpoint.contents import Contents, merged
-from shardwise._checkpoint.failures import explained, rank, together
+from shardwise._checkpoint.failures import checkpoint_step, explained, gather_results
 from shardwise._checkpoint.folder import Draft, shard_file
 from shardwise._checkpoint.manifest_file import File, Manifest, Piece, Stored, crc32c
+from shardwise._distributed.agreement import rank
 from shardwise._utils import disk, safetensors_file
 from shardwise.errors import CheckpointError
 
@@ -54,19 +55,14 @@ def save(
         CheckpointError: On every rank, if any cannot write.
     """
     finish_pending_save()
-    savers = []
-
-    @torch.no_grad()
-    def prepare() -> None:
+    with checkpoint_step(), torch.no_grad():
         contents = Contents(model, optimizer, extra)
         if not wait:
             contents.snapshot()
-        savers.append(_Saver(Path(path).resolve(), contents))
-
-    together(prepare)
+        saver = _Saver(Path(path).resolve(), contents)
     if not wait:
-        return PendingSave(savers[0].run)
-    savers[0].run(None)
+        return PendingSave(saver.run)
+    saver.run(None)
     return None
 
 
@@ -84,11 +80,12 @@ class _Saver:
 
     def run(self, group: dist.ProcessGroup | None) -> None:
         try:
-            offers = together(self._offer, group)
+            offers = gather_results(self._offer, group)
             if os.environ.get("SHARDWISE_CHECK", "") not in ("", "0"):
-                _check_replicas(together(self._checksums, group))
-            written = together(lambda: self._write(offers), group)
-            together(lambda: self._commit(offers, written), group)
+                _check_replicas(gather_results(self._checksums, group))
+            written = gather_results(lambda: self._write(offers), group)
+            with checkpoint_step(group):
+                self._commit(offers, written)
         finally:
             self._contents.shards.clear()
             self._close()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardwise import _C
-from shardwise._checkpoint.failures import rank
+from shardwise._distributed.agreement import rank
 from shardwise._dtensor.interop import Adopter
 from shardwise._dtensor.tensor import DTensor, is_dtensor
 

@@ -4,8 +4,6 @@ They have no protocol for another kind of DTensor, so their private functions ar
 wrappers change no result for a model that Shardwise has not sharded.
 """
 
-import functools
-import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
@@ -13,12 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from shardwise._checks.comparison import groups_of, raise_on_all_ranks
+from shardwise._checks.comparison import groups_of
 from shardwise._checks.optimizers import paused
+from shardwise._compat import STATE_DICT_HELPERS, pytree, wrap
+from shardwise._distributed.agreement import on_every_rank, rank
 from shardwise._dtensor.tensor import DTensor
-from shardwise._modules.missing import Absent
+from shardwise._nn.missing import MissingLayer
 from shardwise._utils.import_hook import when_imported
 from shardwise.errors import Error
 
@@ -26,29 +25,22 @@ StateDict = dict[str, Any]
 
 
 def install() -> None:
-    when_imported("torch.distributed.checkpoint.state_dict", _adapt)
+    when_imported(STATE_DICT_HELPERS, _adapt)
 
 
-def _adapt(helpers: ModuleType) -> None:
-    utilities = sys.modules["torch.distributed._state_dict_utils"]
-    wrappers: list[tuple[ModuleType, str, Callable[..., Any]]] = [
-        (helpers, "_get_model_state_dict", _get),
-        (helpers, "_get_optim_state_dict", _get),
-        (helpers, "_gather_state_dict", _gather),
-        (helpers, "_offload_state_dict_to_cpu", _with_any_settings),
-        (helpers, "_init_optim_state", _create_state),
-        (helpers, "_load_model_state_dict", _load),
-        (helpers, "_load_optim_state_dict", _load),
-        (helpers, "_distribute_state_dict", _distribute),
-        (utilities, "_broadcast_tensors", _broadcast),
-    ]
-    for module, name, wrapper in wrappers:
-        setattr(module, name, functools.partial(wrapper, getattr(module, name)))
+def _adapt(_helpers: ModuleType) -> None:
+    wrap("get state", _get)
+    wrap("load state", _load)
+    wrap("gather state", _gather)
+    wrap("offload state", _with_any_settings)
+    wrap("create state", _create_state)
+    wrap("distribute state", _distribute)
+    wrap("broadcast state", _broadcast)
 
 
 def _get(original: Callable[..., StateDict], model: nn.Module, *rest: Any) -> StateDict:
     options = rest[-1]
-    if options.full_state_dict and any(isinstance(one, Absent) for one in model.modules()):
+    if options.full_state_dict and any(isinstance(one, MissingLayer) for one in model.modules()):
         raise Error(
             f"this {type(model).__name__} is split into a pipeline's stages, so full_state_dict="
             "True would give only this rank's; save it with sw.checkpoint.save, from which "
@@ -71,7 +63,7 @@ def _gather(
             return None
         return tensor.cpu() if cpu_offload else tensor  # type: ignore[no-any-return]
 
-    gathered = {key: tree_map_only(DTensor, whole, value) for key, value in state.items()}
+    gathered = {key: pytree.tree_map_only(DTensor, whole, value) for key, value in state.items()}
     return _with_any_settings(original, gathered, cpu_offload=cpu_offload, ranks_only=ranks_only)
 
 
@@ -92,15 +84,13 @@ def _load(original: Callable[..., Any], model: nn.Module, *rest: Any) -> Any:
     *_, state, options = rest
     is_wanted = options.handle_optim if len(rest) == 3 else options.handle_model
     if is_wanted and options.full_state_dict and not options.broadcast_from_rank0:
-        problem = (
-            f"rank {dist.get_rank()} has passed an empty state dict; pass the whole one on every "
-            "rank, or set broadcast_from_rank0=True in the options"
-            if dist.is_initialized() and not state
-            else None
-        )
         meshes = [p.device_mesh for p in model.parameters() if isinstance(p, DTensor)]
-        if meshes:
-            raise_on_all_ranks(problem, groups_of(meshes))
+        with on_every_rank(Error, groups_of(meshes)):
+            if meshes and not state:
+                raise Error(
+                    f"rank {rank()} has passed an empty state dict; pass the whole one on every "
+                    "rank, or set broadcast_from_rank0=True in the options"
+                )
     return original(model, *rest)
 
 

@@ -1,14 +1,17 @@
 """Ranks that split one computation between them must pass it the same batch."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from shardwise._checks.comparison import differences, groups_of, is_comparable, raise_on_all_ranks
+from shardwise._checks.comparison import differences, groups_of, is_comparable
+from shardwise._distributed.agreement import on_every_rank
+from shardwise._distributed.groups import AnyGroup
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor
+from shardwise.errors import Error
 
 
 def inputs_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
@@ -32,21 +35,25 @@ def _plain_tensors(name: str, value: object) -> Iterator[tuple[str, torch.Tensor
         yield from _plain_tensors(f"{name}[{key!r}]", item)
 
 
-def batch_problem(inputs: Mapping[str, torch.Tensor], line: DeviceMesh, call: str) -> str | None:
-    """An input is compared between the ranks that have passed it. Collective."""
-    for name, how in differences(line, inputs, allow_rounding=True).items():
-        return (
-            f"{name} {how}, but the ranks of {call} split one computation between them, so they "
-            "must pass the same batch. Choose the batch, and seed whatever draws it, by the rank's "
-            "place in the data-parallel dimension alone, as in mesh.get_local_rank('dp')."
-        )
-    return None
-
-
 def check_batch(
+    inputs: Mapping[str, torch.Tensor], line: DeviceMesh, call: str, groups: Iterable[AnyGroup]
+) -> None:
+    """Raises on all ranks of `groups` if an input differs between ranks of `line`. Collective."""
+    found = differences(line, inputs, allow_rounding=True)
+    with on_every_rank(Error, groups):
+        for name, how in found.items():
+            raise Error(
+                f"{name} {how}, but the ranks of {call} split one computation between them, so "
+                "they must pass the same batch. Choose the batch, and seed whatever draws it, by "
+                "the rank's place in the data-parallel dimension alone, as in "
+                "mesh.get_local_rank('dp')."
+            )
+
+
+def check_same_inputs(
     inputs: Mapping[str, torch.Tensor], line: DeviceMesh, call: str, meshes: Sequence[DeviceMesh]
 ) -> None:
-    """Raises on all ranks of `meshes` unless those of `line` have the same inputs. Collective."""
+    """The same, where every rank of `line` must pass every input."""
     if inputs and line.size() > 1:
         count = {"the number of tensors passed": torch.tensor(len(inputs), device="cpu")}
-        raise_on_all_ranks(batch_problem({**inputs, **count}, line, call), groups_of(meshes))
+        check_batch({**inputs, **count}, line, call, groups_of(meshes))

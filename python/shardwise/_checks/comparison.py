@@ -1,4 +1,4 @@
-"""Compares tensors between the ranks of a mesh, and lets all ranks raise what some have found."""
+"""Compares tensors between the ranks of a mesh."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -9,7 +9,6 @@ from torch import nn
 from shardwise import _C
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor
-from shardwise.errors import Error
 
 
 def is_comparable(tensor: torch.Tensor) -> bool:
@@ -74,12 +73,3 @@ def differences(
 def groups_of(meshes: Iterable[DeviceMesh]) -> list[dist.ProcessGroup]:
     groups = dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups())
     return [group for group in groups if group.size() > 1]
-
-
-def raise_on_all_ranks(problem: str | None, groups: Iterable[dist.ProcessGroup]) -> None:
-    """If any rank that `groups` connect has a problem, all of them raise one. Collective."""
-    for group in groups:
-        problems = _C.Group(group).exchange((problem or "").encode(), "the verdict of a check")
-        problem = next(filter(None, problems), b"").decode()
-    if problem:
-        raise Error(problem)

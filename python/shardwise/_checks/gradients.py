@@ -6,17 +6,21 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._checks.comparison import differences, groups_of, is_comparable, raise_on_all_ranks
+from shardwise._checks.comparison import differences, groups_of, is_comparable
 from shardwise._checks.first_steps import OnFirstCalls
 from shardwise._checks.models import (
-    applied,
     how_to_reduce,
     ignored_parameters,
     is_left_to_the_user,
     lines_with_calls,
+    meshes_of,
+    parallel_models,
     parameters_of,
 )
+from shardwise._distributed.agreement import on_every_rank
 from shardwise._dtensor.tensor import DTensor
+from shardwise._nn.changes import changes_of
+from shardwise.errors import Error
 
 # The check for each list of parameters that has been clipped, under the first of them.
 _clippings = WeakIdKeyDictionary()
@@ -27,7 +31,7 @@ def models_with(parameters: Sequence[torch.Tensor]) -> dict[nn.Module, dict[str,
     wanted = set(parameters)
     found = {
         model: {name: weight for name, weight in parameters_of(model).items() if weight in wanted}
-        for model in list(applied)
+        for model in list(parallel_models)
     }
     return {model: own for model, own in found.items() if own}
 
@@ -41,10 +45,10 @@ class GradientCheck:
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         models = models_with(parameters)
-        parallelisms = [one for model in models for one in applied[model]]
-        self._groups = groups_of(one.mesh for one in parallelisms)
+        changes = [one for model in models for one in changes_of(model)]
+        self._groups = groups_of(mesh for model in models for mesh in meshes_of(model))
         # Ranks that share a batch compute equal gradients, but an accelerator may round them apart.
-        self._shared = list(dict.fromkeys(one.mesh for one in parallelisms if one.shares_batch))
+        self._shared = list(dict.fromkeys(c.mesh for c in changes if c.mesh and c.shares_batch))
 
         # The outermost module comes last, and has the longest names.
         names = {weight: name for own in models.values() for name, weight in own.items()}
@@ -55,7 +59,7 @@ class GradientCheck:
             if is_comparable(weight) and weight not in ignored
         }
         self._due = []
-        for line, parallelism in lines_with_calls(p for p in parallelisms if not p.shares_batch):
+        for line, change in lines_with_calls(p for p in changes if not p.shares_batch):
             due = {name: w for name, w in weights.items() if is_left_to_the_user(w, line)}
             if not due:
                 continue
@@ -63,24 +67,25 @@ class GradientCheck:
             if outside := {name: weight for name, weight in due.items() if weight not in names}:
                 own = differences(line, outside, allow_rounding=False, apart=self._shared)
                 due = {name: weight for name, weight in due.items() if name not in own}
-            self._due.append((line, parallelism, due))
+            self._due.append((line, change, due))
 
     def __call__(self) -> None:
         problems = []
-        for line, parallelism, weights in self._due:
+        for line, change, weights in self._due:
             gradients = {name: _gradient_of(weight) for name, weight in weights.items()}
             found = differences(line, gradients, allow_rounding=True, apart=self._shared)
             problems += [
-                f"the gradient of {name} {how}; {how_to_reduce(parallelism)}"
+                f"the gradient of {name} {how}; {how_to_reduce(change)}"
                 for name, how in found.items()
             ]
-        if self._due:
-            raise_on_all_ranks(next(iter(problems), None), self._groups)
+        with on_every_rank(Error, self._groups if self._due else ()):
+            if problems:
+                raise Error(problems[0])
 
 
 def check_before_clipping(parameters: Sequence[torch.Tensor]) -> None:
     """Gradients that are reduced only after it would have been scaled by each rank's own norm."""
-    if applied and parameters and type(parameters[0]) in (nn.Parameter, DTensor):
+    if parallel_models and parameters and type(parameters[0]) in (nn.Parameter, DTensor):
         _clippings.setdefault(parameters[0], OnFirstCalls(_check_now))(parameters)
 
 

@@ -7,29 +7,35 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._checks.batches import check_batch
+from shardwise._checks.batches import check_same_inputs
 from shardwise._checks.first_steps import OnFirstCalls
 from shardwise._checks.models import (
-    Parallelism,
-    applied,
     check_weights,
     loaded,
     meshes_of,
+    parallel_models,
     parameters_of,
 )
 from shardwise._checks.optimizers import note_parameters
 from shardwise._dtensor.tensor import DTensor
+from shardwise._nn.changes import Change, Patch
 
 # Takes a call's positional and keyword arguments, and returns those that must be equal.
 Selection = Callable[[Any, Any], dict[str, torch.Tensor]]
 
 
-def watch(model: nn.Module, parallelism: Parallelism) -> None:
+def watch(model: nn.Module, patch: Patch) -> None:
     """Call it once the model has its new parameters."""
-    if model not in applied:
-        model.register_load_state_dict_pre_hook(_note_loading)
-    applied.setdefault(model, []).append(parallelism)
+    if model not in parallel_models:
+        patch.hold(model, model.register_load_state_dict_pre_hook(_note_loading))
+        patch.on_undo(model, _stop_watching)
+        parallel_models.add(model)
     note_parameters(model)
+
+
+def _stop_watching(model: nn.Module) -> None:
+    parallel_models.discard(model)
+    note_parameters(model, "undo")
 
 
 def _note_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_rest: object) -> None:
@@ -40,15 +46,15 @@ def _note_loading(model: nn.Module, state: dict[str, Any], prefix: str, *_rest: 
 
 
 def forward_check(
-    model: nn.Module, parallelism: Parallelism, select: Selection | None = None
+    model: nn.Module, change: Change, select: Selection | None = None
 ) -> Callable[[nn.Module, Any, Any], None]:
     """A forward pre-hook with keywords, for `model` or a part that each of its forwards runs."""
     reference = weakref.ref(model)
 
     def check(module: nn.Module, args: Any, kwargs: Any) -> None:
         whole = reference() or module  # A deep copy of the model has this hook too.
-        if select is not None:
-            check_batch(select(args, kwargs), parallelism.mesh, parallelism.call, meshes_of(whole))
+        if select is not None and change.mesh is not None:
+            check_same_inputs(select(args, kwargs), change.mesh, change.name, meshes_of(whole))
         check_weights(whole)
 
     return OnFirstCalls(check)

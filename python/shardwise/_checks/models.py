@@ -1,8 +1,7 @@
 """What is known of each model that has been made parallel, and the check of its weights."""
 
 import weakref
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import nn
@@ -15,22 +14,15 @@ from shardwise._checks.comparison import (
     is_comparable,
     lines_of,
     may_have_replicas,
-    raise_on_all_ranks,
 )
+from shardwise._compat import parameter_table
+from shardwise._distributed.agreement import on_every_rank
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor
+from shardwise._nn.changes import Change, Patch, changes_of
+from shardwise.errors import Error
 
-
-@dataclass(frozen=True)
-class Parallelism:
-    """One call, such as "fully_shard", that has spread a module over `mesh`."""
-
-    call: str
-    mesh: DeviceMesh
-    shares_batch: bool
-
-
-applied: weakref.WeakKeyDictionary[nn.Module, list[Parallelism]] = weakref.WeakKeyDictionary()
+parallel_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 # Those of them into which this rank has since loaded shards.
 loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 # What `fully_shard` has done with each module's own parameters. None stands for an ignored one.
@@ -39,9 +31,21 @@ _slots: weakref.WeakKeyDictionary[nn.Module, dict[str, weakref.ref[_C.FsdpParame
 )
 # For each parameter, the lines along which it has been found equal.
 _found_equal = WeakIdKeyDictionary()
+# For each parameter of a pipeline's stage: the pipeline's ranks, and whether another counts it.
+in_pipeline = WeakIdKeyDictionary()
 
 
-def note_slot(owner: nn.Module, name: str, parameter: _C.FsdpParameter | None) -> None:
+def note_pipeline(
+    line: _C.DeviceMesh, parameters: Iterable[torch.Tensor], copies: Collection[torch.Tensor]
+) -> None:
+    for parameter in parameters:
+        in_pipeline[parameter] = line, parameter in copies
+
+
+def note_slot(
+    patch: Patch, owner: nn.Module, name: str, parameter: _C.FsdpParameter | None
+) -> None:
+    patch.on_undo(owner, lambda module: _slots.pop(module, None))
     _slots.setdefault(owner, {})[name] = None if parameter is None else weakref.ref(parameter)
 
 
@@ -50,7 +54,7 @@ def parameters_of(model: nn.Module) -> dict[str, torch.Tensor]:
     parameters = {}
     for path, owner in model.named_modules():
         slots = _slots.get(owner, {})
-        for name, weight in owner._parameters.items():
+        for name, weight in parameter_table(owner).items():
             slot = slots.get(name, lambda: None)
             if weight is not None and slot is not None:
                 sharded = slot()
@@ -61,7 +65,7 @@ def parameters_of(model: nn.Module) -> dict[str, torch.Tensor]:
 def ignored_parameters() -> set[torch.Tensor | None]:
     """Those that the user has taken upon themselves, by `ignored_params`."""
     return {
-        owner._parameters.get(name)
+        parameter_table(owner).get(name)
         for owner, slots in _slots.items()
         for name, slot in slots.items()
         if slot is None
@@ -69,14 +73,14 @@ def ignored_parameters() -> set[torch.Tensor | None]:
 
 
 def meshes_of(model: nn.Module) -> list[DeviceMesh]:
-    return [one.mesh for one in applied.get(model, ())]
+    return [change.mesh for change in changes_of(model) if change.mesh]
 
 
 def lines_with_calls(
-    parallelisms: Iterable[Parallelism],
-) -> Iterator[tuple[DeviceMesh, Parallelism]]:
+    changes: Iterable[Change],
+) -> Iterator[tuple[DeviceMesh, Change]]:
     """Each line once, with the last of the calls that use it."""
-    yield from {line: one for one in parallelisms for line in lines_of(one.mesh)}.items()
+    yield from {line: one for one in changes if one.mesh for line in lines_of(one.mesh)}.items()
 
 
 def is_left_to_the_user(weight: torch.Tensor, line: DeviceMesh) -> bool:
@@ -96,11 +100,11 @@ def check_weights(model: nn.Module) -> None:
     Only while training on different batches, it is compared again if nothing is known to reduce
     its gradient. That finds the mistake in a loop that updates the weights without an optimizer.
     """
-    parallelisms = applied.get(model, ())
-    may_drift = any(one.shares_batch for one in parallelisms) or not torch.is_grad_enabled()
+    changes = changes_of(model)
+    may_drift = any(one.shares_batch for one in changes) or not torch.is_grad_enabled()
     weights = {name: p for name, p in parameters_of(model).items() if is_comparable(p)}
     problems: list[str | None] = []
-    for line, parallelism in lines_with_calls(parallelisms):
+    for line, change in lines_with_calls(changes):
         due = {
             name: weight
             for name, weight in weights.items()
@@ -108,10 +112,12 @@ def check_weights(model: nn.Module) -> None:
             and (is_new(weight, line) or (not may_drift and is_left_to_the_user(weight, line)))
         }
         if due:
-            problems.append(_problem_with(due, line, parallelism))
+            problems.append(_problem_with(due, line, change))
     if problems:
-        raise_on_all_ranks(next(filter(None, problems), None), groups_of(meshes_of(model)))
-        for line, _ in lines_with_calls(parallelisms):
+        with on_every_rank(Error, groups_of(meshes_of(model))):
+            for problem in filter(None, problems):
+                raise Error(problem)
+        for line, _ in lines_with_calls(changes):
             for weight in weights.values():
                 _found_equal.setdefault(weight, set()).add(tuple(line._native.ranks))
 
@@ -120,30 +126,28 @@ def is_new(weight: torch.Tensor, line: DeviceMesh) -> bool:
     return tuple(line._native.ranks) not in _found_equal.get(weight, ())
 
 
-def _problem_with(
-    weights: dict[str, torch.Tensor], line: DeviceMesh, parallelism: Parallelism
-) -> str | None:
+def _problem_with(weights: dict[str, torch.Tensor], line: DeviceMesh, change: Change) -> str | None:
     for name, how in differences(line, weights, allow_rounding=False).items():
         if name in weights and not is_new(weights[name], line):
-            return f"after an update, the weight {name!r} {how}; {how_to_reduce(parallelism)}"
+            return f"after an update, the weight {name!r} {how}; {how_to_reduce(change)}"
         return (
-            f"the weight {name!r} {how}, but {parallelism.call} takes it to be the same on both. "
-            f"Add adapters and other parameters before {parallelism.call}, and call "
+            f"the weight {name!r} {how}, but {change.name} takes it to be the same on both. "
+            f"Add adapters and other parameters before {change.name}, and call "
             "torch.manual_seed with one seed on all ranks before you create or initialise weights, "
             "or load the same ones on all."
         )
     return None
 
 
-def how_to_reduce(parallelism: Parallelism) -> str:
-    if parallelism.call == "fully_shard":
+def how_to_reduce(change: Change) -> str:
+    if change.name == "fully_shard":
         return (
             "fully_shard has not taken it, so nothing reduces its gradient. Add adapters and other "
             "parameters before fully_shard, and call that on the whole model after the blocks. If "
             "each rank is meant to have its own, list it in ignored_params."
         )
     return (
-        f"{parallelism.call} sums only the gradients of the experts. Call fully_shard on the model "
+        f"{change.name} sums only the gradients of the experts. Call fully_shard on the model "
         "afterwards, over the same ranks, or all_reduce the other gradients before clipping and "
         "the optimizer's step."
     )

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,12 +15,14 @@ from torch.optim.optimizer import (
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._checks.comparison import differences, groups_of, lines_of, raise_on_all_ranks
+from shardwise._checks.comparison import differences, groups_of, lines_of
 from shardwise._checks.first_steps import FIRST_STEPS
 from shardwise._checks.gradients import GradientCheck, models_with
 from shardwise._checks.models import check_weights, loaded, meshes_of, parameters_of
+from shardwise._compat import IS_PARAMETER
+from shardwise._distributed.agreement import on_every_rank
 from shardwise._dtensor.tensor import DTensor, to_local
-from shardwise._modules.changes import overriding
+from shardwise._nn.changes import Patch
 from shardwise.errors import Error
 
 # For each parameter that a parallel model has had: the model, its name, and what may replace it.
@@ -78,9 +80,12 @@ class _Hooks:
 _hooks = functools.cache(_Hooks)
 
 
-def paused() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
     """For a step that only creates the optimizer's state, maybe before the weights are loaded."""
-    return overriding(_hooks(), "is_paused", True)
+    with Patch() as patch:
+        patch.set(_hooks(), "is_paused", True)
+        yield
 
 
 def note_parameters(
@@ -101,7 +106,7 @@ def _refuse_replaced(parameters: Sequence[torch.Tensor]) -> None:
     current = functools.cache(parameters_of)
     trained = set(parameters)
     # That is how `fully_shard` marks the whole weights that it shows for a while.
-    if any(type(p) is torch.Tensor and vars(p).get("_is_param") for p in parameters):
+    if any(type(p) is torch.Tensor and vars(p).get(IS_PARAMETER) for p in parameters):
         raise Error(
             "this optimizer has the copies that unshard() shows, so its steps would not change the "
             "model. Create the optimizer after reshard(), from model.parameters() as they are then."
@@ -136,18 +141,17 @@ def _check_same_setup(
     found: dict[str, str] = {}
     for line in dict.fromkeys(line for mesh in meshes for line in lines_of(mesh)):
         found |= differences(line, tensors, allow_rounding=True)
-    problem = None
-    if "loaded" in found:
-        problem = (
-            "only some ranks have called load_state_dict on the sharded model, and each has loaded "
-            "only its own part. Call it on every rank, or on the first before sharding."
-        )
-    elif "rates" in found:
-        problem = (
-            f"the learning rate {found['rates']}; give all ranks the same one, and step its "
-            "scheduler on every rank"
-        )
-    raise_on_all_ranks(problem, groups_of(meshes))
+    with on_every_rank(Error, groups_of(meshes)):
+        if "loaded" in found:
+            raise Error(
+                "only some ranks have called load_state_dict on the sharded model, and each has "
+                "loaded only its own part. Call it on every rank, or on the first before sharding."
+            )
+        if "rates" in found:
+            raise Error(
+                f"the learning rate {found['rates']}; give all ranks the same one, and step its "
+                "scheduler on every rank"
+            )
 
 
 def _refuse_unreduced(model: nn.Module, trained: set[torch.Tensor]) -> None:

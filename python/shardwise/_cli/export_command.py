@@ -2,11 +2,8 @@
 
 from pathlib import Path
 
-import transformers
-
 from shardwise._models.export import export
 from shardwise._train import output
-from shardwise._utils.input_errors import explained
 from shardwise.errors import InputError
 
 
@@ -17,11 +14,7 @@ def run(checkpoint: Path, folder: Path, shard_bytes: int | None, tokenizer: str 
     checkpoint = found[-1] if found else checkpoint
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"{folder} exists already; remove it, or choose another folder")
-    files = None
-    if tokenizer is not None:
-        with explained(f"cannot load the tokenizer '{tokenizer}'"):
-            loaded = transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
-        files = export.files_of(loaded)
+    files = None if tokenizer is None else export.files_of_tokenizer(tokenizer)
     folder = folder.resolve()
     export.export(checkpoint, folder, folder / "adapter", shard_bytes or export.SHARD_BYTES, files)
     print(f"saved   {folder}, from {checkpoint}")

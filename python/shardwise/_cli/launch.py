@@ -10,11 +10,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardwise._cli.spawn import spawn
+from shardwise._cli.spawn import INTERRUPTED, Failure, spawn
 from shardwise._distributed import backend
-from shardwise._train.problems import INTERRUPTED, Failure, StoppedError, on_every_rank
+from shardwise._distributed.agreement import on_every_rank
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
+from shardwise._train.stopping import StoppedError
 from shardwise._utils.text import printable
 from shardwise.errors import CheckpointError, Error, InputError, RankFailedError
 
@@ -129,7 +130,7 @@ def _train(request: Request, store: Path | None) -> None:
     ranks = dist.get_world_size()
     if "WORLD_SIZE" not in os.environ and request.nproc is not None:
         ranks = request.nproc  # A dry run plans for ranks that it does not start.
-    with on_every_rank():
+    with on_every_rank(InputError):
         recipe = _checked_recipe(request, ranks)
 
     from shardwise._train import run  # Slow: it imports transformers.

@@ -12,14 +12,31 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from shardwise._train.problems import INTERRUPTED, Failure
 from shardwise._train.stopping import stop_signals
 from shardwise._utils.text import printable
+
+
+@dataclass(frozen=True)
+class Failure:
+    """How a rank ended, if not well."""
+
+    message: str
+    exit_code: int = 1
+    is_on_every_rank: bool = False
+    is_consequence: bool = False  # Of another rank's failure.
+
+
+INTERRUPTED = Failure(
+    "interrupted; the same command resumes from the last checkpoint, if there is one",
+    128 + signal.SIGINT,
+    is_on_every_rank=True,
+)
+
 
 RunRank = Callable[[Path], Failure | None]  # Takes the file through which the ranks meet.
 

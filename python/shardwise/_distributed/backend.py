@@ -3,24 +3,19 @@
 import os
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import (
-    Backend,
-    FileStore,
-    HashStore,
-    Store,
-    _DistributedBackendOptions,
-)
 
 from shardwise import _C, accelerator
+from shardwise._compat import FileStore, HashStore
 from shardwise.native import _loader
 
 NAME = "shardwise"
 
 
-def _gloo(store: Store, rank: int, size: int, timeout: timedelta) -> Backend:
+def _gloo(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
     return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
@@ -34,7 +29,7 @@ def _timeout(given: timedelta) -> timedelta:
     return timedelta(seconds=float(setting))
 
 
-def _create(options: _DistributedBackendOptions, _backend_options: object) -> Backend:
+def _create(options: Any, _backend_options: object) -> Any:
     # torch lists no ranks for the world group.
     job_ranks = options.global_ranks_in_group or list(range(options.group_size))
     between_hosts = _gloo if dist.is_gloo_available() else None

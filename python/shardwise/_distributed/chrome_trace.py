@@ -5,9 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
-from shardwise import lifecycle
+from shardwise._distributed.agreement import all_gather_values, on_every_rank, rank
 
 
 class Slice(NamedTuple):
@@ -21,28 +19,25 @@ class Slice(NamedTuple):
 
 def export(slices: list[Slice], path: str | os.PathLike[str], row_name: str | None = None) -> None:
     """Rank 0 writes every rank's `slices`, as a process each. Collective."""
-    everyones = lifecycle.exchange(slices)
-
-    def write() -> None:
-        if not dist.is_initialized() or dist.get_rank() == 0:
+    everyones = all_gather_values(slices)
+    with on_every_rank(Exception, stage="writing the Chrome trace"):
+        if rank() == 0:
             Path(path).write_text(json.dumps({"traceEvents": _events(everyones, row_name)}))
-
-    lifecycle.collective_call(write, stage="writing the Chrome trace")
 
 
 def _events(everyones: list[list[Slice]], row_name: str | None) -> list[dict[str, Any]]:
     epoch = min((one.start for slices in everyones for one in slices), default=0.0)
     events = []
-    for rank, slices in enumerate(everyones):
-        events.append(_label("process_name", rank, 0, f"rank {rank}"))
+    for process, slices in enumerate(everyones):
+        events.append(_label("process_name", process, 0, f"rank {process}"))
         rows = sorted({one.row for one in slices}) if row_name else []
-        events += [_label("thread_name", rank, row, f"{row_name} {row}") for row in rows]
+        events += [_label("thread_name", process, row, f"{row_name} {row}") for row in rows]
         events += [
             {
                 "name": one.name,
                 "cat": one.category,
                 "ph": "X",
-                "pid": rank,
+                "pid": process,
                 "tid": one.row,
                 "ts": 1e6 * (one.start - epoch),
                 "dur": 1e6 * one.seconds,
@@ -53,5 +48,5 @@ def _events(everyones: list[list[Slice]], row_name: str | None) -> list[dict[str
     return events
 
 
-def _label(kind: str, rank: int, row: int, name: str) -> dict[str, Any]:
-    return {"name": kind, "ph": "M", "pid": rank, "tid": row, "args": {"name": name}}
+def _label(kind: str, process: int, row: int, name: str) -> dict[str, Any]:
+    return {"name": kind, "ph": "M", "pid": process, "tid": row, "args": {"name": name}}

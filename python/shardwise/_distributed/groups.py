@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh as TorchMesh
 
 from shardwise import _C
+from shardwise._compat import devices_of, group_registry
 from shardwise._distributed import backend
 from shardwise._distributed.mesh import DeviceMesh, native_mesh, world_mesh
 
@@ -40,7 +41,7 @@ def mesh_of_group(group: AnyGroup) -> DeviceMesh:
     if not isinstance(group, DeviceMesh | TorchMesh):
         members = process_group(group)
         device_type = backend.default_device_type()
-        is_served = any(device.type == device_type for device in members._device_types)
+        is_served = any(device.type == device_type for device in devices_of(members))
         group = TorchMesh.from_group(members, device_type if is_served else "cpu")
     return DeviceMesh._wrap(native_mesh(group))
 
@@ -65,9 +66,9 @@ def group_of_ranks(members: Iterable[int], mesh: _C.DeviceMesh) -> _C.Group:
     known = _flat_groups.setdefault(mesh.group(0), {})
     if ranks not in known:
         # torch names groups by this count, which must stay the same on the ranks outside too.
-        count = dist.distributed_c10d._world.group_count
+        count = group_registry().group_count
         group = dist.new_group(list(ranks), backend=backend, use_local_synchronization=True)
-        dist.distributed_c10d._world.group_count = count
+        group_registry().group_count = count
         assert isinstance(group, dist.ProcessGroup)
         known[ranks] = _C.Group(group)
     return known[ranks]

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh as TorchMesh
 
 from shardwise import _C
+from shardwise._compat import root_mesh_of
 from shardwise._distributed import backend
 
 
@@ -123,7 +124,7 @@ def native_mesh(mesh: AnyMesh) -> _C.DeviceMesh:
         return mesh._native
     if not isinstance(mesh, TorchMesh):
         raise TypeError(f"expected a DeviceMesh from init_device_mesh, got {type(mesh).__name__}")
-    root = mesh._get_root_mesh()
+    root = root_mesh_of(mesh)
     if root is not mesh and set(mesh.mesh_dim_names or "?") <= set(root.mesh_dim_names or ()):
         parent = native_mesh(root)  # So that slices of one mesh know each other.
         return parent.slice([parent.dim_named(name) for name in mesh.mesh_dim_names or ()])

@@ -6,7 +6,6 @@ import functools
 import inspect
 import logging
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from shardwise import _C
+from shardwise._compat import at_thread_shutdown, group_registry
 
 _log = logging.getLogger("shardwise")
 
@@ -23,7 +23,7 @@ background_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 def _foreground_groups() -> list[_C.Group]:
-    groups = distributed_c10d._world.pg_map
+    groups = group_registry().pg_map
     return [_C.Group(group) for group in groups if group not in background_groups]
 
 
@@ -78,7 +78,7 @@ def _release_at_exit() -> None:
 def _leave_at_exit() -> None:
     """A background thread that needed Python's lock during finalisation would abort the process."""
     _release_at_exit()
-    for group in list(distributed_c10d._world.pg_map):
+    for group in list(group_registry().pg_map):
         _C.Group(group).shut_down_own_backend()
 
 
@@ -88,4 +88,4 @@ def install() -> None:
     # before a device package's, whenever that was imported: so theirs is added as the exit begins.
     atexit.register(_leave_at_exit)
     with contextlib.suppress(RuntimeError):  # The exit has already begun.
-        threading._register_atexit(atexit.register, _release_at_exit)  # type: ignore[attr-defined]
+        at_thread_shutdown(atexit.register, _release_at_exit)

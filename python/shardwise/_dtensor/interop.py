@@ -7,6 +7,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh as TorchMesh
 
 from shardwise import _C
+from shardwise._compat import awaited, local_tensor_of, strided_shard_in
 from shardwise._distributed.mesh import DeviceMesh, native_mesh
 from shardwise._dtensor.tensor import DTensor, is_dtensor, native_placements
 
@@ -37,7 +38,9 @@ def to_torch(x: DTensor) -> "TorchDTensor":
 
     def theirs(placement: Any) -> Any:
         if isinstance(placement, _C.StridedShard):
-            return placement_types._StridedShard(placement.dim, split_factor=placement.split_factor)
+            return strided_shard_in(placement_types)(
+                placement.dim, split_factor=placement.split_factor
+            )
         if isinstance(placement, _C.Shard):
             return placement_types.Shard(placement.dim)
         if isinstance(placement, _C.Partial):
@@ -50,12 +53,6 @@ def to_torch(x: DTensor) -> "TorchDTensor":
     return TorchDTensor.from_local(x.to_local(), mesh, placements, shape=x.shape, stride=x.stride())
 
 
-def _arrived(local: torch.Tensor) -> torch.Tensor:
-    from torch.distributed._functional_collectives import AsyncCollectiveTensor
-
-    return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
-
-
 def from_torch(x: torch.Tensor) -> DTensor:
     """A DTensor on the shards of PyTorch's. Differentiable."""
     from torch.distributed.tensor import DTensor as TorchDTensor, Replicate
@@ -63,7 +60,7 @@ def from_torch(x: torch.Tensor) -> DTensor:
     if not isinstance(x, TorchDTensor):
         raise TypeError(f"from_torch takes PyTorch's DTensor, got a {type(x).__name__}")
     reduced = [Replicate() if p.is_partial() else p for p in x.placements]
-    local = _arrived(x.to_local(grad_placements=reduced))
+    local = awaited(x.to_local(grad_placements=reduced))
     return DTensor.from_local(local, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
 
 
@@ -79,4 +76,4 @@ class Adopter:
             return cast(torch.Tensor, x)
         mesh = self._mesh(x.device_mesh)
         placements = native_placements(x.placements, mesh)
-        return _C.over_shard(_arrived(x._local_tensor), mesh, placements, x.shape)
+        return _C.over_shard(awaited(local_tensor_of(x)), mesh, placements, x.shape)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from shardwise import _C
+from shardwise._compat import pytree
 from shardwise._distributed.mesh import AnyMesh, native_mesh
 from shardwise._dtensor.tensor import AnyPlacements, DTensor, native_placements
 

@@ -1,8 +1,7 @@
 """Sharding rules for the user's own ops."""
 
-import torch
-
 from shardwise import _C
+from shardwise._compat import CUSTOM_OPERATOR, Operator, OperatorPacket, operator_name
 
 
 def register_rule(op: object, rule: str) -> None:
@@ -12,13 +11,13 @@ def register_rule(op: object, rule: str) -> None:
     whole, and `...` stands for leading dimensions. An output that lacks a split letter is a partial
     sum. `op` is a `torch.library.custom_op`, or a `torch.ops` entry.
     """
-    op = getattr(op, "_opoverload", op)
-    if isinstance(op, torch._ops.OpOverloadPacket):
+    op = getattr(op, CUSTOM_OPERATOR, op)
+    if isinstance(op, OperatorPacket):
         if len(op.overloads()) != 1:
             raise ValueError(f"{op} has the overloads {op.overloads()}; name one")
         op = getattr(op, op.overloads()[0])
-    if not isinstance(op, torch._ops.OpOverload):
+    if not isinstance(op, Operator):
         raise TypeError(f"expected a custom op or an entry of torch.ops, got {op!r}")
     if not isinstance(rule, str):
         raise TypeError(f"a rule is a string such as 'mk,kn->mn', got {rule!r}")
-    _C.register_rule(op._schema.name, op._schema.overload_name, rule)
+    _C.register_rule(*operator_name(op), rule)

@@ -6,10 +6,15 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, TypeAlias, cast
 
 import torch
-from torch.optim import optimizer as torch_optimizer
-from torch.utils import _foreach_utils
 
 from shardwise import _C
+from shardwise._compat import (
+    FOREACH_TYPES,
+    Operator,
+    no_torch_function,
+    operator_name,
+    strided_shard_in,
+)
 from shardwise._distributed.mesh import AnyMesh, DeviceMesh, mesh_or_world, native_mesh
 
 Placement: TypeAlias = _C.Replicate | _C.Shard | _C.StridedShard | _C.Partial
@@ -22,7 +27,7 @@ def native_placement(placement: object) -> Placement:
         return placement
     theirs = sys.modules.get("torch.distributed.tensor.placement_types")
     if theirs is not None:
-        if isinstance(placement, theirs._StridedShard):
+        if isinstance(placement, strided_shard_in(theirs)):
             return _C.StridedShard(placement.dim, placement.split_factor)
         if isinstance(placement, theirs.Shard):
             return _C.Shard(placement.dim)
@@ -51,7 +56,7 @@ def _refuse(action: str) -> NoReturn:
 class DTensor(torch.Tensor):
     """A tensor spread over a mesh. Every op takes it and gives the one-device result."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     def __new__(cls, *args: object, **kwargs: object) -> "DTensor":
         raise TypeError("make a DTensor with distribute_tensor() or DTensor.from_local()")
@@ -59,14 +64,13 @@ class DTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls,
-        func: torch._ops.OpOverload,
+        func: Operator,
         types: Sequence[type],
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
         # Only for ops that were defined after the first DTensor, or that a mode has handed back.
-        schema = func._schema
-        return _C.dispatch(schema.name, schema.overload_name, lambda: func(*args, **(kwargs or {})))
+        return _C.dispatch(*operator_name(func), lambda: func(*args, **(kwargs or {})))
 
     @staticmethod
     def from_local(
@@ -189,6 +193,5 @@ def to_local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 _C.set_dtensor_type(DTensor)
-# torch's optimizers and clipping use foreach and fused ops only on the types listed here.
-torch_optimizer._foreach_supported_types.append(DTensor)
-_foreach_utils._foreach_supported_types.append(DTensor)
+for _types in FOREACH_TYPES:
+    _types.append(DTensor)

@@ -4,33 +4,33 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from torch import nn
 
 from shardwise import _C
+from shardwise._compat import parameter_table
 from shardwise._dtensor.tensor import DTensor
-from shardwise._fsdp.experts import set_divide_factor
 from shardwise._fsdp.policies import MixedPrecisionPolicy
-from shardwise._modules.buffers import RecomputingBuffers
+from shardwise._nn.buffers import RecomputingBuffers
+from shardwise._nn.changes import Change, Patch
+from shardwise._nn.layers import SelfShardingLayer
 from shardwise._utils.containers import cast_floats, tensors_in
 from shardwise.errors import Error
-from shardwise.moe import FusedExperts
 
 # How torch refuses a pointer to write through, which is all that guards a pooled weight.
 _WRITE_REFUSED = "Cannot access data pointer of Tensor"
 
 
 @dataclass(frozen=True)
-class Membership:
+class UnitState:
     """A module's place in its unit."""
 
     unit: _C.FsdpUnit
-    mesh: _C.DeviceMesh
     index: int
     precision: MixedPrecisionPolicy
     parameters: list[_C.FsdpParameter]
-    experts: list[FusedExperts]
+    self_sharding: list[SelfShardingLayer]
     check_weights: Callable[[nn.Module], None]
 
     def __reduce__(self) -> NoReturn:
@@ -67,7 +67,7 @@ class Membership:
 class FSDPModule(RecomputingBuffers):
     """`fully_shard` makes its module an instance of this class as well as of its own."""
 
-    _fsdp: Membership
+    _fsdp: UnitState
 
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
@@ -89,8 +89,8 @@ class FSDPModule(RecomputingBuffers):
         if not factor > 0:
             raise ValueError(f"the gradient divide factor must be positive, got {factor}")
         self._fsdp.unit.set_gradient_divisor(factor)
-        for layer in self._fsdp.experts:
-            set_divide_factor(layer, factor)
+        for layer in self._fsdp.self_sharding:
+            layer._set_gradient_divide_factor(factor)
 
     def unshard(self) -> None:
         """Shows this unit's parameters whole, until `reshard` or the next forward. Collective."""
@@ -104,11 +104,10 @@ class FSDPModule(RecomputingBuffers):
         # Not forward hooks, which Ctrl-C would skip, leaving the wholes in place.
         return self._fsdp.run(self, super().__call__, args, kwargs)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+    def _around_conversion(self, convert: Callable[[], object]) -> None:
         self.reshard()
-        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        super()._around_conversion(convert)
         self._fsdp.unit.refresh()
-        return self
 
     def _units(self, recurse: bool) -> Iterator[_C.FsdpUnit]:
         modules = self.modules() if recurse else [self]
@@ -117,7 +116,7 @@ class FSDPModule(RecomputingBuffers):
 
 def refuse_call_on_shards(name: str, module: nn.Module, _args: object) -> None:
     """A forward pre-hook for a module within a unit, whose parameter `name` is sharded."""
-    weight = module._parameters.get(name)
+    weight = parameter_table(module).get(name)
     if isinstance(weight, DTensor) and _C.is_data_parallel(weight):
         raise Error(
             f"this {type(module).__name__} was called outside the forward of its unit, where its "
@@ -139,4 +138,6 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     def with_whole_weights(*args: Any, **kwargs: Any) -> Any:
         return module._fsdp.run(module, method, args, kwargs)
 
-    setattr(module, method_name, with_whole_weights)
+    with Patch() as patch:
+        patch.set(module, method_name, with_whole_weights)
+        patch.keep(module, Change("register_fsdp_forward_method", method_name))

@@ -3,27 +3,26 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.utils import parametrize
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
 from shardwise._checks.comparison import is_comparable, labelled_shards
 from shardwise._checks.first_steps import OnFirstCalls
 from shardwise._checks.hooks import watch
-from shardwise._checks.models import Parallelism, check_weights, note_slot
+from shardwise._checks.models import check_weights, note_slot
 from shardwise._checks.optimizers import note_parameters
+from shardwise._compat import IS_SHARDED, buffer_table, parameter_table, wrap
 from shardwise._distributed.mesh import AnyMesh, DeviceMesh, mesh_or_world
-from shardwise._fsdp import experts
-from shardwise._fsdp.module import FSDPModule, Membership, refuse_call_on_shards
+from shardwise._fsdp.module import FSDPModule, UnitState, refuse_call_on_shards
 from shardwise._fsdp.policies import MixedPrecisionPolicy
-from shardwise._modules.changes import mix_in
-from shardwise.moe import FusedExperts
+from shardwise._nn.changes import Change, Patch
+from shardwise._nn.layers import SelfShardingLayer
 
 Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
 
@@ -64,7 +63,7 @@ def fully_shard(
             By default they do on CPU ranks of the shardwise backend.
     """
     members = _checked_members(module)
-    _keep_parametrizing_from_writing()
+    wrap("set parametrized", _set_unless_same)
     native = mesh_or_world(mesh)
     precision = mp_policy or MixedPrecisionPolicy()
     options = _C.FsdpOptions(
@@ -81,59 +80,74 @@ def fully_shard(
     for member in members:
         note_parameters(member, "fully_shard")
     _start_from_first_rank(owners, ignored, native)
-    _note_ignored(owners, ignored)
-    layers = [o for o in owners if isinstance(o, FusedExperts) and id(o.down_proj) not in ignored]
-    for layer in layers:
-        if experts.stays_as_it_is(layer, native):
-            ignored.update(map(id, layer.parameters()))
-    slots = [
-        (owner._parameters, name, _sharded(weight, native, offload))
+    layers = [
+        owner
         for owner in owners
-        for name, weight in owner._parameters.items()
-        if weight is not None and id(weight) not in ignored
+        if isinstance(owner, SelfShardingLayer) and ignored.isdisjoint(map(id, owner.parameters()))
+    ]
+    kept = ignored | {
+        id(p) for one in layers if one._is_sharded_for(native) for p in one.parameters()
+    }
+    slots = [
+        (parameter_table(owner), name, _sharded(weight, native, offload))
+        for owner in owners
+        for name, weight in parameter_table(owner).items()
+        if weight is not None and id(weight) not in kept
     ]
     nested = _name_nested_units(members)
     unit = _C.FsdpUnit(_name(members, native), slots, native, options, nested, len(members))
-
     for layer in layers:
-        experts.join(layer, native)
-    for owner in owners:
-        vars(owner)["_is_fsdp_managed_module"] = True  # transformers keeps `generate` in step.
-        own = {name: sharded for table, name, sharded in slots if table is owner._parameters}
-        for name, sharded in own.items():
-            note_slot(owner, name, sharded)
-        if own and owner not in members:
-            refusal = functools.partial(refuse_call_on_shards, next(iter(own)))
-            owner.register_forward_pre_hook(refusal)
-        for name, buffer in owner._buffers.items():
-            if buffer is not None and not buffer.is_meta:
-                owner._buffers[name] = buffer.to(native.device)
-    parallelism = Parallelism("fully_shard", DeviceMesh._wrap(native), shares_batch=False)
-    for index, member in enumerate(members):
-        mix_in(FSDPModule, member)
-        watch(member, parallelism)
-        check = OnFirstCalls(check_weights)
-        vars(member)["_fsdp"] = Membership(
-            unit, native, index, precision, [slot[2] for slot in slots], layers, check
-        )
-        # With assign=True, loading puts new tensors in the slots.
-        member.register_load_state_dict_post_hook(lambda *_: unit.refresh())
+        layer._join_data_parallel(native)
+
+    with Patch() as patch:
+        for owner in owners:
+            own = {
+                name: sharded for table, name, sharded in slots if table is parameter_table(owner)
+            }
+            _take_over(patch, owner, own, ignored, native.device)
+            if own and owner not in members:
+                patch.pre_hook(owner, functools.partial(refuse_call_on_shards, next(iter(own))))
+        for index, member in enumerate(members):
+            parameters, check = [slot[2] for slot in slots], OnFirstCalls(check_weights)
+            state = UnitState(unit, index, precision, parameters, layers, check)
+            patch.set(member, "_fsdp", state)
+            patch.mix_in(member, FSDPModule)
+            watch(member, patch)
+            # With assign=True, loading puts new tensors in the slots.
+            patch.hold(member, member.register_load_state_dict_post_hook(lambda *_: unit.refresh()))
+            # With an edit in the inner units too, none can be undone without this one.
+            for one in member.modules():
+                if isinstance(one, FSDPModule):
+                    patch.on_undo(one, FSDPModule.reshard)
+        change = Change("fully_shard", mesh=DeviceMesh._wrap(native))
+        for member in members:
+            patch.keep(member, change)
     return module
 
 
-@functools.cache
-def _keep_parametrizing_from_writing() -> None:
+def _take_over(
+    patch: Patch,
+    owner: nn.Module,
+    sharded: dict[str, _C.FsdpParameter],
+    ignored: set[int],
+    device: torch.device,
+) -> None:
+    patch.set(owner, IS_SHARDED, True)
+    for name, weight in parameter_table(owner).items():
+        if name in sharded or id(weight) in ignored:
+            note_slot(patch, owner, name, sharded.get(name))
+    for name, buffer in buffer_table(owner).items():
+        if buffer is not None and not buffer.is_meta:
+            buffer_table(owner)[name] = buffer.to(device)
+
+
+def _set_unless_same(set_to: Callable[..., None], dest: torch.Tensor, src: torch.Tensor) -> None:
     """torch sets a weight to itself when it parametrizes it, which a unit would take for a write.
 
     peft parametrizes stacked experts anew in every forward.
     """
-    set_to = parametrize._maybe_set
-
-    def set_to_another(dest: torch.Tensor, src: torch.Tensor) -> None:
-        if src is not dest:
-            set_to(dest, src)
-
-    parametrize._maybe_set = set_to_another
+    if src is not dest:
+        set_to(dest, src)
 
 
 def _checked_members(module: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
@@ -149,7 +163,7 @@ def _checked_members(module: nn.Module | Sequence[nn.Module]) -> list[nn.Module]
             type(member).forward is nn.Module.forward
         ):
             raise ValueError(f"a {name} has no forward to shard around; shard the modules in it")
-        if vars(member).get("_is_fsdp_managed_module"):
+        if vars(member).get(IS_SHARDED):
             raise ValueError(
                 f"this {name} is already sharded, by itself or with a module around it; call "
                 "fully_shard once for each unit, on the inner modules first"
@@ -180,21 +194,14 @@ def _start_from_first_rank(owners: list[nn.Module], ignored: set[int], mesh: _C.
     """A module with an ignored parameter may be each rank's own, so it keeps its buffers too."""
     names: dict[torch.Tensor, str] = {}
     for index, owner in enumerate(owners):
-        has_ignored = not ignored.isdisjoint(map(id, owner._parameters.values()))
-        tensors = owner._parameters | ({} if has_ignored else owner._buffers)
+        has_ignored = not ignored.isdisjoint(map(id, parameter_table(owner).values()))
+        tensors = parameter_table(owner) | ({} if has_ignored else buffer_table(owner))
         for name, tensor in tensors.items():
             if tensor is None or id(tensor) in ignored or tensor in _already_sharded:
                 continue
             if is_comparable(tensor):
                 names.setdefault(tensor, f"{index}.{name}")
     _C.take_first_ranks_values(mesh, labelled_shards({name: t for t, name in names.items()}))
-
-
-def _note_ignored(owners: list[nn.Module], ignored: set[int]) -> None:
-    for owner in owners:
-        for name, weight in owner._parameters.items():
-            if id(weight) in ignored:
-                note_slot(owner, name, None)
 
 
 def _sharded(weight: torch.Tensor, mesh: _C.DeviceMesh, offload: bool) -> _C.FsdpParameter:

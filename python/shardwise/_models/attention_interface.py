@@ -1,13 +1,18 @@
 """Context-parallel attention and its masks, in the form that transformers calls."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 
 from shardwise import _C
+from shardwise._compat import ATTENTION_IMPLEMENTATION
+from shardwise._nn.changes import Patch
 
 IMPLEMENTATION = "shardwise_context"
+CONTEXT = "_shardwise_context"  # The attribute in which a module has the mesh and the method.
 # Any other argument that is a tensor would change the scores in a way that is not known here.
 _HARMLESS_TENSORS = {
     "cache_position",
@@ -41,11 +46,26 @@ class _Mask:
     __getitem__ = __getattr__
 
 
-def register() -> None:
-    from transformers import AttentionInterface, AttentionMaskInterface
+def install(model: nn.Module, backbone: Any, patch: Patch) -> None:
+    """Makes `backbone` call this attention."""
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+    # Other models may have been built from the same config, and must keep their attention.
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            patch.set(module, "config", copy.deepcopy(config, copies))
+    setattr(backbone.config, ATTENTION_IMPLEMENTATION, IMPLEMENTATION)
+
+
+def uses_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool:
+    """A forward that fills or reads a cache, as `generate` makes them, is not split."""
+    from transformers import Cache
+
+    has_cache = any(isinstance(value, Cache) for value in (*args, *kwargs.values()))
+    return has_cache or bool(kwargs.get("use_cache") and not module.training)
 
 
 def _mask(
@@ -109,7 +129,7 @@ def _attention(
             "a ready-made mask (pass a 2-D attention_mask, or position_ids for packed documents)"
         )
 
-    context = module._context_parallel  # From `context_parallel`.
+    context = getattr(module, CONTEXT)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     method = _C.ContextMethod.__members__[context.method]
     output = _C.context_attention(

@@ -10,9 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwise._compat import buffer_table, child_table, parameter_table
+from shardwise._models.description import Description
+from shardwise._models.files.adapter_names import unwrapped_name
+from shardwise._models.structure import describe
 from shardwise._models.stubs import StandIn, blanks_like, has_nan, shapes_from
-from shardwise._modules.layers import backbone_of, blocks_of, joined, pretrained_models_in
-from shardwise._modules.missing import is_within, replaced
+from shardwise._nn.changes import Patch
+from shardwise._nn.layers import is_within, joined
 
 _CPU = torch.device("cpu")
 # Costs, beside that of multiplying by as many weights. Backward fills a table's whole gradient,
@@ -22,88 +26,76 @@ _BLOCK_COST = 1.15
 
 
 @dataclass(frozen=True)
-class Anatomy:
-    """Apart from the blocks, a model has *parts*: the largest modules with weights and no block.
+class Parts:
+    """The blocks of a language model, and the largest modules with weights that are in none.
 
     Attributes:
-        twin: The model on the meta device.
+        meta_model: A copy of the model on the meta device.
         blocks: Their paths, in order.
-        opening: The parts that run before the first block, such as the embedding.
-        closing: All others, such as the head.
-        opening_feeds_all: Whether blocks get more from the opening than the first one's input.
+        prologue: The parts that run before the first block, such as the embedding.
+        epilogue: All others, such as the head.
+        prologue_feeds_all: Whether blocks get more from the prologue than the first one's input.
     """
 
-    twin: nn.Module
+    description: Description
+    meta_model: nn.Module
     blocks: list[str]
-    opening: list[str]
-    closing: list[str]
-    opening_feeds_all: bool
+    prologue: list[str]
+    epilogue: list[str]
+    prologue_feeds_all: bool
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Anatomy":
-        blocks = _stack_of(model)
-        twin = _twin_of(model)
-        parts = list(_parts_of(twin, "", blocks))
+    def of(cls, model: nn.Module) -> "Parts":
+        description = describe(model)
+        name, stack = description.name, description.decoder
+        if not description.backbone:
+            raise TypeError(
+                f"split takes a causal language model of transformers, got a {name}; for any "
+                "other, make a Stage of each part"
+            )
+        if stack is None:
+            stacks = ", ".join(description.stacks)
+            raise ValueError(f"a {name} has no one stack of blocks to cut; it has {stacks}")
+        blocks = [joined(stack, index) for index in child_table(model.get_submodule(stack))]
+        meta_model = _on_meta(model)
+        parts = list(_parts_of(meta_model, "", blocks))
         try:
-            called, feeds_all = _probe(twin, blocks, parts)
+            called, feeds_all = _probe(meta_model, blocks, parts)
         except Exception as error:
             raise ValueError(
-                f"a {type(model).__name__} cannot be split, since its forward does not reach the "
-                f"first block without its weights ({error}); make a Stage of each part yourself"
+                f"a {name} cannot be split, since its forward does not reach the first block "
+                f"without its weights ({error}); make a Stage of each part yourself"
             ) from error
-        opening = [part for part in parts if part in called]
-        return cls(twin, blocks, opening, [part for part in parts if part not in called], feeds_all)
+        prologue, epilogue = ([p for p in parts if (p in called) == side] for side in (True, False))
+        return cls(description, meta_model, blocks, prologue, epilogue, feeds_all)
 
     def costs(self) -> list[float]:
-        """For each block, with the opening in the first and the closing in the last."""
+        """For each block, with the prologue in the first and the epilogue in the last."""
         costs = [_BLOCK_COST * self._cost_of(block) for block in self.blocks]
-        costs[0] += sum(map(self._cost_of, self.opening))
-        costs[-1] += sum(map(self._cost_of, self.closing))
+        costs[0] += sum(map(self._cost_of, self.prologue))
+        costs[-1] += sum(map(self._cost_of, self.epilogue))
         return costs
 
     def paths_of(self, blocks: range) -> list[str]:
         """The modules of a stage that has these blocks."""
-        opening = self.opening if blocks.start == 0 or self.opening_feeds_all else []
-        closing = self.closing if blocks.stop == len(self.blocks) else []
-        return [*opening, *self.blocks[blocks.start : blocks.stop], *closing]
+        prologue = self.prologue if blocks.start == 0 or self.prologue_feeds_all else []
+        epilogue = self.epilogue if blocks.stop == len(self.blocks) else []
+        return [*prologue, *self.blocks[blocks.start : blocks.stop], *epilogue]
 
-    def _cost_of(self, path: str) -> float:
-        chosen = getattr(_text_config(self.twin), "num_experts_per_tok", None)
-        cost = 0.0
-        for name, module in self.twin.get_submodule(path).named_modules():
-            for weight in module.parameters(recurse=False):
-                if isinstance(module, nn.Embedding):
-                    cost += _LOOKUP_COST * weight.numel()
-                elif isinstance(chosen, int) and weight.dim() == 3 and name.endswith("experts"):
-                    cost += chosen * weight[0].numel()
-                else:
-                    cost += weight.numel()
+    def _cost_of(self, part: str) -> float:
+        chosen, cost = self.description.experts_per_token, 0.0
+        for name, weight in self.meta_model.get_submodule(part).named_parameters(part):
+            path = unwrapped_name(name).rpartition(".")[0]
+            if path in self.description.embeddings:
+                cost += _LOOKUP_COST * weight.numel()
+            elif chosen and weight.dim() == 3 and path in self.description.routed_experts:
+                cost += chosen * weight[0].numel()
+            else:
+                cost += weight.numel()
         return cost
 
 
-def _text_config(model: nn.Module) -> Any:
-    return next(iter(pretrained_models_in(model).values())).config.get_text_config()
-
-
-def _stack_of(model: nn.Module) -> list[str]:
-    name = type(model).__name__
-    if not blocks_of(model) or backbone_of(model) is model:
-        raise TypeError(
-            f"split takes a causal language model of transformers, got a {name}; for any other, "
-            "make a Stage of each part"
-        )
-    paths = dict.fromkeys(path.rpartition(".")[0] for path in blocks_of(model))
-    stacks: dict[str, Any] = {path: model.get_submodule(path) for path in paths}
-    if len(stacks) > 1:  # Such as a vision tower's.
-        layers = getattr(_text_config(model), "num_hidden_layers", None)
-        stacks = {path: stack for path, stack in stacks.items() if len(stack) == layers}
-    if len(stacks) != 1:
-        raise ValueError(f"a {name} has no one stack of blocks to cut; it has {', '.join(paths)}")
-    [(path, stack)] = stacks.items()
-    return [joined(path, index) for index in stack._modules]
-
-
-def _twin_of(model: nn.Module) -> nn.Module:
+def _on_meta(model: nn.Module) -> nn.Module:
     memo: dict[int, Any] = {id(b): torch.empty_like(b, device="meta") for b in model.buffers()}
     for weight in model.parameters():
         on_meta = torch.empty_like(weight, device="meta")
@@ -112,7 +104,7 @@ def _twin_of(model: nn.Module) -> nn.Module:
 
 
 def _parts_of(module: nn.Module, path: str, blocks: list[str]) -> Iterator[str]:
-    for name, child in module._modules.items():
+    for name, child in child_table(module).items():
         inner = joined(path, name)
         if child is None or inner in blocks or next(child.parameters(), None) is None:
             continue
@@ -127,7 +119,7 @@ class _Reached(BaseException):
 
 
 @torch.no_grad()
-def _probe(twin: nn.Module, blocks: list[str], parts: list[str]) -> tuple[set[str], bool]:
+def _probe(meta_model: nn.Module, blocks: list[str], parts: list[str]) -> tuple[set[str], bool]:
     """Which parts run before the first block, and whether they reach its other arguments."""
     called = set()
     others: list[object] = []
@@ -140,17 +132,18 @@ def _probe(twin: nn.Module, blocks: list[str], parts: list[str]) -> tuple[set[st
         others.extend([args[1:], kwargs | ({} if args else {"hidden_states": None})])
         raise _Reached
 
-    for path, module in twin.named_modules():
+    for path, module in meta_model.named_modules():
         if not any(is_within(path, outer) for outer in (*blocks, *parts)):
             for name, weight in module.named_parameters(recurse=False):
-                module._parameters[name] = blanks_like(weight, _CPU)
+                parameter_table(module)[name] = blanks_like(weight, _CPU)
             for name, buffer in module.named_buffers(recurse=False):
-                module._buffers[name] = torch.zeros_like(buffer, device=_CPU)
-    stand_ins = {path: StandIn(twin.get_submodule(path), run_block) for path in blocks}
+                buffer_table(module)[name] = torch.zeros_like(buffer, device=_CPU)
+    stand_ins = {path: StandIn(meta_model.get_submodule(path), run_block) for path in blocks}
     for path in parts:
-        part = twin.get_submodule(path)
+        part = meta_model.get_submodule(path)
         stand_ins[path] = StandIn(part, functools.partial(run_part, path, part))
-    with replaced(twin.eval(), stand_ins), contextlib.suppress(_Reached), _CPU:
-        twin(input_ids=torch.full((1, 4), 2), use_cache=False)
+    with Patch() as patch, contextlib.suppress(_Reached), _CPU:
+        patch.replace(meta_model.eval(), stand_ins)
+        meta_model(input_ids=torch.full((1, 4), 2), use_cache=False)
         raise ValueError("it calls none")
     return called, has_nan(others)

@@ -3,16 +3,16 @@
 Values that no stage should use are *blanks*: NaN, so that it shows if one does.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from shardwise._modules.missing import Proxy
+from shardwise._compat import pytree
+from shardwise._nn.changes import Patch
+from shardwise._nn.missing import Proxy
 from shardwise._utils.containers import tensors_in
 from shardwise.errors import Error
 
@@ -33,7 +33,7 @@ def blanks_like(value: Any, device: torch.device, dtype: torch.dtype | None = No
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
         return torch.full(tensor.shape, torch.nan, dtype=dtype or tensor.dtype, device=device)
 
-    return tree_map_only(torch.Tensor, blank, value)
+    return pytree.tree_map_only(torch.Tensor, blank, value)
 
 
 @torch.no_grad()
@@ -50,8 +50,7 @@ def has_nan(value: object) -> bool:
     return any(tensor.is_floating_point() and tensor.isnan().any() for tensor in tensors_in(value))
 
 
-@contextlib.contextmanager
-def refusing_blanks(modules: Mapping[str, nn.Module], given: object) -> Iterator[None]:
+def refuse_blanks(patch: Patch, modules: Mapping[str, nn.Module], given: object) -> None:
     """Raises if one of `modules` gets a NaN that neither `given` nor one of them has brought."""
     is_explained = has_nan(given)
 
@@ -66,9 +65,6 @@ def refusing_blanks(modules: Mapping[str, nn.Module], given: object) -> Iterator
         nonlocal is_explained
         is_explained = is_explained or has_nan(output)
 
-    with contextlib.ExitStack() as hooks:
-        for path, module in modules.items():
-            check = functools.partial(before, path)
-            hooks.enter_context(module.register_forward_pre_hook(check, with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(after))
-        yield
+    for path, module in modules.items():
+        patch.pre_hook(module, functools.partial(before, path), with_kwargs=True)
+        patch.hook(module, after)

@@ -6,6 +6,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
+from shardwise._compat import load_state_dict_hooks
 from shardwise._optim.base import Closure, evaluate
 
 
@@ -69,6 +70,7 @@ class Chained(Optimizer):
     """
 
     optimizers: list[Optimizer]
+    _chained = property(lambda self: self.optimizers)  # How a checkpoint finds them.
 
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
         optimizers = list(optimizers)
@@ -138,13 +140,14 @@ class Chained(Optimizer):
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         state_dict = dict(state_dict)
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+        pre_hooks, post_hooks = load_state_dict_hooks(self)
+        for hook in pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
         for one, groups in self._deal_out(state_dict["param_groups"]):
             keys = {key for group in groups for key in group["params"]}
             state = {key: value for key, value in state_dict["state"].items() if key in keys}
             one.load_state_dict({"state": state, "param_groups": groups})
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in post_hooks.values():
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,21 +1,11 @@
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
 from shardwise._checks.gradients import check_before_clipping
+from shardwise._checks.models import in_pipeline
 from shardwise._dtensor.interop import Adopter
-
-# For each parameter of a pipeline's stage: the pipeline's ranks, and whether another counts it.
-_in_pipeline = WeakIdKeyDictionary()
-
-
-def note_pipeline(
-    line: _C.DeviceMesh, parameters: Iterable[torch.Tensor], copies: Collection[torch.Tensor]
-) -> None:
-    for parameter in parameters:
-        _in_pipeline[parameter] = line, parameter in copies
 
 
 def clip_grad_norm_(
@@ -36,7 +26,7 @@ def clip_grad_norm_(
     counted: list[torch.Tensor] = []
     copies: list[torch.Tensor] = []
     for tensor in tensors:
-        line, is_copy = _in_pipeline.get(tensor, (line, False))
+        line, is_copy = in_pipeline.get(tensor, (line, False))
         (copies if is_copy else counted).append(tensor)
     return _C.clip_grad_norm_(
         counted, Adopter(), float(max_norm), float(norm_type), error_if_nonfinite, line, copies

@@ -1,75 +1,58 @@
 """Makes a model's own balancing loss count the tokens of all ranks.
 
 transformers computes it in a function of the model's Python module, from the router logits that the
-backbone returns. That function is wrapped, and acts as before unless a hook has marked the logits.
+backbone returns. This model calls ours instead, and a hook tells that the groups.
 """
 
-import functools
-import sys
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardwise import _C
-from shardwise._modules.layers import backbone_of, pretrained_models_in
-from shardwise.moe._experts import FusedExperts
-
-_FUNCTION = "load_balancing_loss_func"
+from shardwise._models.description import Description
+from shardwise._models.families import BALANCING_LOSS
+from shardwise._models.trials import is_usual_balancing_loss
+from shardwise._nn.changes import Change, Patch, record
+from shardwise._nn.layers import is_within
+from shardwise._nn.subclasses import calling, global_of, original_class
+from shardwise.moe import FusedExperts
 
 
 class _SharedLogits(tuple[torch.Tensor, ...]):
-    """The first loss that is computed from them is over `groups`."""
-
-    groups: list[_C.Group] | None = None
+    groups: list[_C.Group]  # Those whose tokens the loss counts.
 
 
-def share_balancing_loss(model: nn.Module) -> None:
-    backbone = backbone_of(model)
-    namespace = vars(sys.modules[type(backbone).__module__])
-    own = namespace.get(_FUNCTION)
-    if own is None:
+def share_balancing_loss(model: nn.Module, description: Description, patch: Patch) -> None:
+    backbone = model.get_submodule(description.backbone)
+    if (found := global_of(original_class(type(backbone)), BALANCING_LOSS)) is None:
         return
-    is_shared = hasattr(own, "_is_shared")
-    if not pretrained_models_in(model):
+    if not description.is_pretrained:
         obstacle = "expert_parallel was given only a part of the model"
-    elif not (is_shared or _is_the_usual_loss(own)):
-        obstacle = f"that of {type(model).__name__} is of an unknown form"
+    elif not is_usual_balancing_loss(found[1]):
+        obstacle = f"that of {description.name} is of an unknown form"
     else:
-        namespace[_FUNCTION] = own if is_shared else _shared(own)
-        backbone.register_forward_hook(_mark_logits)
+        for path, module in model.named_modules():
+            own = global_of(original_class(type(module)), BALANCING_LOSS)
+            if own and module is not backbone and is_within(description.backbone, path):
+                patch.override(module, calling(_shared_loss, BALANCING_LOSS, *own))
+        patch.hook(backbone, _mark_logits)
         return
+    record(model, Change("a balancing loss over all ranks", obstacle, is_applied=False))
     warnings.warn(f"the balancing loss counts each rank's own tokens: {obstacle}", stacklevel=3)
 
 
-def _is_the_usual_loss(function: Callable[..., Any]) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    logits = tuple(torch.randn(2, 6, 5, generator=generator, device="cpu"))
-    mask = torch.tensor([[1, 1, 0], [1, 1, 1]], device="cpu")
-    try:
-        return torch.allclose(function(logits, 5, 2, mask), _C.balancing_loss(logits, 2, mask, []))
-    except Exception:
-        return False
-
-
-def _shared(own: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(own)
-    def loss(
-        gate_logits: Any,
-        num_experts: int | None = None,
-        top_k: int = 2,
-        attention_mask: torch.Tensor | None = None,
-    ) -> Any:
-        groups = getattr(gate_logits, "groups", None)
-        if groups is None:
-            return own(gate_logits, num_experts, top_k, attention_mask)
-        del gate_logits.groups
-        return _C.balancing_loss(gate_logits, top_k, attention_mask, groups)
-
-    vars(loss)["_is_shared"] = True
-    return loss
+def _shared_loss(
+    own: Any,
+    gate_logits: Any,
+    num_experts: int | None = None,
+    top_k: int = 2,
+    attention_mask: torch.Tensor | None = None,
+) -> Any:
+    if not isinstance(gate_logits, _SharedLogits):
+        return own(gate_logits, num_experts, top_k, attention_mask)
+    return _C.balancing_loss(gate_logits, top_k, attention_mask, gate_logits.groups)
 
 
 def _mark_logits(backbone: nn.Module, _args: object, output: Any) -> None:

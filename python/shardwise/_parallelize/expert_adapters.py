@@ -4,53 +4,45 @@ The adapters are sharded as any other weights are. In each forward, a rank adds 
 it owns their part of the adapters.
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardwise import _C
+from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor
-from shardwise._models.trials import experts_in
-from shardwise._modules.layers import base_of
-from shardwise._modules.missing import as_unsplit
+from shardwise._models.structure import describe
+from shardwise._nn.changes import Change, Patch
+from shardwise._nn.layers import base_of
+from shardwise._nn.missing import present
+from shardwise._parallelize.experts import expert_parallel
 from shardwise.moe import FusedExperts
 
 
-@contextlib.contextmanager
-def without_adapters(model: nn.Module) -> Iterator[None]:
-    """Within this, the experts are in the places of peft's wrappers, and so can be spread."""
-    with as_unsplit(model):
-        places = [
-            (model.get_submodule(path.rpartition(".")[0]), path.rpartition(".")[2], wrapper)
-            for path, wrapper in _wrappers_in(model).items()
-        ]
-    for parent, name, wrapper in places:
-        parent._modules[name] = base_of(wrapper)
-    try:
-        yield
-    finally:
-        for parent, name, wrapper in places:
-            parent._modules[name] = wrapper
+def expert_parallel_with_adapters(model: nn.Module, mesh: DeviceMesh) -> list[nn.Module]:
+    """As `expert_parallel`. Returns peft's wrappers around the experts."""
+    layers = present(model, describe(model).routed_experts)
+    wrappers = {path: one for path, one in layers.items() if base_of(one) is not one}
+    with Patch() as patch:
+        patch.replace(model, {path: base_of(one) for path, one in wrappers.items()})
+        expert_parallel(model, mesh)
+    return list(wrappers.values())
 
 
-def connect_adapters(model: nn.Module, copies: int) -> None:
+def connect_adapters(wrappers: list[nn.Module], copies: int) -> None:
     """Once the model is sharded. `copies` is the number of data ranks that own each expert."""
-    for wrapper in _wrappers_in(model).values():
+    for wrapper in wrappers:
         experts = base_of(wrapper)
         assert isinstance(experts, FusedExperts)
         # The sums are new in each forward, so it would not pay to move them to shared memory.
         experts._native.settings.may_pool = False
         # Each copy gets the gradient of all tokens, and the adapters' unit adds those up again.
         experts._native.settings.gradient_divisor = copies
-        vars(wrapper)["forward"] = functools.partial(_forward, wrapper, experts)
-
-
-def _wrappers_in(model: nn.Module) -> dict[str, nn.Module]:
-    return {path: one for path, one in experts_in(model).items() if base_of(one) is not one}
+        with Patch() as patch:
+            patch.set(wrapper, "forward", functools.partial(_forward, wrapper, experts))
+            patch.keep(wrapper, Change("adapters on distributed experts"))
 
 
 def _forward(wrapper: Any, experts: FusedExperts, *args: Any, **kwargs: Any) -> Any:

@@ -7,15 +7,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
 from shardwise._checks.hooks import forward_check, watch
-from shardwise._checks.models import Parallelism
 from shardwise._checks.optimizers import note_parameters
-from shardwise._distributed.mesh import AnyMesh, line_of
-from shardwise._models.trials import WEIGHTS, experts_in, problem_with
-from shardwise._modules.changes import mix_in
-from shardwise._modules.layers import backbone_of
-from shardwise._modules.missing import as_unsplit
+from shardwise._distributed.mesh import AnyMesh, DeviceMesh, line_of
+from shardwise._dtensor.tensor import is_dtensor
+from shardwise._models.description import Description
+from shardwise._models.families import DOWN, GATE_UP
+from shardwise._models.structure import describe
+from shardwise._nn.changes import Change, Patch
+from shardwise._nn.layers import base_of
+from shardwise._nn.missing import present
 from shardwise._parallelize.balancing import share_balancing_loss
-from shardwise.moe._experts import FusedExperts
+from shardwise.moe import FusedExperts
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -28,35 +30,55 @@ def expert_parallel(model: Module, mesh: AnyMesh | None = None) -> Module:
     before creating the optimizer. Without `fully_shard`, all-reduce the other weights' gradients.
     """
     line = line_of(mesh, "expert_parallel")
-    with as_unsplit(model):
-        check_experts(model)
+    description = describe(model)
+    check_experts(description)
+    layers = present(model, description.routed_experts)
+    for path, layer in layers.items():
+        if problem := _problem_with(layer):
+            raise ValueError(f"'{path}', a {type(layer).__name__}, {problem}")
+
     note_parameters(model, "expert_parallel")
     spread = WeakIdKeyDictionary()  # So that tied weights stay tied.
-    for path, module in experts_in(model).items():
-        for name in WEIGHTS:
-            weight = module.get_parameter(name)
-            if weight not in spread:
-                shards = _C.distribute_tensor(weight, line._native, [_C.Shard(0)], 0)
-                spread[weight] = nn.Parameter(shards.detach(), weight.requires_grad)
-                vars(spread[weight]).update(vars(weight))
-            module.register_parameter(name, spread[weight])
-        mix_in(FusedExperts, module)
-        assert isinstance(module, FusedExperts)
-        experts, hidden, intermediate = module.down_proj.shape
-        module._spread_over(line, hidden, intermediate, experts, path or type(module).__name__)
-        module._move_into_pool()
-    share_balancing_loss(model)
-    parallelism = Parallelism("expert_parallel", line, shares_batch=False)
-    watch(model, parallelism)
-    check = forward_check(model, parallelism)
-    backbone_of(model).register_forward_pre_hook(check, with_kwargs=True)
+    with Patch() as patch:
+        for path, layer in layers.items():
+            for name in (GATE_UP, DOWN):
+                if (weight := layer.get_parameter(name)) not in spread:
+                    spread[weight] = _distributed(line, weight)
+                layer.register_parameter(name, spread[weight])
+            patch.mix_in(layer, FusedExperts)
+            layer._spread_over(line, path or type(layer).__name__, patch)
+        share_balancing_loss(model, description, patch)
+        change = Change("expert_parallel", mesh=line)
+        watch(model, patch)
+        backbone = model.get_submodule(description.backbone)
+        patch.pre_hook(backbone, forward_check(model, change), with_kwargs=True)
+        patch.keep(model, change)
     return model
 
 
-def check_experts(model: nn.Module) -> None:
-    layers = experts_in(model)
-    if not layers:
-        raise ValueError(f"this {type(model).__name__} has no experts")
-    for path, module in layers.items():
-        if problem := problem_with(module):
-            raise ValueError(f"'{path}', a {type(module).__name__}, {problem}")
+def check_experts(model: Description) -> None:
+    if not model.routed_experts:
+        raise ValueError(f"this {model.name} has no experts")
+    for path, experts in model.routed_experts.items():
+        if experts.obstacle:
+            raise ValueError(f"'{path}', a {model.classes[path]}, {experts.obstacle}")
+
+
+def _problem_with(layer: nn.Module) -> str | None:
+    """What has been done to the experts that keeps them from being spread."""
+    if isinstance(layer, FusedExperts):
+        return "is spread over ranks already"
+    if base_of(layer) is not layer:
+        return "has adapters on the experts; call expert_parallel before adding those"
+    if "forward" in vars(layer):
+        return "has had its forward replaced, as by accelerate's hooks; load it without device_map"
+    if any(map(is_dtensor, layer.parameters())):
+        return "is sharded already; call expert_parallel before parallelize_module and fully_shard"
+    return None
+
+
+def _distributed(line: DeviceMesh, weight: nn.Parameter) -> nn.Parameter:
+    shards = _C.distribute_tensor(weight, line._native, [_C.Shard(0)], 0)
+    parameter = nn.Parameter(shards.detach(), weight.requires_grad)
+    vars(parameter).update(vars(weight))
+    return parameter

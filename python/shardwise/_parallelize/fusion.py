@@ -1,133 +1,138 @@
-"""Fused kernels for a sharded model, where they compute what its own code does."""
+"""`fuse`: gives a model the kernels that trials have shown to compute what its own code does."""
 
-import contextlib
-import functools
-import inspect
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import nn
-from transformers.activations import SiLUActivation
-from transformers.models.llama import modeling_llama as llama
 
-from shardwise import _C
-from shardwise._modules.changes import overriding
+from shardwise._dtensor.tensor import is_dtensor
+from shardwise._models.families import ROTARY
+from shardwise._models.structure import describe
+from shardwise._nn.changes import Change, Patch, changes_of, record
+from shardwise._nn.layers import base_of
+from shardwise._nn.missing import present
+from shardwise._nn.subclasses import calling, global_of, original_class
 
+Module = TypeVar("Module", bound=nn.Module)
 
-class FusedLayers:
-    """Tensors that a kernel does not take, such as DTensors, go the model's own way."""
+ops = torch.ops.shardwise
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._is_on_cpu = device.type == "cpu"
-        self._replacements = list(_replacements_in(model)) if self._is_on_cpu else []
-
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        """Around both forward and backward, which may recompute."""
-        with contextlib.ExitStack() as undo:
-            for owner, name, function in self._replacements:
-                undo.enter_context(overriding(owner, name, function))
-            if self._is_on_cpu:
-                undo.callback([_C.CpuProducts(_C.fastest_product_route())].clear)
-            yield
+_CONDITIONS = {"rotary_embedding": f"wherever it calls {ROTARY} on whole heads"}
 
 
-class FusedHead:
-    """Makes a model return its loss in place of its logits, which then never exist all at once."""
+def fuse(model: Module) -> Module:
+    """Makes norms, MLPs, experts, rotary embeddings and linear layers use fused kernels, in place.
 
-    def __init__(self, head: nn.Linear) -> None:
-        self._head = head
-
-    @classmethod
-    def of(cls, model: Any, forward: Callable[[], Any]) -> "FusedHead | None":
-        """If the logits of `forward` are the untouched output of a plain linear layer."""
-        head = model.get_output_embeddings()
-        if type(head) is not nn.Linear or "forward" in vars(head):
-            return None
-        outputs = []
-
-        def watch(hidden: torch.Tensor) -> torch.Tensor:
-            outputs.append(nn.Linear.forward(head, hidden))
-            return outputs[-1]
-
-        with overriding(head, "forward", watch):
-            logits = forward().logits
-        is_untouched = len(outputs) == 1 and logits is outputs[0] and logits._version == 0
-        return cls(head) if is_untouched and type(logits) is torch.Tensor else None
-
-    def giving_loss(
-        self, labels: torch.Tensor, scale: float
-    ) -> contextlib.AbstractContextManager[None]:
-        def loss(hidden: torch.Tensor) -> torch.Tensor:
-            return _C.head_loss(hidden, self._head.weight, self._head.bias, labels, scale)
-
-        return overriding(self._head, "forward", loss)
+    Results change only by rounding. Call it before any sharding. `describe` then says which
+    modules are fused, and why the others are not.
+    """
+    found = describe(model)
+    for path, norm in present(model, found.norms).items():
+        epsilon = found.norms[path]
+        obstacle = None if epsilon else "does not compute weight * x / rms(x)"
+        _install("rms_norm", norm, _RMSNorm, obstacle, _epsilon=epsilon)
+    for path, mlp in present(model, found.mlps).items():
+        layers = found.mlps[path]
+        obstacle = None if layers else "does not compute down(silu(gate(x)) * up(x))"
+        _install("swiglu", mlp, _SwiGLU, obstacle, _projections=layers)
+    for path, experts in present(model, found.routed_experts).items():
+        _install("swiglu", experts, _SwiGLUExperts, found.routed_experts[path].obstacle)
+    for path, attention in present(model, found.attention).items():
+        if rotary := global_of(original_class(type(attention)), ROTARY):
+            obstacle = (
+                None if found.attention[path].rotates_halves else "does not rotate as Llama does"
+            )
+            _install("rotary_embedding", attention, calling(_rotate, ROTARY, *rotary), obstacle)
+    for linear in present(model, found.linears).values():
+        _install(
+            "linear", linear, _Linear if isinstance(base_of(linear), nn.Linear) else _Conv1D, None
+        )
+    return model
 
 
-def _replacements_in(model: nn.Module) -> Iterator[tuple[object, str, Callable[..., Any]]]:
-    for module in model.modules():
-        if "forward" not in vars(module) and (forward := _fused_forward_of(module)):
-            yield module, "forward", functools.partial(forward, module)
-    rotary = "apply_rotary_pos_emb", "rotate_half"
-    for source in {sys.modules.get(type(module).__module__) for module in model.modules()}:
-        if all(_is_copy(getattr(source, name, None), getattr(llama, name)) for name in rotary):
-            yield source, rotary[0], functools.partial(_rotate, getattr(source, rotary[0]))
+def _install(kernel: str, layer: nn.Module, kind: type, obstacle: str | None, **facts: Any) -> None:
+    module, name = base_of(layer), f"fused {kernel}"
+    if any(change.name == name for change in changes_of(module)):
+        return
+    if obstacle or "forward" in vars(module):
+        reason = f"it {obstacle or 'has had its forward replaced'}"
+        record(module, Change(name, reason, is_applied=False))
+        return
+    with Patch() as patch:
+        (patch.mix_in if kind.__base__ is nn.Module else patch.override)(module, kind)
+        for key, fact in facts.items():
+            patch.set(module, key, fact)
+        patch.keep(module, Change(name, _CONDITIONS.get(kernel, "")))
 
 
-def _fused_forward_of(module: nn.Module) -> Callable[..., Any] | None:
-    own = type(module).forward
-    if _is_copy(own, llama.LlamaRMSNorm.forward):
-        return _rms_norm
-    if _is_copy(own, llama.LlamaMLP.forward) and type(module.act_fn) in (nn.SiLU, SiLUActivation):
-        return _gated_mlp
-    if type(module) is nn.Embedding and module.max_norm is None and not module.scale_grad_by_freq:
-        return _embed
-    return None
+def _fit(*values: Any) -> bool:
+    """The kernels take tensors of one dtype. Any other call goes the model's own way."""
+    return all(isinstance(one, torch.Tensor) and one.dtype == values[0].dtype for one in values)
 
 
-def _is_copy(function: Any, original: Any) -> bool:
-    """transformers repeats Llama's code in many families, where a name would prove nothing."""
-
-    def essence(one: Any) -> object:
-        if isinstance(one, nn.Module):  # The `kernels` package makes one of a function.
-            one = inspect.getclosurevars(type(one).forward).nonlocals.get("func", one)
-        if (code := getattr(one, "__code__", None)) is None:
-            return one
-        constants = [constant for constant in code.co_consts if constant is not one.__doc__]
-        inner = essence(getattr(one, "__wrapped__", None))
-        return code.co_code, code.co_names, constants, one.__defaults__, inner
-
-    return essence(function) == essence(original)
+class _Linear(nn.Linear):
+    def forward(self, input: torch.Tensor) -> Any:
+        return ops.linear(input, self.weight, self.bias)
 
 
-def _rms_norm(module: Any, hidden_states: torch.Tensor) -> Any:
-    if module.weight.shape == hidden_states.shape[-1:] and _C.can_fuse(
-        [hidden_states, module.weight]
-    ):
-        return _C.rms_norm(hidden_states, module.weight, module.variance_epsilon)
-    return type(module).forward(module, hidden_states)
+class _Conv1D(nn.Module):
+    def forward(self: Any, x: torch.Tensor) -> Any:
+        return ops.linear(x, self.weight.t(), self.bias)
 
 
-def _gated_mlp(module: Any, x: torch.Tensor) -> Any:
-    gate, up = module.gate_proj(x), module.up_proj(x)
-    is_fused = _C.can_fuse([gate, up])
-    return module.down_proj(_C.gated_silu(gate, up) if is_fused else module.act_fn(gate) * up)
+class _RMSNorm(nn.Module):
+    _epsilon: str
+    weight: torch.Tensor
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if (
+            kwargs
+            or len(args) != 1
+            or not _fit(args[0], self.weight)
+            or args[0].shape[-1:] != self.weight.shape
+        ):
+            return super().forward(*args, **kwargs)
+        return ops.rms_norm(args[0], self.weight, getattr(self, self._epsilon))
 
 
-def _embed(module: nn.Embedding, input: torch.Tensor) -> torch.Tensor:
-    """A sparse gradient adds its few rows to a tied head's, without a table of zeros."""
-    is_plain = type(input) is torch.Tensor and _C.can_fuse([module.weight])
-    return F.embedding(input, module.weight, module.padding_idx, sparse=is_plain)
+class _SwiGLU(nn.Module):
+    _projections: tuple[str, str, str]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1:
+            return super().forward(*args, **kwargs)
+        gate, up, down = map(self.get_submodule, self._projections)
+        gates, ups = gate(*args), up(*args)
+        return down(ops.swiglu(gates, ups) if _fit(gates, ups) else nn.functional.silu(gates) * ups)
+
+
+class _SwiGLUExperts(nn.Module):
+    gate_up_proj: torch.Tensor
+    down_proj: torch.Tensor
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        stacks = self.gate_up_proj, self.down_proj
+        is_plain = not any(map(is_dtensor, (*args, *stacks))) and stacks[0].is_cpu
+        if kwargs or len(args) != 3 or not is_plain or not _fit(args[0], *stacks):
+            return super().forward(*args, **kwargs)
+        x, ids, weights = args
+        order = ids.flatten().argsort(stable=True)
+        counts = ids.flatten().bincount(minlength=len(self.down_proj)).tolist()
+        rows = x.repeat_interleave(ids.shape[1], dim=0).index_select(0, order).split(counts)
+        outputs = [
+            ops.linear(ops.swiglu(*ops.linear(own, gate_up).chunk(2, dim=1)), down)
+            for own, gate_up, down in zip(rows, *stacks, strict=True)
+        ]
+        by_token = torch.cat(outputs).index_select(0, order.argsort()).unflatten(0, ids.shape)
+        return (by_token * weights[..., None]).sum(dim=1).to(x.dtype)
 
 
 def _rotate(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) != 4 or not _C.can_fuse(args):
+    if kwargs or len(args) != 4 or not _fit(*args):
         return own(*args, **kwargs)
     query, key, cos, sin = args
     fits = query.dim() == key.dim() == 4 and query.shape[2:] == key.shape[2:] == cos.shape[1:]
     if not fits or cos.requires_grad:
         return own(*args)
-    return _C.rotate(query, cos, sin), _C.rotate(key, cos, sin)
+    return ops.rotary_embedding(query, cos, sin), ops.rotary_embedding(key, cos, sin)

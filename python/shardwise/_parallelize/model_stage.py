@@ -4,7 +4,6 @@ It runs the model's own forward, which thus makes the masks and the positions, w
 the modules of all other stages. What passes between stages is what a block returned.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,11 +12,9 @@ import torch
 from torch import nn
 
 from shardwise._distributed.mesh import DeviceMesh
-from shardwise._models.parts import Anatomy
-from shardwise._models.stubs import StandIn, blanks_like, refusing_blanks, shapes_from
-from shardwise._modules.changes import overriding
-from shardwise._modules.layers import backbone_of, pretrained_models_in
-from shardwise._modules.missing import as_unsplit, replaced
+from shardwise._models.parts import Parts
+from shardwise._models.stubs import StandIn, blanks_like, refuse_blanks, shapes_from
+from shardwise._nn.changes import Patch
 from shardwise._pipeline.stage import Arguments, Stage, Values, as_values
 from shardwise.errors import Error
 
@@ -28,24 +25,24 @@ class ModelStage(Stage):
         blocks: The indices of its blocks.
     """
 
+    _is_language_model = True
+
     def __init__(
         self,
         model: nn.Module,
         index: int,
         line: DeviceMesh,
-        anatomy: Anatomy,
+        parts: Parts,
         blocks: range,
         tied: Mapping[str, str],
     ) -> None:
         super().__init__(model, index, line, tied=tied)
         self.blocks = blocks
-        self._anatomy = anatomy
-        self._paths = anatomy.paths_of(blocks)
-        self._backbone = backbone_of(model)
+        self._parts = parts
+        self._paths = parts.paths_of(blocks)
+        self._backbone = model.get_submodule(parts.description.backbone)
         self._on_this_rank = [self]
         self._has_run = False
-        for owner in pretrained_models_in(model).values():
-            vars(owner)["_init_weights"] = functools.partial(_initialise_unsplit, owner)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Under the model's names. One that several stages of a rank use goes with the first."""
@@ -67,25 +64,15 @@ class ModelStage(Stage):
         args, kwargs = arguments
         forward = _Forward(self, received)
         own = {path: self.module.get_submodule(path) for path in self._paths}
-        with (
-            contextlib.nullcontext()
-            if self._has_run
-            else refusing_blanks(own, (received, arguments)),
-            replaced(self.module, forward.stand_ins()),
-            self._backbone.register_forward_hook(forward.leave_backbone, prepend=True),
-            overriding(
-                self.module, "forward", functools.partial(_ending_early, self.module.forward)
-            ),
-        ):
+        with Patch() as patch:
+            if not self._has_run:
+                refuse_blanks(patch, own, (received, arguments))
+            patch.replace(self.module, forward.stand_ins())
+            patch.hook(self._backbone, forward.leave_backbone, prepend=True)
+            patch.set(self.module, "forward", functools.partial(_ending_early, self.module.forward))
             output = self.module(*args, **kwargs | {"use_cache": False})
         self._has_run = True
         return output
-
-
-def _initialise_unsplit(owner: Any, module: nn.Module) -> None:
-    """The initialiser of a model may fill buffers in all its blocks, other stages' included."""
-    with as_unsplit(module):
-        type(owner)._init_weights(owner, module)
 
 
 class _Ended(Exception):  # noqa: N818 (not an error)
@@ -118,18 +105,20 @@ class _Forward:
         self._output: Values | None = None
 
     def stand_ins(self) -> dict[str, StandIn]:
-        stage, anatomy = self._stage, self._stage._anatomy
-        behaviours: dict[str, Any] = dict.fromkeys(anatomy.blocks, lambda *_, **__: self._blanks)
-        for path in anatomy.opening:
-            behaviours[path] = functools.partial(self._open, anatomy.twin.get_submodule(path))
-        for path in anatomy.closing:
-            behaviours[path] = functools.partial(self._close, path)
+        stage, parts = self._stage, self._stage._parts
+        behaviours: dict[str, Any] = dict.fromkeys(parts.blocks, lambda *_, **__: self._blanks)
+        for path in parts.prologue:
+            behaviours[path] = functools.partial(
+                self._skip_prologue, parts.meta_model.get_submodule(path)
+            )
+        for path in parts.epilogue:
+            behaviours[path] = functools.partial(self._skip_epilogue, path)
         for path in stage._paths:
             del behaviours[path]
         if stage.blocks.start > 0:
-            behaviours[anatomy.blocks[stage.blocks.start - 1]] = lambda *_, **__: self._input
-        if stage.blocks.stop < len(anatomy.blocks):
-            last = anatomy.blocks[stage.blocks.stop - 1]
+            behaviours[parts.blocks[stage.blocks.start - 1]] = lambda *_, **__: self._input
+        if stage.blocks.stop < len(parts.blocks):
+            last = parts.blocks[stage.blocks.stop - 1]
             behaviours[last] = functools.partial(self._end, stage.module.get_submodule(last))
         return {
             path: StandIn(stage.module.get_submodule(path), behaviour)
@@ -143,7 +132,7 @@ class _Forward:
         if router_logits:
             output["router_logits"] = router_logits
 
-    def _open(self, on_meta: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _skip_prologue(self, on_meta: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return blanks_like(shapes_from(on_meta, args, kwargs), self._device, self._dtype)
 
     def _end(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -153,7 +142,9 @@ class _Forward:
         self._blanks = blanks_like(output, self._device)
         return self._blanks
 
-    def _close(self, path: str, blanks: Any = None, *_args: object, **_kwargs: object) -> Any:
+    def _skip_epilogue(
+        self, path: str, blanks: Any = None, *_args: object, **_kwargs: object
+    ) -> Any:
         if self._output is None:
             raise Error(
                 f"{path} runs before the model's last block, but split has given it to the last "

@@ -2,28 +2,29 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any, cast
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 from torch.optim import Optimizer
 
-from shardwise._modules.missing import as_unsplit
+from shardwise._compat import Convolution
+from shardwise._models.families import ELEMENTWISE_MATRICES, EMBEDDING
+from shardwise._models.structure import describe
+from shardwise._nn.layers import LinearShape, base_of, generalised
+from shardwise._nn.missing import as_unsplit
 from shardwise._optim.adamw import AdamW
 from shardwise._optim.chained import Chained
 from shardwise._optim.muon import Muon
 from shardwise._utils.text import table
 
-_HEAD = re.compile(r"(^|[._])(heads?|classifier|cls|score|pred|qa_outputs)$")
-_EMBEDDING = re.compile(r"embed|token|^(wpe|wte|pos|pos_emb)$")
 _HIDDEN = "hidden matrix"
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Member:
     name: str
     parameter: nn.Parameter
@@ -39,6 +40,7 @@ def muon_with_adamw(
     adamw: Mapping[str, Any] | None = None,
     exclude: Collection[str] = (),
     split: Mapping[str, int | Sequence[int]] | None = None,
+    matrices: Collection[str] | None = None,
     verbose: bool = False,
     **muon: Any,
 ) -> Chained:
@@ -52,6 +54,7 @@ def muon_with_adamw(
         adamw: Arguments for AdamW alone, which may include its own `lr`.
         exclude: Patterns of further parameters to give to AdamW.
         split: For patterns of fused weights, their parts; see `Muon`.
+        matrices: The names of Muon's parameters, if they are not to be found from the model.
         verbose: Whether rank 0 prints which parameter goes where.
         muon: Further arguments for Muon.
     """
@@ -59,6 +62,9 @@ def muon_with_adamw(
         raise TypeError(f"muon_with_adamw takes the model itself, got a {type(model).__name__}")
     with as_unsplit(model):  # So that all stages of a pipeline have the same groups.
         members = _members_of(model, [exclude] if isinstance(exclude, str) else exclude)
+    for member in members if matrices is not None else ():
+        if (member.name in (matrices or ())) != (member.role == _HIDDEN):
+            member.role = "excluded" if member.role == _HIDDEN else _HIDDEN
     present = set(model.parameters())
     hidden = [member for member in members if member.role == _HIDDEN]
     rest = [(member.name, member.parameter) for member in members if member.role != _HIDDEN]
@@ -74,7 +80,7 @@ def muon_with_adamw(
         AdamW([_only(present, {"params": rest})], **common | dict(adamw or {})),
     ]
     if verbose and (not dist.is_initialized() or dist.get_rank() == 0):
-        print(_describe(members))
+        print(_summary(members))
     return Chained(itertools.compress(both, (hidden, rest)))
 
 
@@ -84,7 +90,10 @@ def _only(present: set[nn.Parameter], group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _members_of(model: nn.Module, exclude: Collection[str]) -> list[_Member]:
-    head = {module for outermost in _heads_of(model) for module in outermost.modules()}
+    found = describe(model)
+    roles = {base_of(model.get_submodule(path)): "embedding" for path in found.embeddings}
+    roles |= {base_of(model.get_submodule(path)): "norm" for path in found.norms}
+    roles |= {one: "head" for path in found.heads for one in model.get_submodule(path).modules()}
     _check_patterns(
         "exclude", exclude, [n for n, _ in model.named_parameters(remove_duplicate=False)]
     )
@@ -94,7 +103,7 @@ def _members_of(model: nn.Module, exclude: Collection[str]) -> list[_Member]:
             # A parametrization, such as a weight norm, holds the parameters of its layer.
             plain_name = re.sub(r"parametrizations\.(\w+)\.original\d*$", r"\1", name)
             owner = model.get_submodule(plain_name.rpartition(".")[0])
-            role = "head" if owner in head else _role_of(plain_name, parameter, owner)
+            role = _role_of(plain_name, parameter, roles.get(owner))
             if any(fnmatchcase(name, pattern) for pattern in exclude):
                 role = "excluded"
             # A tied weight is hidden only if it is so in every place.
@@ -104,42 +113,17 @@ def _members_of(model: nn.Module, exclude: Collection[str]) -> list[_Member]:
     return [member for member in members.values() if member.parameter.requires_grad]
 
 
-def _role_of(path: str, parameter: nn.Parameter, owner: nn.Module) -> str:
+def _role_of(path: str, parameter: nn.Parameter, of_owner: str | None) -> str:
     *layers, name = path.lower().split(".")
-    if "bias" in name:
+    if "bias" in name and of_owner != "head":
         return "bias"
-    if re.search(r"Norm(\dd)?$", type(owner).__name__):
-        return "norm"
+    if of_owner is not None:
+        return of_owner
     # A patch embedding is a convolution or a linear layer, and only its name tells.
-    is_named_so = _EMBEDDING.search(name) or any("embed" in layer for layer in layers[-2:])
-    if isinstance(owner, nn.Embedding | nn.EmbeddingBag) or is_named_so:
+    if EMBEDDING.search(name) or any("embed" in layer for layer in layers[-2:]):
         return "embedding"
     is_matrix = sum(size > 1 for size in parameter.shape) >= 2
-    return _HIDDEN if is_matrix and name != "a_log" else "elementwise"  # Mamba's decay rates.
-
-
-def _heads_of(model: nn.Module) -> list[nn.Module]:
-    within_blocks = {inner for block in _blocks_of(model) for inner in [*block.modules()][1:]}
-    outer = {name: one for name, one in model.named_modules() if one not in within_blocks}
-    askable = [one for one in outer.values() if hasattr(one, "get_output_embeddings")]
-    heads = [cast(Any, one).get_output_embeddings() for one in askable]
-    heads = [one for one in heads if one is not None]
-    heads += [one for name, one in outer.items() if _HEAD.search(name)]
-    if heads or model in askable:
-        return heads
-    layers = [one for one in model.modules() if any(p.ndim > 1 for p in one.parameters(False))]
-    is_head = len(layers) > 1 and isinstance(layers[-1], nn.Linear | _ConvNd)
-    return layers[-1:] if is_head and layers[-1] not in within_blocks else []
-
-
-def _blocks_of(model: nn.Module) -> Iterator[nn.Module]:
-    """The repeated layers. A Sequential within a Sequential only groups layers."""
-    for stack in model.modules():
-        if isinstance(stack, nn.ModuleList):
-            yield from stack.children()
-        elif isinstance(stack, nn.Sequential):
-            kinds = [type(child) for child in stack if not isinstance(child, nn.Sequential)]
-            yield from (child for child in stack if kinds.count(type(child)) > 1)
+    return _HIDDEN if is_matrix and name not in ELEMENTWISE_MATRICES else "elementwise"
 
 
 def _check_patterns(argument: str, patterns: Collection[str], names: list[str]) -> None:
@@ -158,25 +142,22 @@ def _muon_groups(
     groups: dict[str, dict[str, Any]] = {}
     for member in members:
         reading: dict[str, Any] = {}
-        if isinstance(member.owner, _ConvNd):
+        if isinstance(member.owner, Convolution):
             reading["flatten"] = True
         for pattern, parts in split.items():
             if fnmatchcase(member.name, pattern):
-                # transformers' Conv1D, as in GPT-2, is a linear layer with its outputs in columns.
-                reading |= {
-                    "split": parts,
-                    "split_dim": int(type(member.owner).__name__ == "Conv1D"),
-                }
+                shape = LinearShape.of(member.owner)
+                reading |= {"split": parts, "split_dim": shape.out_dim if shape else 0}
         group = groups.setdefault(repr(reading), reading | {"params": []})
         group["params"].append((member.name, member.parameter))
     return list(groups.values())
 
 
-def _describe(members: list[_Member]) -> str:
+def _summary(members: list[_Member]) -> str:
     """A line for each kind of parameter, with the layers of a stack as one."""
     counts: dict[tuple[str, ...], int] = {}
     for member in sorted(members, key=lambda member: member.role != _HIDDEN):
-        pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", member.name)
+        pattern = generalised(member.name)
         optimizer = "Muon" if member.role == _HIDDEN else "AdamW"
         kind = (optimizer, pattern, str(tuple(member.parameter.shape)), member.role)
         counts[kind] = counts.get(kind, 0) + 1

@@ -1,20 +1,23 @@
 """`split`: decides on the stages, and takes those of other ranks out of the model."""
 
+import functools
 import itertools
-from collections.abc import Collection, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from shardwise import _C
 from shardwise._checks.optimizers import note_parameters
+from shardwise._compat import INITIALISER, child_table, parameter_table
 from shardwise._distributed.mesh import AnyMesh, line_of
 from shardwise._dtensor.tensor import is_dtensor
-from shardwise._models.parts import Anatomy
-from shardwise._modules.buffers import RecomputingBuffers
-from shardwise._modules.changes import mix_in
-from shardwise._modules.missing import Absent, is_within, replace
+from shardwise._models.parts import Parts
+from shardwise._nn.buffers import RecomputingBuffers
+from shardwise._nn.changes import Change, Patch
+from shardwise._nn.layers import is_within
+from shardwise._nn.missing import MissingLayer, as_unsplit
 from shardwise._parallelize.model_stage import ModelStage
 from shardwise._pipeline.plan import Plan
 
@@ -50,19 +53,19 @@ def split(
             f"this {type(model).__name__} is split or sharded already; call split once, before "
             "expert_parallel, parallelize_module and fully_shard"
         )
-    anatomy = Anatomy.of(model)
-    ranges = blocks_by_stage(anatomy, placement, boundaries)
+    parts = Parts.of(model)
+    ranges = blocks_by_stage(parts, placement, boundaries)
 
     own = line.get_local_rank()
     holders: dict[str, set[int]] = {}
     for blocks, rank in zip(ranges, placement, strict=True):
-        for path in anatomy.paths_of(blocks):
+        for path in parts.paths_of(blocks):
             holders.setdefault(path, set()).add(rank)
     users = _ranks_by_weight(model, holders, set(placement))
     kept = {weight for weight, ranks in users.items() if own in ranks}
     tied = {n: n for n, weight in model.named_parameters() if users[weight] > {own}}
     stages = [
-        ModelStage(model, index, line, anatomy, blocks, tied)
+        ModelStage(model, index, line, parts, blocks, tied)
         for index, blocks in enumerate(ranges)
         if placement[index] == own
     ]
@@ -70,19 +73,28 @@ def split(
         stage._on_this_rank = stages
 
     foreign = (path for path, ranks in holders.items() if own not in ranks)
-    replace(model, {path: _absent(model, anatomy.twin, path, kept) for path in foreign})
-    mix_in(_SplitModel, model)
+    with Patch() as patch:
+        patch.replace(
+            model, {path: _missing(model, parts.meta_model, path, kept) for path in foreign}
+        )
+        patch.mix_in(model, _SplitModel)
+        for owner in model.modules():
+            if hasattr(type(owner), INITIALISER):
+                patch.set(owner, INITIALISER, functools.partial(_initialise_unsplit, owner))
+        patch.hold(model, model.register_load_state_dict_post_hook(_skip_other_stages))
+        here = ", ".join(f"{stage.blocks[0]} to {stage.blocks[-1]}" for stage in stages)
+        detail = f"{len(ranges)} stages, with blocks {here} on this rank"
+        patch.keep(model, Change("pipeline.split", detail, is_reversible=False))
     if not any(weight.is_meta for weight in kept):
         model.to(line._native.device)
-    model.register_load_state_dict_post_hook(_skip_other_stages)
     note_parameters(model)
     return stages
 
 
 def blocks_by_stage(
-    anatomy: Anatomy, placement: list[int], boundaries: Sequence[int] | None = None
+    parts: Parts, placement: list[int], boundaries: Sequence[int] | None = None
 ) -> list[range]:
-    layers, stages, ranks = len(anatomy.blocks), len(placement), max(placement) + 1
+    layers, stages, ranks = len(parts.blocks), len(placement), max(placement) + 1
     if stages > layers:
         laps = stages // ranks
         choices = [f"at most {layers // laps} rank(s)"] if layers >= laps else []
@@ -91,7 +103,7 @@ def blocks_by_stage(
             f"{stages} stages on {ranks} rank(s) are more than the model's {layers} layer(s); use "
             + ", or ".join(choices)
         )
-    starts = _C.partition(anatomy.costs(), placement) if boundaries is None else [0, *boundaries]
+    starts = _C.partition(parts.costs(), placement) if boundaries is None else [0, *boundaries]
     ranges = list(itertools.starmap(range, itertools.pairwise([*starts, layers])))
     if len(ranges) != stages or not all(ranges):
         raise ValueError(
@@ -112,37 +124,44 @@ def _ranks_by_weight(
     return users
 
 
-def _absent(model: nn.Module, twin: nn.Module, path: str, kept: Collection[nn.Parameter]) -> Absent:
+def _missing(
+    model: nn.Module, meta_model: nn.Module, path: str, kept: Collection[nn.Parameter]
+) -> MissingLayer:
     """A tied weight keeps all its names on each rank, and so has one name in a checkpoint."""
-    absent = Absent(twin.get_submodule(path))
+    missing = MissingLayer(meta_model.get_submodule(path))
     for name, weight in model.get_submodule(path).named_parameters(remove_duplicate=False):
         if weight in kept:
             *steps, last = name.split(".")
-            owner: nn.Module = absent
+            owner: nn.Module = missing
             for step in steps:
-                owner = owner._modules.setdefault(step, nn.Module()) or owner
-            owner._parameters[last] = weight
-    return absent
+                owner = child_table(owner).setdefault(step, nn.Module()) or owner
+            parameter_table(owner)[last] = weight
+    return missing
+
+
+def _initialise_unsplit(owner: nn.Module, module: nn.Module) -> None:
+    """The initialiser of a model may fill buffers in all its blocks, other stages' included."""
+    with as_unsplit(module):
+        getattr(type(owner), INITIALISER)(owner, module)
 
 
 def _skip_other_stages(model: nn.Module, outcome: Any) -> None:
     """A state dict of the whole model loads into a split one, which takes its own part."""
-    absent = [(path, one) for path, one in model.named_modules() if isinstance(one, Absent)]
-    theirs = tuple(f"{path}.{key}" for path, one in absent for key in one._original.state_dict())
+    missing = [(path, one) for path, one in model.named_modules() if isinstance(one, MissingLayer)]
+    theirs = tuple(f"{path}.{key}" for path, one in missing for key in one._original.state_dict())
     outcome.unexpected_keys[:] = [
         key for key in outcome.unexpected_keys if not key.endswith(theirs)
     ]
 
 
 class _SplitModel(RecomputingBuffers):
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        """As `nn.Module`'s, which unties weights on their way from the meta device."""
+    def _around_conversion(self, convert: Callable[[], object]) -> None:
+        """Keeps ties, since torch unties weights on their way from the meta device."""
         firsts: dict[torch.Tensor, str] = {}
         slots = self.named_parameters(remove_duplicate=False)
         ties = [(name, firsts.setdefault(weight, name)) for name, weight in slots]
         firsts.clear()  # The old values may go as soon as they are converted.
-        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        super()._around_conversion(convert)
         for name, first in ties:
             path, _, key = name.rpartition(".")
-            self.get_submodule(path)._parameters[key] = self.get_parameter(first)
-        return self
+            parameter_table(self.get_submodule(path))[key] = self.get_parameter(first)

@@ -2,32 +2,22 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
-import shardwise as sw
-from shardwise._models.files.adapter_names import unwrapped_name
-from shardwise._modules.changes import mix_in
-
-
-def float32_weights_of(model: PreTrainedModel) -> list[nn.Parameter]:
-    """Those that transformers loads in fp32 whatever the dtype, such as many a router's."""
-    patterns = [glob.replace("*", ".*") for glob in model._keep_in_fp32_modules_strict or ()]
-    return [
-        weight
-        for name, weight in model.named_parameters()
-        if any(re.search(pattern, unwrapped_name(name)) for pattern in patterns)
-    ]
+from shardwise._compat import buffer_table, parameter_table, share_parameter_table
+from shardwise._distributed.mesh import DeviceMesh
+from shardwise._fsdp.module import FSDPModule
+from shardwise._fsdp.shard import fully_shard
+from shardwise._nn.changes import Change, Patch
 
 
 def shard_in_float32(
-    model: nn.Module, weights: list[nn.Parameter], mesh: sw.DeviceMesh, pooled: bool | None
-) -> sw.FSDPModule:
+    model: nn.Module, weights: list[nn.Parameter], mesh: DeviceMesh, pooled: bool | None
+) -> FSDPModule:
     """Makes one more unit, around all others, of `weights` that those have ignored.
 
     A unit has one dtype, and a module cannot be the unit for these weights: it may hold others
@@ -36,12 +26,13 @@ def shard_in_float32(
     chosen = set(weights)
     unit = _OuterUnit(model, [m for m in model.modules() if chosen & set(m.parameters(False))])
     others = [weight for weight in unit.parameters() if weight not in chosen]
-    sw.fully_shard(
-        unit, mesh=mesh, reshard_after_forward=False, ignored_params=others, pooled=pooled
-    )
-    mix_in(_WithinOuterUnit, model)
-    vars(model)["_outer_unit"] = unit  # And not as a child, which would rename the weights.
-    assert isinstance(unit, sw.FSDPModule)
+    fully_shard(unit, mesh=mesh, reshard_after_forward=False, ignored_params=others, pooled=pooled)
+    with Patch() as patch:
+        patch.mix_in(model, _WithinOuterUnit)
+        patch.set(model, "_outer_unit", unit)  # And not as a child, which would rename the weights.
+        detail = f"for {len(weights)} weights that stay in fp32"
+        patch.keep(model, Change("an outer unit", detail, is_reversible=False))
+    assert isinstance(unit, FSDPModule)
     return unit
 
 
@@ -52,7 +43,7 @@ class _OuterUnit(nn.Module):
         # `fully_shard` does not look into other units, so it is shown their tables of weights.
         self.aliases = nn.ModuleList(nn.Module() for _ in owners)
         for alias, owner in zip(self.aliases, owners, strict=True):
-            alias._parameters = owner._parameters
+            share_parameter_table(alias, owner)
 
     def forward(self, call: Callable[[], Any]) -> Any:
         return call()
@@ -73,16 +64,15 @@ def computing_in_float32(model: nn.Module) -> Iterator[None]:
         # The unit puts its shards back when it ends. Tied weights share one copy.
         widened = functools.cache(lambda weight: nn.Parameter(weight.float(), weight.requires_grad))
         for module in unit.modules():
-            for name, weight in module._parameters.items():
+            for name, weight in parameter_table(module).items():
                 if weight is not None and weight.dtype == torch.bfloat16:
-                    module._parameters[name] = widened(weight)
+                    parameter_table(module)[name] = widened(weight)
 
-    with contextlib.ExitStack() as undo:
+    with Patch() as patch:
         for module in model.modules():
-            if isinstance(module, sw.FSDPModule):
-                undo.enter_context(module.register_forward_pre_hook(widen_weights))
-            for name, buffer in module._buffers.items():
+            if isinstance(module, FSDPModule):
+                patch.pre_hook(module, widen_weights)
+            for name, buffer in buffer_table(module).items():
                 if buffer is not None and buffer.dtype == torch.bfloat16:
-                    undo.callback(module._buffers.__setitem__, name, buffer)
-                    module._buffers[name] = buffer.float()
+                    patch.set(module, name, buffer.float(), buffer_table)
         yield

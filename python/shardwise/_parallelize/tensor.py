@@ -8,15 +8,19 @@ from typing import TypeVar
 
 from torch import nn
 
+from shardwise._checks.hooks import forward_check, watch
 from shardwise._checks.optimizers import note_parameters
+from shardwise._compat import IS_SHARDED, child_table
 from shardwise._distributed.mesh import AnyMesh, line_of
 from shardwise._dtensor.tensor import DTensor
-from shardwise._modules.layers import joined
-from shardwise._modules.missing import as_unsplit, is_present
-from shardwise._parallelize.tensor_plan import derive_plan, generalised
+from shardwise._models.structure import describe
+from shardwise._nn.changes import Change, Patch
+from shardwise._nn.layers import base_of, generalised, joined
+from shardwise._nn.missing import as_unsplit, present
+from shardwise._parallelize.tensor_plan import derive_plan
 from shardwise._tensor_parallel.application import Application
 from shardwise._tensor_parallel.inputs import watch_inputs
-from shardwise._tensor_parallel.replicas import replicate_the_rest
+from shardwise._tensor_parallel.replicas import replicate_the_rest, share_random_numbers
 from shardwise._tensor_parallel.styles import ParallelStyle, SequenceParallel, own_style
 from shardwise.moe import FusedExperts
 
@@ -25,6 +29,8 @@ Module = TypeVar("Module", bound=nn.Module)
 # A weight is large if it has this many elements, or this share of the model's.
 _LARGE_ELEMENTS = 2**22
 _LARGE_SHARE = 0.05
+
+_HAS_STYLE = "_shardwise_has_style"  # Marks a layer whose weights a style has split.
 
 
 def parallelize_module(
@@ -47,10 +53,12 @@ def parallelize_module(
         sequence_parallel: Whether a derived plan splits the sequence between the sublayers.
     """
     line = line_of(device_mesh, "parallelize_module")
+    description = describe(module)
     has_local_outputs = False
     if parallelize_plan is None:
-        with as_unsplit(module):
-            steps = list(derive_plan(module, line.size(), sequence_parallel).items())
+        derived = derive_plan(description, line.size(), sequence_parallel)
+        spread = [path for path, one in present(module, derived).items() if _is_spread(one)]
+        steps = [(path, style) for path, style in derived.items() if path not in spread]
     elif sequence_parallel:
         raise ValueError(
             "sequence_parallel is for a derived plan; in your own, use SequenceParallel"
@@ -60,23 +68,38 @@ def parallelize_module(
         with as_unsplit(module):
             steps = [(path, own_style(plan[key])) for key in plan for path in _matches(module, key)]
         has_local_outputs = any(getattr(one, "use_local_output", False) for one in plan.values())
-    description = _describe(steps, line.size())
-    steps = _checked(module, [step for step in steps if is_present(module, step[0])])
+    summary, layers = _summary(steps, line.size()), present(module, dict(steps))
 
-    if parallelize_plan is None and line.get_rank() == 0:
-        print(description, flush=True)
-    note_parameters(module, "parallelize_module")
-    application = Application(module, line, src_data_rank, has_local_outputs)
-    for path, style in steps:
-        style._apply(module.get_submodule(path), application)
-    replicate_the_rest(module, line, src_data_rank)
-    if not any(isinstance(one, SequenceParallel) and one.use_local_output for _, one in steps):
-        for layer in module.modules():
-            if isinstance(layer, FusedExperts):
-                layer._ranks_with_one_batch = line
-    watch_inputs(module, line, None if parallelize_plan is None else steps, has_local_outputs)
+    with Patch() as patch:
+        steps = _checked(module, [step for step in steps if step[0] in layers], patch)
+        if parallelize_plan is None and line.get_rank() == 0:
+            print(summary, flush=True)
+        note_parameters(module, "parallelize_module")
+        application = Application(module, line, src_data_rank, has_local_outputs, patch)
+        for path, style in steps:
+            style._apply_to(layers[path], application)
+        if not any(isinstance(one, SequenceParallel) and one.use_local_output for _, one in steps):
+            for layer in filter(_is_spread, module.modules()):
+                patch.set(layer, "_ranks_with_one_batch", line)
+
+        backbone = module.get_submodule(description.backbone)
+        replicate_the_rest(module, line, src_data_rank)
+        share_random_numbers(backbone, line, patch)
+        change = Change("parallelize_module", f"{len(steps)} styles", line, shares_batch=True)
+        select = watch_inputs(module, None if parallelize_plan is None else steps, application)
+        watch(module, patch)
+        # The model gets the labels too, but a wrapper may bypass its hooks.
+        for entry in [module] if backbone is module else [module, backbone]:
+            patch.pre_hook(
+                entry, forward_check(module, change, select), with_kwargs=True, prepend=True
+            )
+        patch.keep(module, change)
     _warn_of_whole_weights(module)
     return module
+
+
+def _is_spread(layer: nn.Module) -> bool:
+    return isinstance(base_of(layer), FusedExperts)
 
 
 def _matches(root: nn.Module, pattern: str) -> list[str]:
@@ -87,7 +110,7 @@ def _matches(root: nn.Module, pattern: str) -> list[str]:
         found = {
             joined(path, name): child
             for path, module in found.items()
-            for name, child in module._modules.items()
+            for name, child in child_table(module).items()
             if child is not None and fnmatchcase(name, glob)
         }
     if not found:
@@ -101,7 +124,7 @@ def _matches(root: nn.Module, pattern: str) -> list[str]:
 
 
 def _checked(
-    root: nn.Module, steps: list[tuple[str, ParallelStyle]]
+    root: nn.Module, steps: list[tuple[str, ParallelStyle]], patch: Patch
 ) -> list[tuple[str, ParallelStyle]]:
     """Without the steps that reach a shared module a second time."""
     checked = []
@@ -109,14 +132,14 @@ def _checked(
     for path, style in steps:
         module = root.get_submodule(path)
         where = f"'{path}'" if path else f"this {type(root).__name__}"
-        if vars(module).get("_is_fsdp_managed_module"):
+        if vars(module).get(IS_SHARDED):
             raise ValueError(
                 f"{where} is sharded already; call parallelize_module before fully_shard"
             )
         if style._shards_weights:
             if sharders.get(module) == style:
                 continue
-            if module in sharders or vars(module).get("_is_tensor_parallel"):
+            if module in sharders or vars(module).get(_HAS_STYLE):
                 raise ValueError(f"{where} is given a second style, {style}; a layer takes one")
             sharders[module] = style
         try:
@@ -125,11 +148,11 @@ def _checked(
             raise type(error)(f"{where}: {error}") from None
         checked.append((path, style))
     for module in sharders:
-        vars(module)["_is_tensor_parallel"] = True
+        patch.set(module, _HAS_STYLE, True)
     return checked
 
 
-def _describe(steps: list[tuple[str, ParallelStyle]], ranks: int) -> str:
+def _summary(steps: list[tuple[str, ParallelStyle]], ranks: int) -> str:
     styles: dict[str, set[str]] = {}
     for path, style in steps:
         styles.setdefault(generalised(path, count=1), set()).add(repr(style))

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from shardwise._compat import pytree
 
 # By name, the shapes of what a rank was given.
 Outline: TypeAlias = dict[str, list[Any]]
@@ -16,7 +17,7 @@ def _is_ready_cut(value: object) -> bool:
 
 
 def _shapes_in(values: Any) -> Iterator[Any]:
-    for value in tree_leaves(values, is_leaf=_is_ready_cut):
+    for value in pytree.tree_leaves(values, is_leaf=_is_ready_cut):
         if _is_ready_cut(value):
             yield [tuple(tensor.shape) for tensor in value]
         elif isinstance(value, torch.Tensor):
@@ -53,12 +54,16 @@ class Batch:
 
         def microbatch(index: int) -> Batch:
             values = self.args, self.kwargs, self.target
-            return Batch(*tree_map(lambda one: piece(one, index), values, is_leaf=_is_ready_cut))
+            return Batch(
+                *pytree.tree_map(lambda one: piece(one, index), values, is_leaf=_is_ready_cut)
+            )
 
         return [microbatch(index) for index in range(len(sizes))]
 
     def _mapped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        return Batch(*tree_map_only(torch.Tensor, function, (self.args, self.kwargs, self.target)))
+        return Batch(
+            *pytree.tree_map_only(torch.Tensor, function, (self.args, self.kwargs, self.target))
+        )
 
 
 def microbatch_sizes(outlines: Sequence[Outline], most: int) -> list[int]:

@@ -1,15 +1,16 @@
 """Refuses torch's own gradient clipping where it would see only one stage of a pipeline."""
 
-import functools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils import clip_grad
 
-from shardwise._modules.missing import Absent, is_within
+from shardwise._compat import wrap
+from shardwise._nn.layers import is_within
+from shardwise._nn.missing import MissingLayer
 from shardwise.errors import Error
 
 _stage_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -18,29 +19,22 @@ _stage_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 def guard_clipping(module: nn.Module) -> None:
     """For the module of a stage in a pipeline that has other ranks too."""
     _stage_modules.add(module)
-    _wrap_scaling()
+    wrap("scale gradients", _scale_unless_split)
 
 
-@functools.cache
-def _wrap_scaling() -> None:
-    """`clip_grad_norm_` looks this name up in each call, however it has been imported itself.
-
-    The public `clip_grads_with_norm_` stays as it is, for a norm that the user has reduced.
-    """
-    scale = clip_grad._clip_grads_with_norm_
-
-    def scale_unless_split(parameters: Any, max_norm: float, *rest: Any, **options: Any) -> None:
-        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        given = set(parameters)
-        if max_norm != math.inf and any(_reaches_beyond(given, one) for one in _stage_modules):
-            raise Error(
-                "torch's clip_grad_norm_ sees only this rank's stages of the pipeline, so each "
-                "rank would scale by another norm; call sw.clip_grad_norm_(model.parameters(), "
-                "max_norm), which takes the norm over all stages"
-            )
-        scale(parameters, max_norm, *rest, **options)
-
-    clip_grad._clip_grads_with_norm_ = scale_unless_split
+def _scale_unless_split(
+    scale: Callable[..., None], parameters: Any, max_norm: float, *rest: Any, **options: Any
+) -> None:
+    """Only `clip_grad_norm_` comes here. `clip_grads_with_norm_` takes a norm that may be right."""
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    given = set(parameters)
+    if max_norm != math.inf and any(_reaches_beyond(given, one) for one in _stage_modules):
+        raise Error(
+            "torch's clip_grad_norm_ sees only this rank's stages of the pipeline, so each "
+            "rank would scale by another norm; call sw.clip_grad_norm_(model.parameters(), "
+            "max_norm), which takes the norm over all stages"
+        )
+    scale(parameters, max_norm, *rest, **options)
 
 
 def _reaches_beyond(given: set[torch.Tensor], stage: nn.Module) -> bool:
@@ -56,5 +50,5 @@ def _reaches_beyond(given: set[torch.Tensor], stage: nn.Module) -> bool:
     paths = (path for path, _ in stage.named_modules())
     common = [path for path in paths if path and all(is_within(name, path) for name in names)]
     return not common or any(
-        isinstance(one, Absent) for one in stage.get_submodule(common[-1]).modules()
+        isinstance(one, MissingLayer) for one in stage.get_submodule(common[-1]).modules()
     )

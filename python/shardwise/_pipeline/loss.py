@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from shardwise import lifecycle
-from shardwise._parallelize.model_stage import ModelStage
+from shardwise._distributed.agreement import all_gather_values
 from shardwise._pipeline.batch import Batch
 from shardwise._pipeline.stage import Arguments, Stage
 from shardwise._utils.containers import tensors_in
@@ -45,7 +44,8 @@ class Objective:
         self._rows = rows
         self._loss_fn = loss_fn
         self._count_fn = count_fn
-        self._is_models_own = loss_fn is None and isinstance(last, ModelStage)
+        self._has_logits = last is not None and last._is_language_model
+        self._is_models_own = loss_fn is None and self._has_logits
         self._seen_and_counted: list[tuple[float, float]] = []
 
     def arguments_for(self, stage: Stage, index: int) -> Arguments:
@@ -81,13 +81,13 @@ class Objective:
     def _total(self) -> float:
         total = sum(self._counts)
         for group in self.replicas:
-            total = sum(lifecycle.exchange(total, group)) / group.size()
+            total = sum(all_gather_values(total, group)) / group.size()
         return total
 
     def _mean_of(self, index: int, output: Any) -> Any:
         if self._loss_fn is None:
             return output.loss if self._is_models_own else output
-        output = output.logits if isinstance(self._last, ModelStage) else output
+        output = output.logits if self._has_logits else output
         with _TermCounter() as counter:
             mean = self._loss_fn(output, self._microbatches[index].target)
         if self._count_fn is None and len(counter.counts) == 1:
@@ -98,7 +98,7 @@ class Objective:
         """Over all replicas. Only the proportions matter."""
         pairs = self._seen_and_counted
         for group in self.replicas:
-            pairs = [pair for theirs in lifecycle.exchange(pairs, group) for pair in theirs]
+            pairs = [pair for theirs in all_gather_values(pairs, group) for pair in theirs]
         for (first_seen, first_count), (seen, count) in itertools.pairwise(pairs):
             if seen == 0 or not math.isclose(seen * first_count, first_seen * count, rel_tol=1e-6):
                 raise ValueError(

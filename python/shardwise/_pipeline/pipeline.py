@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise import _C, lifecycle
-from shardwise._checks.models import meshes_of
+from shardwise import _C
+from shardwise._checks.models import meshes_of, note_pipeline
+from shardwise._distributed.agreement import all_gather_values
 from shardwise._dtensor.tensor import DTensor, is_dtensor, to_local
-from shardwise._optim.clip import note_pipeline
 from shardwise._pipeline.clipping import guard_clipping
 from shardwise._pipeline.plan import Plan
 from shardwise._pipeline.stage import Arguments, Stage, Values, as_values
@@ -36,7 +36,7 @@ class Pipeline:
         indices = sorted(stage.index for stage in self.stages)
         wish = f"{schedule!r} with microbatches={microbatches}"
         own = wish, indices, list(self._tied()), self._spans_stages()
-        wishes, held, keys, spanning = zip(*lifecycle.exchange(own, self.line), strict=True)
+        wishes, held, keys, spanning = zip(*all_gather_values(own, self.line), strict=True)
         if any(spanning):
             raise ValueError(
                 f"a stage is sharded over ranks of the pipeline itself, {self.line}, which hold "

@@ -3,11 +3,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
 from shardwise import lifecycle
 from shardwise._checks.first_steps import OnFirstCalls
-from shardwise._parallelize.model_stage import ModelStage
+from shardwise._compat import pytree
 from shardwise._pipeline.batch import Batch, Outline
 from shardwise._pipeline.loss import CountFunction, LossFunction, Objective
 from shardwise._pipeline.pipeline import Pipeline
@@ -40,7 +39,7 @@ class Schedule:
         count_fn: CountFunction | None = None,
     ) -> None:
         self._pipeline = Pipeline(stages, schedule, microbatches)
-        self._is_split_model = all(isinstance(one, ModelStage) for one in self._pipeline.stages)
+        self._is_split_model = all(one._is_language_model for one in self._pipeline.stages)
         self._loss_fn = loss_fn
         self._count_fn = count_fn
         self._check_batch = {mode: OnFirstCalls(check_same_batch) for mode in (True, False)}
@@ -118,7 +117,9 @@ class Schedule:
             run(lambda _stage, index: (pieces[index].args, pieces[index].kwargs), keep)
             ordered = [outputs[index] for index in sorted(outputs)]
             was_cut = any(isinstance(s, list) for o in outlines for name in o for s in o[name])
-            return None if not ordered else ordered if was_cut else tree_map(_joined, *ordered)
+            return (
+                None if not ordered else ordered if was_cut else pytree.tree_map(_joined, *ordered)
+            )
 
         last = self._pipeline.last_stage
         objective = Objective(last, pieces, sizes, self._loss_fn, self._count_fn)

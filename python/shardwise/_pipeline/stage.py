@@ -5,9 +5,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise._distributed.mesh import AnyMesh, DeviceMesh, line_of
+from shardwise._distributed.mesh import AnyMesh, line_of
 from shardwise._dtensor.tensor import is_dtensor
-from shardwise._fsdp.module import FSDPModule
+from shardwise._nn.changes import Change, changes_of
 
 # What one stage passes to the next.
 Values: TypeAlias = Sequence[torch.Tensor | None]
@@ -25,6 +25,9 @@ class Stage:
         index: Its place in the pipeline, from 0.
         tied: The paths of parameters that other stages have too, each under a common key.
     """
+
+    # Whether the last stage takes `labels`, and returns an object with a `loss` and `logits`.
+    _is_language_model = False
 
     def __init__(
         self,
@@ -59,15 +62,17 @@ class Stage:
 
     def _replica_groups(self) -> list[dist.ProcessGroup]:
         """Those over which `fully_shard` takes the mean of this stage's gradients."""
-        unit = next((one for one in self.module.modules() if isinstance(one, FSDPModule)), None)
-        return [] if unit is None else DeviceMesh._wrap(unit._fsdp.mesh).get_all_groups()
+        meshes = (change.mesh for change in self._changes() if change.name == "fully_shard")
+        return [] if (mesh := next(meshes, None)) is None else mesh.get_all_groups()
 
     def _groups(self) -> list[dist.ProcessGroup]:
         """All in which it communicates, as far as its modules show."""
         spread: Iterator[Any] = filter(is_dtensor, self.module.parameters())
-        contexts = (vars(one).get("_context_parallel") for one in self.module.modules())
-        meshes = [*(p.device_mesh for p in spread), *(one.line for one in contexts if one)]
+        meshes = [*(p.device_mesh for p in spread), *(c.mesh for c in self._changes() if c.mesh)]
         return [group for mesh in dict.fromkeys(meshes) for group in mesh.get_all_groups()]
+
+    def _changes(self) -> Iterator[Change]:
+        return (change for module in self.module.modules() for change in changes_of(module))
 
 
 def as_values(output: Any, source: str) -> Values:

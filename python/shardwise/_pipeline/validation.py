@@ -2,9 +2,8 @@
 
 import torch
 
-from shardwise import lifecycle
-from shardwise._checks.batches import batch_problem, inputs_of
-from shardwise._checks.comparison import raise_on_all_ranks
+from shardwise._checks.batches import check_batch, inputs_of
+from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._pipeline.batch import Batch, Outline, microbatch_sizes
 from shardwise._pipeline.pipeline import Pipeline
 
@@ -16,26 +15,22 @@ def agree_on(
     mode = "step" if has_backward else "eval"
     mode += " with gradients off" if has_backward and not torch.is_grad_enabled() else ""
     own = batch.outline(), pipeline.describe_ties(), mode
-    outlines, ties, modes = map(list, zip(*lifecycle.exchange(own, pipeline.line), strict=True))
-    sizes, problem = [], None
-    try:
+    outlines, ties, modes = map(list, zip(*all_gather_values(own, pipeline.line), strict=True))
+    companions = pipeline.companions()
+    with on_every_rank(ValueError, companions):  # The pipeline's own ranks have the same facts.
         _check_modes(modes)
         _check_ties(ties)
         sizes = microbatch_sizes(outlines, pipeline.plan.microbatches)
         if is_split_model:
             _check_inputs(outlines, pipeline.plan.placement, has_backward)
-    except ValueError as error:
-        problem = str(error)
-    for group in pipeline.companions():
-        problems, counts = zip(*lifecycle.exchange((problem, len(sizes)), group), strict=True)
-        problem = next(filter(None, problems), None)
-        if problem is None and len(set(counts)) > 1:
-            problem = (
-                f"ranks that share a stage's weights have {min(counts)} and {max(counts)} "
-                f"microbatches; give each {max(counts)} or more rows, if need be with no labels"
-            )
-    if problem is not None:
-        raise ValueError(problem)
+    counts = {len(sizes)}
+    for group in companions:
+        counts = counts.union(*all_gather_values(counts, group))
+    if len(counts) > 1:
+        raise ValueError(
+            f"ranks that share a stage's weights have {min(counts)} and {max(counts)} "
+            f"microbatches; give each {max(counts)} or more rows, if need be with no labels"
+        )
     return outlines, sizes
 
 
@@ -49,8 +44,7 @@ def check_same_batch(pipeline: Pipeline, batch: Batch, is_split_model: bool) -> 
     if is_split_model or line.get_local_rank() in (placement[0], placement[-1]):
         keywords = batch.kwargs if is_split_model else {}
         inputs = inputs_of(batch.args, keywords | {"target": batch.target})
-    problem = batch_problem(inputs, line, "a pipeline")
-    raise_on_all_ranks(problem, pipeline.companions())
+    check_batch(inputs, line, "a pipeline", pipeline.companions())
 
 
 def _check_modes(modes: list[str]) -> None:

@@ -9,8 +9,10 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
+from shardwise._compat import parameter_table, version_of
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor
+from shardwise._nn.changes import Patch
 
 # A tied weight may be met again in a later call.
 _already_sharded = WeakIdKeyDictionary()
@@ -19,16 +21,16 @@ _already_sharded = WeakIdKeyDictionary()
 class FanOut:
     """Within a forward of their parent, column-parallel layers prepare a common input only once."""
 
-    def __init__(self, line: DeviceMesh, parent: nn.Module | None) -> None:
+    def __init__(self, line: DeviceMesh, parent: nn.Module | None, patch: Patch) -> None:
         self._line = line
         self._is_within_parent = False
         self._last: tuple[torch.Tensor, object, torch.Tensor] | None = None
         if parent is not None:
-            parent.register_forward_pre_hook(self._open)
-            parent.register_forward_hook(self._close, always_call=True)
+            patch.pre_hook(parent, self._open)
+            patch.hook(parent, self._close, always_call=True)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        state = None if x.is_inference() else (x._version, torch.is_grad_enabled())
+        state = None if x.is_inference() else (version_of(x), torch.is_grad_enabled())
         if self._last is not None and self._last[0] is x and self._last[1] == state:
             return self._last[2]
         prepared = _C.fan_out(x, self._line._native)
@@ -45,22 +47,28 @@ class FanOut:
 
 class Application:
     def __init__(
-        self, model: nn.Module, line: DeviceMesh, source: int | None, has_local_outputs: bool
+        self,
+        model: nn.Module,
+        line: DeviceMesh,
+        source: int | None,
+        has_local_outputs: bool,
+        patch: Patch,
     ) -> None:
         self.line = line
+        self.patch = patch
         self.has_local_outputs = has_local_outputs
         self._source = source
         self._parents = {child: one for one in model.modules() for child in one.children()}
         self._fan_outs: dict[nn.Module | None, FanOut] = {}
         self._places: dict[int, list[tuple[nn.Module, str]]] = {}
         for owner in model.modules():
-            for name, weight in owner._parameters.items():
+            for name, weight in parameter_table(owner).items():
                 self._places.setdefault(id(weight), []).append((owner, name))
 
     def fan_out_for(self, layer: nn.Module) -> FanOut:
         parent = self._parents.get(layer)
         if parent not in self._fan_outs:
-            self._fan_outs[parent] = FanOut(self.line, parent)
+            self._fan_outs[parent] = FanOut(self.line, parent, self.patch)
         return self._fan_outs[parent]
 
     def shard(
@@ -72,7 +80,7 @@ class Application:
         groups: int | None = None,
     ) -> None:
         """Makes a parameter a DTensor, wherever it is tied. With no `dim` it is replicated."""
-        weight: Any = owner._parameters.get(name)
+        weight: Any = parameter_table(owner).get(name)
         if weight is None or isinstance(weight, DTensor):
             return
         parameter = _already_sharded.get(weight, lambda: None)()
@@ -90,4 +98,4 @@ class Application:
             _C.bring_gradient_home(parameter)
             _already_sharded[weight] = weakref.ref(parameter)
         for holder, key in self._places.pop(id(weight)):
-            holder._parameters[key] = parameter
+            parameter_table(holder)[key] = parameter

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from shardwise import _C
+from shardwise._compat import buffer_table, parameter_table
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import is_dtensor
-from shardwise._modules.layers import backbone_of
+from shardwise._nn.changes import Patch
 
 _RATE_OF_NOISE = re.compile("drop|jitter|noise|^p$")
 
@@ -33,23 +34,21 @@ def _replica(tensor: torch.Tensor, line: DeviceMesh, source: int | None) -> torc
 
 
 def replicate_the_rest(model: nn.Module, line: DeviceMesh, source: int | None) -> None:
-    """Gives all ranks `source`'s plain weights and buffers, and the same random numbers."""
+    """Gives all ranks `source`'s plain weights and buffers."""
     seen: dict[torch.Tensor, torch.Tensor] = {}  # So that tied ones stay tied.
     for module in model.modules():
-        tables: tuple[dict[str, Any], ...] = module._parameters, module._buffers
+        tables: tuple[dict[str, Any], ...] = parameter_table(module), buffer_table(module)
         for table in tables:
             for name, tensor in table.items():
                 if tensor is not None and tensor not in seen:
                     seen[tensor] = _replica(tensor, line, source)
                 table[name] = seen.get(tensor)
-    backbone = backbone_of(model)
-    if line.size() > 1 and _may_draw(backbone):
-        backbone.register_forward_pre_hook(functools.partial(_share_generators, line), prepend=True)
 
 
-def entries_of(model: nn.Module) -> list[nn.Module]:
-    """Where a batch enters. The model gets the labels too, but a wrapper may bypass its hooks."""
-    return list(dict.fromkeys([model, backbone_of(model)]))
+def share_random_numbers(module: nn.Module, line: DeviceMesh, patch: Patch) -> None:
+    """So that ranks that compute the same activation drop the same elements of it."""
+    if line.size() > 1 and _may_draw(module):
+        patch.pre_hook(module, functools.partial(_share_generators, line), prepend=True)
 
 
 def _may_draw(model: nn.Module) -> bool:

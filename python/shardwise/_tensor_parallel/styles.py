@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from shardwise import _C
+from shardwise._compat import parameter_table
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor, Placement, native_placement
-from shardwise._modules.changes import subclass_of
-from shardwise._modules.layers import Linear, base_of
+from shardwise._nn.layers import LinearShape, base_of
 from shardwise._tensor_parallel.application import Application, FanOut
 
 _REPLICATE = _C.Replicate()
@@ -25,9 +25,9 @@ class ParallelStyle:
     _shards_weights: ClassVar[bool] = False
 
     def _check(self, module: nn.Module) -> None:
-        """Raises for a module that `_apply` could not take."""
+        """Raises for a module that `_apply_to` could not take."""
 
-    def _apply(self, module: nn.Module, application: Application) -> None:
+    def _apply_to(self, module: nn.Module, application: Application) -> None:
         raise NotImplementedError
 
     def _has_plain_parts(self, module: nn.Module) -> bool:
@@ -103,7 +103,7 @@ class _LayerStyle(ParallelStyle):
         )
 
     def _split_dim(self, module: nn.Module) -> int:
-        if linear := Linear.of(module):
+        if linear := LinearShape.of(module):
             return linear.out_dim if self._splits_outputs else 1 - linear.out_dim
         if isinstance(base_of(module), nn.Embedding):
             return 1 if self._splits_outputs else 0
@@ -129,7 +129,7 @@ class _LayerStyle(ParallelStyle):
         self._part_sizes(module)
 
     def _has_plain_parts(self, module: nn.Module) -> bool:
-        features = _C.Shard(-1) if Linear.of(module) else None
+        features = _C.Shard(-1) if LinearShape.of(module) else None
         layouts = [self.input_layouts, self.output_layouts if self.use_local_output else None]
         return any(layout not in (None, _REPLICATE, features) for layout in layouts)
 
@@ -145,9 +145,7 @@ class _LayerStyle(ParallelStyle):
         for factor in getattr(module, name, {}).values():
             application.shard(factor, "weight", dim, *split)
         if isinstance(base, nn.Embedding) and not isinstance(base, _SplitLookup):
-            cls: type = type(base)
-            bases = (_SplitLookup,) if cls is nn.Embedding else (cls, _SplitLookup)
-            base.__class__ = subclass_of(cls, bases)
+            application.patch.override(base, _SplitLookup)
 
 
 @dataclass(repr=False)
@@ -164,16 +162,16 @@ class ColwiseParallel(_LayerStyle):
 
     _splits_outputs: ClassVar[bool] = True
 
-    def _apply(self, module: nn.Module, application: Application) -> None:
+    def _apply_to(self, module: nn.Module, application: Application) -> None:
         self._shard_weights(module, application)
         line, wanted = application.line, self.output_layouts
         is_own = wanted is None or (isinstance(wanted, _C.StridedShard) and wanted.dim == -1)
-        module.register_forward_pre_hook(
-            functools.partial(self._prepare, line, application.fan_out_for(module))
+        application.patch.pre_hook(
+            module, functools.partial(self._prepare, line, application.fan_out_for(module))
         )
         layout = _C.Shard(-1) if is_own else wanted
-        module.register_forward_hook(
-            functools.partial(_place_output, line, layout, self.use_local_output)
+        application.patch.hook(
+            module, functools.partial(_place_output, line, layout, self.use_local_output)
         )
 
     def _prepare(self, line: DeviceMesh, fan_out: FanOut, _module: object, args: Any) -> Any:
@@ -193,15 +191,16 @@ class RowwiseParallel(_LayerStyle):
 
     _splits_outputs: ClassVar[bool] = False
 
-    def _apply(self, module: nn.Module, application: Application) -> None:
+    def _apply_to(self, module: nn.Module, application: Application) -> None:
         self._shard_weights(module, application)
-        line, linear = application.line, Linear.of(module)
+        line, linear = application.line, LinearShape.of(module)
         width = linear.inputs if linear else None
-        module.register_forward_pre_hook(functools.partial(self._prepare, line, width))
-        module.register_forward_hook(
+        application.patch.pre_hook(module, functools.partial(self._prepare, line, width))
+        application.patch.hook(
+            module,
             functools.partial(
                 _place_output, line, self.output_layouts or _REPLICATE, self.use_local_output
-            )
+            ),
         )
 
     def _prepare(self, line: DeviceMesh, width: int | None, _module: object, args: Any) -> Any:
@@ -215,7 +214,7 @@ class RowwiseParallel(_LayerStyle):
         return self.input_layouts or _REPLICATE
 
     def _takes_whole(self, module: nn.Module, x: torch.Tensor, has_local_outputs: bool) -> bool:
-        linear = Linear.of(module)
+        linear = LinearShape.of(module)
         return self._layout_of(x, linear.inputs if linear else None) == _REPLICATE
 
 
@@ -230,8 +229,8 @@ class SequenceParallel(ParallelStyle):
     sequence_dim: int = 1
     use_local_output: bool = False
 
-    def _apply(self, module: nn.Module, application: Application) -> None:
-        for name in list(module._parameters):
+    def _apply_to(self, module: nn.Module, application: Application) -> None:
+        for name in list(parameter_table(module)):
             application.shard(module, name, None)
         line, layout = application.line, _C.Shard(self.sequence_dim)
         plain = layout if application.has_local_outputs else None
@@ -241,9 +240,9 @@ class SequenceParallel(ParallelStyle):
                 return None
             return _placed(_taken_as(args[0], line, plain), line, layout, False), *args[1:]
 
-        module.register_forward_pre_hook(prepare)
+        application.patch.pre_hook(module, prepare)
         if self.use_local_output:
-            module.register_forward_hook(functools.partial(_place_output, line, layout, True))
+            application.patch.hook(module, functools.partial(_place_output, line, layout, True))
 
     def _takes_whole(self, module: nn.Module, x: torch.Tensor, has_local_outputs: bool) -> bool:
         return not has_local_outputs
@@ -257,9 +256,9 @@ class ShardParameters(ParallelStyle):
 
     _shards_weights: ClassVar[bool] = True
 
-    def _apply(self, module: nn.Module, application: Application) -> None:
+    def _apply_to(self, module: nn.Module, application: Application) -> None:
         for name, split in self.splits.items():
-            application.shard(module, name, *split)
+            application.shard(base_of(module), name, *split)
 
 
 def _converted(
@@ -307,9 +306,9 @@ class PrepareModuleInput(ParallelStyle):
     def __post_init__(self) -> None:
         _check_pairs(self.input_layouts, self.desired_input_layouts)
 
-    def _apply(self, module: nn.Module, application: Application) -> None:
+    def _apply_to(self, module: nn.Module, application: Application) -> None:
         prepare = functools.partial(self._prepare, application.line)
-        module.register_forward_pre_hook(prepare, with_kwargs=True)
+        application.patch.pre_hook(module, prepare, with_kwargs=True)
 
     def _takes_whole(self, module: nn.Module, x: torch.Tensor, has_local_outputs: bool) -> bool:
         return _each(self.input_layouts)[:1] == [_REPLICATE]
@@ -339,8 +338,8 @@ class PrepareModuleOutput(ParallelStyle):
     def __post_init__(self) -> None:
         _check_pairs(self.output_layouts, self.desired_output_layouts)
 
-    def _apply(self, module: nn.Module, application: Application) -> None:
-        module.register_forward_hook(functools.partial(self._prepare, application.line))
+    def _apply_to(self, module: nn.Module, application: Application) -> None:
+        application.patch.hook(module, functools.partial(self._prepare, application.line))
 
     def _prepare(self, line: DeviceMesh, _module: object, _args: object, output: Any) -> Any:
         layouts = self.output_layouts, self.desired_output_layouts

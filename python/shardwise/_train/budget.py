@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from shardwise import lifecycle
-from shardwise._train.problems import on_every_rank
+from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise.errors import InputError
 from shardwise.offload import BudgetError, OffloadSession
 
@@ -17,7 +16,7 @@ class ActivationBudget:
         self._session = None
         self._needed = 0
         if budget is not None:
-            with on_every_rank():
+            with on_every_rank(InputError):
                 try:
                     self._session = OffloadSession(budget)
                 except ValueError as error:
@@ -34,7 +33,7 @@ class ActivationBudget:
 
     def check(self) -> None:
         """Raises on every rank if any has passed the budget."""
-        if self._session is not None and (needed := max(lifecycle.exchange(self._needed))):
+        if self._session is not None and (needed := max(all_gather_values(self._needed))):
             raise InputError(
                 f"memory.activation_budget is {self._session.budget} bytes, but backward uses "
                 f"{needed} at once; set it to {math.ceil(needed / 1024)}KiB or more, or lower "

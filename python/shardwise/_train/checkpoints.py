@@ -11,16 +11,17 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
-from shardwise._checkpoint.failures import DamageError, explained, together
+from shardwise._checkpoint.failures import checkpoint_step, explained, gather_results
 from shardwise._checkpoint.folder import is_checkpoint_file
+from shardwise._distributed.agreement import all_gather_values
 from shardwise._models.export import export
 from shardwise._train import identity, output
+from shardwise._train.console import say
 from shardwise._train.inputs import Inputs
-from shardwise._train.problems import say
 from shardwise._train.progress import Progress
 from shardwise._train.report import eval_losses_in
 from shardwise._utils import disk
-from shardwise.errors import InputError
+from shardwise.errors import DamageError, InputError
 
 
 class Checkpoints:
@@ -47,7 +48,7 @@ class Checkpoints:
 
     def resume(self) -> Progress | None:
         """From the newest that is whole, if the run has any."""
-        steps = together(lambda: list(output.checkpoints_in(self._folder)))[0]
+        steps = gather_results(lambda: list(output.checkpoints_in(self._folder)))[0]
         damages: dict[Path, str] = {}
         for step in reversed(steps):
             path = output.checkpoint_of(self._recipe.output, step)
@@ -56,7 +57,8 @@ class Checkpoints:
             except DamageError as error:
                 damages[path] = str(error)
                 continue
-            together(lambda: self._set_aside(damages))
+            with checkpoint_step():
+                self._set_aside(damages)
             say(f"resume  from step {step}, {path}")
             return progress
         if damages:
@@ -73,7 +75,7 @@ class Checkpoints:
             identity.KEY: self._identity,
             "random": [
                 [torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in of_rank]
-                for of_rank in sw.lifecycle.exchange(states)
+                for of_rank in all_gather_values(states)
             ],
             export.TOKENIZER: self._tokenizer,
         }

@@ -6,34 +6,23 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from transformers import PreTrainedModel
 
+from shardwise._compat import graph_task_id
 from shardwise._dtensor.tensor import DTensor
-from shardwise._models.trials import experts_in
-from shardwise._modules.missing import as_unsplit
-from shardwise._parallelize.expert_adapters import without_adapters
-from shardwise._parallelize.experts import check_experts
+from shardwise._models.description import Description
+from shardwise._nn.changes import Change, Patch
+from shardwise._nn.layers import base_of
+from shardwise._nn.missing import present
 from shardwise.errors import InputError
 
 
-def check_can_spread_experts(model: PreTrainedModel) -> None:
-    try:
-        with without_adapters(model):
-            check_experts(model)
-    except ValueError as error:
-        raise InputError(f"parallel.expert must be 1 for this model: {error}") from error
-
-
-def balancing_coefficient(model: PreTrainedModel, setting: float | None) -> float:
+def balancing_coefficient(model: Description, setting: float | None) -> float:
     """By default, what the model's own loss would use."""
-    config = model.config.get_text_config()
-    has_one = all(hasattr(config, key) for key in ("router_aux_loss_coef", "num_experts_per_tok"))
     if setting is None:
-        is_on = has_one and getattr(config, "output_router_logits", False)
-        return float(config.router_aux_loss_coef) if is_on else 0.0
-    if setting > 0 and not has_one:
+        return float(model.balancing_loss or 0) if model.is_balanced else 0.0
+    if setting > 0 and model.balancing_loss is None:
         raise InputError(
-            f"train.balancing_loss is {setting}, but a {type(model).__name__} has no such loss; "
+            f"train.balancing_loss is {setting}, but a {model.name} has no such loss; "
             "leave the key out"
         )
     return setting
@@ -43,18 +32,28 @@ class LoadMeter:
     """Counts how often each expert of each layer is chosen in training."""
 
     def __init__(
-        self, model: nn.Module, groups: list[dist.ProcessGroup], device: torch.device
+        self,
+        model: nn.Module,
+        found: Description,
+        groups: list[dist.ProcessGroup],
+        device: torch.device,
     ) -> None:
         self._groups = groups
-        self._counts: list[torch.Tensor] = []
         self.is_token = torch.ones(1, dtype=torch.bool)  # Of the present microbatch.
-        with as_unsplit(model):  # The layers of other stages count nothing here.
-            layers = experts_in(model).values()
-        for module in layers:
-            stack = next((w for w in module.parameters(recurse=False) if w.dim() == 3), None)
-            if stack is not None:
-                self._counts.append(torch.zeros(len(stack), dtype=torch.long, device=device))
-                module.register_forward_pre_hook(functools.partial(self._count, self._counts[-1]))
+        # The layers of other stages count nothing here.
+        sizes = {
+            path: shape[0]
+            for path, one in found.routed_experts.items()
+            for shape in one.stacks.values()
+        }
+        counts = {
+            path: torch.zeros(n, dtype=torch.long, device=device) for path, n in sizes.items()
+        }
+        self._counts = list(counts.values())
+        for path, layer in present(model, counts).items():
+            with Patch() as patch:
+                patch.pre_hook(base_of(layer), functools.partial(self._count, counts[path]))
+                patch.keep(layer, Change("a count of each expert's tokens"))
 
     def take_imbalances(self) -> list[float] | None:
         """For each layer, the busiest expert's load over the mean since last time. Collective."""
@@ -70,7 +69,7 @@ class LoadMeter:
 
     def _count(self, counts: torch.Tensor, module: nn.Module, args: tuple[Any, ...]) -> None:
         ids = args[1] if len(args) > 1 else None
-        is_first_run = module.training and torch._C._current_graph_task_id() < 0  # Not recomputed.
+        is_first_run = module.training and graph_task_id() < 0  # Not recomputed.
         if is_first_run and isinstance(ids, torch.Tensor) and ids.dtype == torch.long:
             chosen = ids.full_tensor() if isinstance(ids, DTensor) else ids
             is_token = self.is_token.flatten()

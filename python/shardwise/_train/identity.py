@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardwise import lifecycle
+from shardwise._compat import NAME_OR_PATH
 from shardwise._data.settings import Data
+from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._models.export import export
 from shardwise._models.files.tokenizer_files import TEMPLATE
 from shardwise._train import output
 from shardwise._train.inputs import Inputs
-from shardwise._train.problems import on_every_rank
 from shardwise._train.progress import Progress
 from shardwise._train.recipe import Optimizer, Recipe, Train
 from shardwise.errors import InputError
@@ -48,12 +48,12 @@ class Beginning(NamedTuple):
 
 def settled(recipe: Recipe) -> tuple[Recipe, Beginning]:
     """The recipe with its run's own defaults for the keys that it leaves out. Collective."""
-    with on_every_rank():
+    with on_every_rank(InputError):
         saved = _newest_in(recipe.output)
     beginning = Beginning(datetime.date.today(), _DEFAULTS)
     if saved is not None:
         beginning = Beginning(datetime.date.fromisoformat(saved["began"]), saved["defaults"])
-    beginning = lifecycle.exchange(beginning)[0]
+    beginning = all_gather_values(beginning)[0]
 
     def is_given(key: str) -> bool:
         section, name = key.split(".")
@@ -170,7 +170,7 @@ def _template_in(extra: dict[str, Any]) -> str | None:
 
 def _config_changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """A new release of transformers may have other keys, which is no change."""
-    keys = sorted((saved.keys() & now.keys()) - {"transformers_version", "_name_or_path"})
+    keys = sorted((saved.keys() & now.keys()) - {"transformers_version", NAME_OR_PATH})
     return [
         f"{key} in the model's config was {saved[key]} and is now {now[key]}"
         for key in keys

@@ -1,36 +1,46 @@
 """Opens and checks all that a recipe names, but loads no weights."""
 
 import datetime
+import functools
+import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
-import transformers
 
-from shardwise import lifecycle
+from shardwise import _C
 from shardwise._data import format_1
+from shardwise._data.batches import count_microbatches
 from shardwise._data.cache import Reading, open_corpus
 from shardwise._data.corpus import Corpus
 from shardwise._data.files import Origin
 from shardwise._data.settings import Data
+from shardwise._distributed.agreement import all_gather_values, on_every_rank
+from shardwise._distributed.devices import fastest_dtype
+from shardwise._models.description import Description
 from shardwise._models.loading import starting
-from shardwise._models.loading.source import Source
-from shardwise._parallelize import layout
-from shardwise._train import experts
-from shardwise._train.problems import on_every_rank
+from shardwise._models.loading.source import Source, stop_also_at, stop_ids_of
+from shardwise._models.structure import describe
+from shardwise._parallelize.layout import check_layout
+from shardwise._train import output
+from shardwise._train.console import say
+from shardwise._train.experts import balancing_coefficient
 from shardwise._train.progress import Sampler
 from shardwise._train.recipe import Recipe
 from shardwise._utils.input_errors import explained
+from shardwise._utils.text import listed
 from shardwise.errors import InputError
 
 _USUAL_MAX_LEN = 8192
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
 class Inputs:
     recipe: Recipe  # With numbers for the data's lengths.
     source: Source
-    model: transformers.PreTrainedModel  # On the meta device at first.
+    model: Any  # On the meta device at first.
     dtype: torch.dtype  # What it computes in.
     origins: tuple[Origin, Origin | None]
     reading: Reading
@@ -51,21 +61,31 @@ class Inputs:
         if (template := recipe.model.chat_template) is not None:
             with explained(f"cannot read model.chat_template, {template}"):
                 source.tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
-        recipe = recipe.with_values({"data.max_len": _max_len(recipe.data, source)})
-        dtype = layout.compute_dtype(recipe.model.dtype, device_type)
+        wanted = recipe.model.dtype
+        dtype = fastest_dtype(device_type) if wanted == "auto" else getattr(torch, wanted)
         model = source.build_on_meta(dtype)
-        vocabulary = len(model.get_input_embeddings().get_parameter("weight"))
+        found = describe(model)
+        recipe = recipe.with_values({"data.max_len": _max_len(recipe.data, found, source.name)})
+        vocabulary = len(model.get_parameter(f"{found.token_embedding}.weight"))
 
         origins = recipe.origins()
-        reading = Reading(recipe.data, source.tokenizer, tuple(_stop_ids(model)), today)
+        reading = Reading(recipe.data, source.tokenizer, tuple(stop_ids_of(model)), today)
         corpus = _checked_corpus(origins[0], reading, vocabulary)
         recipe = recipe.with_values({"data.seq_len": corpus.summary.seq_len})
         reading = replace(reading, settings=recipe.data)
         eval_corpus = origins[1] and _checked_corpus(origins[1], reading, vocabulary)
-        _stop_also_at(model, corpus.summary.stop_ids)
-        starting.settle_structure(model, source, recipe, corpus, reads_weights)
-        _prepare(model, recipe, ranks)
-        stages = layout.plan_stages(model, recipe, ranks) if recipe.parallel.pipeline > 1 else []
+        stop_also_at(model, corpus.summary.stop_ids)
+
+        resumed = reader.manifest if (reader := output.newest_manifest(recipe.output)) else None
+        special = functools.partial(_special_tokens_in, corpus, source.tokenizer)
+        settings = recipe.model.lora, resumed, special if reads_weights else None
+        if tokens := starting.settle_structure(model, source, *settings):
+            names = listed(source.tokenizer.convert_ids_to_tokens(tokens))
+            say(f"note    the model has never learnt {names}, so LoRA trains those embeddings too")
+        stages = check_layout(model, recipe.parallel, ranks, recipe.memory.recompute)
+        if stages:
+            _check_microbatches(recipe, ranks)
+        balancing_coefficient(found, recipe.train.balancing_loss)
         return cls(recipe, source, model, dtype, origins, reading, corpus, eval_corpus, stages)
 
     @property
@@ -75,19 +95,17 @@ class Inputs:
     def fingerprint_in_format_1(self, template: str | None) -> str:
         """Collective."""
         own = ""
-        with on_every_rank():
+        with on_every_rank(InputError):
             if dist.get_rank() == 0:
                 own = format_1.fingerprint_of(self.origins[0], self.reading, template)
-        return lifecycle.exchange(own)[0]
+        return all_gather_values(own)[0]
 
 
-def _max_len(settings: Data, source: Source) -> int:
-    config = source.config.get_text_config()
-    context = getattr(config, "max_position_embeddings", getattr(config, "max_seq_len", None))
-    context = context if context is not None and context > 0 else None
+def _max_len(settings: Data, model: Description, name: str) -> int:
+    context = model.context_length
     for key in ("seq_len", "max_len"):
         if (length := getattr(settings, key)) != "auto" and context and length > context:
-            raise InputError(f"data.{key} is {length}, but '{source.name}' takes at most {context}")
+            raise InputError(f"data.{key} is {length}, but '{name}' takes at most {context}")
     if settings.max_len != "auto":
         return settings.max_len
     usual = max(_USUAL_MAX_LEN, 0 if settings.seq_len == "auto" else settings.seq_len)
@@ -108,25 +126,27 @@ def _checked_corpus(origin: Origin, reading: Reading, vocabulary: int) -> Corpus
     return corpus
 
 
-def _stop_ids(model: transformers.PreTrainedModel) -> list[int]:
-    ids = model.generation_config.eos_token_id if model.can_generate() else None
-    return [ids] if isinstance(ids, int) else list(ids or ())
+def _special_tokens_in(corpus: Corpus, tokenizer: Any) -> list[int]:
+    special = torch.tensor([*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids])
+    found = set(corpus.summary.stop_ids)
+    for start in range(0, len(corpus), _ROWS_AT_ONCE):
+        rows = corpus.take(range(start, min(start + _ROWS_AT_ONCE, len(corpus))))
+        ids = rows[rows >= 0] & _C.ID_BITS
+        found.update(ids[torch.isin(ids, special)].tolist())
+    return sorted(found)
 
 
-def _stop_also_at(model: transformers.PreTrainedModel, learnt: list[int]) -> None:
-    """So that the export stops where it has learnt to, which a base model's config may not say."""
-    known = _stop_ids(model)
-    if model.can_generate() and (new := [token for token in learnt if token not in known]):
-        model.generation_config.eos_token_id = known + new
-
-
-def _prepare(model: transformers.PreTrainedModel, recipe: Recipe, ranks: int) -> None:
-    if ranks > 1:
-        layout.check_no_layer_drop(model)
-    if recipe.parallel.context > 1:
-        layout.check_can_split_sequence(model)
-    if recipe.memory.recompute:
-        layout.enable_recomputation(model)
-    if recipe.parallel.expert > 1:
-        experts.check_can_spread_experts(model)
-    experts.balancing_coefficient(model, recipe.train.balancing_loss)
+def _check_microbatches(recipe: Recipe, ranks: int) -> None:
+    settings, train = recipe.parallel, recipe.train
+    sizes = settings.sizes(ranks)
+    batches = sizes["replicate"] * sizes["shard"]
+    count = count_microbatches(train.global_batch, train.micro_batch, batches)
+    if count < (fewest := _C.fewest_microbatches(settings.schedule, settings.pipeline)):
+        smaller = (math.ceil(train.global_batch / batches) - 1) // (fewest - 1)
+        raise InputError(
+            f"parallel.schedule {settings.schedule} on {settings.pipeline} ranks needs {fewest} or "
+            f"more microbatches a step, but has {count}; raise train.global_batch to "
+            f"{fewest * train.micro_batch * batches}, "
+            + (f"lower train.micro_batch to {smaller}, " if smaller else "")
+            + "or choose gpipe"
+        )

@@ -47,6 +47,13 @@ def newest_manifest(output: Path) -> Reader | None:
     return None
 
 
+def muon_weights_in(output: Path) -> set[str] | None:
+    """Those of a run that has begun with Muon, which keep it whatever a new run would choose."""
+    saved = (reader := newest_manifest(output)) and reader.manifest["optimizer"]
+    groups = [group for group in saved["groups"] if group["kind"] == "Muon"] if saved else []
+    return {name for group in groups for name in group["parameters"]} or None
+
+
 def check_is_resumable(output: Path) -> None:
     for name in () if checkpoints_in(output / CHECKPOINTS) else ("model", "adapter"):
         if (output / name).exists():

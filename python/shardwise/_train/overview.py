@@ -17,7 +17,7 @@ _SAMPLES = 3
 _SAMPLE_TOKENS = 2000
 
 
-def describe(inputs: Inputs, ranks: int, device_type: str) -> str:
+def summary(inputs: Inputs, ranks: int, device_type: str) -> str:
     recipe, model, corpus = inputs.recipe, inputs.model, inputs.corpus
     layout = ", ".join(f"{name} {size}" for name, size in recipe.parallel.sizes(ranks).items())
     if recipe.parallel.expert > 1:

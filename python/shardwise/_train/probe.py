@@ -7,23 +7,19 @@ hide such a change. In all, that takes about three rows' forwards, which the ran
 """
 
 import contextlib
-import inspect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
-import transformers
 from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
-from shardwise import lifecycle
 from shardwise._C import ID_BITS, OPENS, PADDING
 from shardwise._data.batches import Batching
-from shardwise._modules.layers import blocks_of
-from shardwise._modules.missing import as_unsplit
-from shardwise._train.problems import on_every_rank
+from shardwise._distributed.agreement import all_gather_values, on_every_rank
+from shardwise._models.description import Description
 from shardwise._utils.input_errors import first_line
 from shardwise.errors import Error, InputError, RankFailedError
 
@@ -65,7 +61,7 @@ class Probe:
 
     def __init__(
         self,
-        model: transformers.PreTrainedModel,
+        model: Description,
         forward: Forward,
         rows: torch.Tensor,
         seq_len: int,
@@ -87,12 +83,9 @@ class Probe:
         spread = torch.linspace(0, length - 1, _SPREAD).long()
         self._positions: torch.Tensor = torch.cat([*ends, spread]).unique()
 
-        with as_unsplit(model):
-            self._depth = max(len(blocks_of(model)), 1)
-            # Not by its name, since peft may have wrapped the table.
-            width = next(model.get_input_embeddings().parameters()).shape[-1]
+        self._depth = max(len(model.blocks), 1)
         # Sums in another order differ by rounding, which grows with their length and number.
-        self._tolerance = 8 * torch.finfo(torch.float32).eps * math.sqrt(width * self._depth)
+        self._tolerance = 8 * torch.finfo(torch.float32).eps * math.sqrt(model.width * self._depth)
 
     def fastest_batching(self) -> Batching:
         """Of those that change no logits. Collective, and refuses a model that is not causal."""
@@ -123,15 +116,18 @@ class Probe:
         trial = _Trial(_row(torch.cat([self._text[:cut], self._other[cut:]]))[None], [range(cut)])
         results = self._run([whole, trial], of_backbone=True)
         if not self._agrees(trial, results[trial], results[whole]):
-            is_encoder = getattr(self._model.config, "is_decoder", None) is False
             raise InputError(
-                f"model.name is a {type(self._model).__name__} in which each token sees those "
+                f"model.name is a {self._model.name} in which each token sees those "
                 "after it, and so its label; choose a causal language model"
-                + (', or set "is_decoder": true in its config.json' if is_encoder else "")
+                + (
+                    ', or set "is_decoder": true in its config.json'
+                    if self._model.is_encoder
+                    else ""
+                )
             )
 
     def _packed_trials(self, short: int) -> list[_Trial]:
-        if "position_ids" not in inspect.signature(self._model.forward).parameters:
+        if "position_ids" not in self._model.arguments:
             return []
         text, other = self._text, self._other
         # An odd offset shifts the text against any chunks or blocks that the model has.
@@ -155,7 +151,7 @@ class Probe:
             with _TopKWatcher() as watcher:
                 values = self._forward(trial.rows, columns, of_backbone)
             own[index] = None if values is None else _sample_of(values), watcher.candidates
-        parts = lifecycle.exchange(own)
+        parts = all_gather_values(own)
 
         def result_of(index: int) -> _Result:
             samples, counts = zip(*(part[index] for part in parts if index in part), strict=True)
@@ -219,34 +215,24 @@ def _stacked(*rows: torch.Tensor) -> torch.Tensor:
     return pad_sequence(list(rows), batch_first=True, padding_value=PADDING)
 
 
-def check_needs_no_encoder(config: transformers.PreTrainedConfig) -> None:
-    """transformers also offers the decoder of such a model alone, which then has no input."""
-    is_for_speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
-    if config.is_encoder_decoder or (is_for_speech and type(config).is_encoder_decoder):
-        raise InputError(
-            f"model.name is a {config.model_type} model, whose decoder would train without the "
-            "encoder that it reads from; choose a causal language model"
-        )
-
-
 @contextlib.contextmanager
-def refusing_failure(model: transformers.PreTrainedModel) -> Iterator[None]:
+def refusing_failure(model: Description) -> Iterator[None]:
     """Around the first forward, for which all ranks have the same tokens. Collective."""
-    with on_every_rank():
+    with on_every_rank(InputError):
         try:
             yield
         except RankFailedError:
             pass  # If another stage has raised, it tells why. If a rank is lost, agreeing fails.
         except Exception as error:
             raise InputError(
-                f"model.name is a {type(model).__name__}, whose forward fails on plain token ids "
+                f"model.name is a {model.name}, whose forward fails on plain token ids "
                 f"({type(error).__name__}: {first_line(error)}); choose another model, or another "
                 "layout if `parallel` splits this one"
             ) from error
 
 
 @contextlib.contextmanager
-def refusing_misfit(model: transformers.PreTrainedModel) -> Iterator[None]:
+def refusing_misfit(model: Description) -> Iterator[None]:
     """Around the first step, in which sharding objects to what a model does only in training."""
     try:
         yield
@@ -254,7 +240,7 @@ def refusing_misfit(model: transformers.PreTrainedModel) -> Iterator[None]:
         if type(error) is not Error:  # The ranks have failed, and not the model.
             raise
         raise InputError(
-            f"model.name is a {type(model).__name__}, which cannot be trained in shards "
+            f"model.name is a {model.name}, which cannot be trained in shards "
             f"({first_line(error).partition('. ')[0]}); choose another model"
         ) from error
 

@@ -1,41 +1,24 @@
 """The recipe: its keys, defaults and limits."""
 
-import itertools
-import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from shardwise._data.files import Origin, origins_of
 from shardwise._data.settings import Data
+from shardwise._models.adapters.settings import Lora
+from shardwise._parallelize.settings import Parallel
 from shardwise._train.output import is_written_by_run
 from shardwise._utils.schema import Amount, Count, Natural, Section
 from shardwise._utils.sizes import parse_size
-from shardwise.errors import InputError
 
 _MOST_TOKENS_A_STEP = 2**28  # Every rank holds a step's rows.
-
-
-def _known_schedule(name: str) -> str:
-    from shardwise import _C
-
-    try:
-        return _C.schedule_named(name)
-    except ValueError:
-        raise ValueError("Input should be gpipe, 1f1b, interleaved or zbv") from None
 
 
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16"}
 
 Size = Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))]
-
-
-class Lora(Section):
-    rank: Annotated[Count, Field(le=2**14)] = 8
-    alpha: Count | None = None
-    dropout: Annotated[Amount, Field(lt=1)] = 0.0
-    targets: Annotated[list[str], Field(min_length=1)] | None = None
 
 
 class Model(Section):
@@ -73,59 +56,6 @@ class Optimizer(Section):
     weight_decay: Amount = 0.01
     warmup: Natural = 0
     schedule: Literal["constant", "cosine"] = "constant"
-
-
-class Parallel(Section):
-    replicate: Count = 1
-    shard: Count | Literal["auto"] = "auto"
-    context: Count = 1
-    tensor: Count = 1
-    expert: Count = 1  # Among the ranks of `replicate` and `shard`.
-    pipeline: Count = 1
-    schedule: Annotated[str, AfterValidator(_known_schedule)] = "1f1b"
-    sequence: bool = False
-    pooled: bool = True  # Where it is possible.
-
-    def sizes(self, ranks: int) -> dict[str, int]:
-        """The mesh for a job of `ranks`. The last dimension talks most, and has neighbours."""
-        others = self.pipeline * self.replicate * self.context * self.tensor
-        shard = max(ranks // others, 1) if self.shard == "auto" else self.shard
-        sizes = {
-            "pipeline": self.pipeline,
-            "replicate": self.replicate,
-            "shard": shard,
-            "context": self.context,
-            "tensor": self.tensor,
-        }
-        if others * shard != ranks:
-            factors = " times ".join(f"parallel.{key} ({getattr(self, key)})" for key in sizes)
-            raise InputError(
-                f"{factors} must equal the number of ranks ({ranks}); pass --nproc "
-                f"{others * shard}, or choose {_choices(sizes, ranks)}"
-            )
-        if (batches := self.replicate * shard) % self.expert != 0:
-            fitting = (str(size) for size in range(1, batches + 1) if batches % size == 0)
-            per_batch = self.pipeline * self.context * self.tensor
-            raise InputError(
-                f"parallel.expert ({self.expert}) must divide the {batches} rank(s) of "
-                f"parallel.replicate times parallel.shard; choose {' or '.join(fitting)}, or pass "
-                f"--nproc {per_batch * math.lcm(self.replicate, self.expert)}"
-            )
-        return sizes
-
-
-def _choices(wanted: dict[str, int], ranks: int) -> str:
-    """The layouts of `ranks` that use no other kinds than `wanted` does, nearest first."""
-    keys = [key for key, size in wanted.items() if size > 1 or key == "shard"]
-    divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
-    fitting = [
-        dict(zip(keys, sizes, strict=True))
-        for sizes in itertools.product(divisors, repeat=len(keys))
-        if math.prod(sizes) == ranks
-    ]
-    fitting.sort(key=lambda sizes: sum(abs(math.log(sizes[key] / wanted[key])) for key in keys))
-    texts = (", ".join(f"{key}: {size}" for key, size in sizes.items()) for sizes in fitting[:6])
-    return " or ".join(f"{{{text}}}" for text in texts)
 
 
 class Memory(Section):

@@ -1,7 +1,7 @@
 """One step of training, and one pass of evaluation."""
 
 import contextlib
-import inspect
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from transformers import PreTrainedModel
+from torch import nn
 
 import shardwise as sw
 from shardwise import _C
@@ -22,15 +22,16 @@ from shardwise._data.batches import (
     share_of,
 )
 from shardwise._data.corpus import Corpus
-from shardwise._modules.changes import overriding
-from shardwise._modules.layers import backbone_of
-from shardwise._parallelize.fusion import FusedHead, FusedLayers
+from shardwise._models.structure import describe
+from shardwise._nn.changes import Change, Patch, record
+from shardwise._parallelize.head_loss import fusable_head, return_loss
 from shardwise._parallelize.layout import Layout
 from shardwise._parallelize.precision import computing_in_float32
 from shardwise._pipeline.pipeline import Pipeline
 from shardwise._train.budget import ActivationBudget
 from shardwise._train.experts import LoadMeter, balancing_coefficient
-from shardwise._train.probe import Probe, refusing_failure, refusing_misfit, seeded
+from shardwise._train.output import muon_weights_in
+from shardwise._train.probe import NOTES, Probe, refusing_failure, refusing_misfit, seeded
 from shardwise._train.recipe import Optimizer, Recipe
 
 
@@ -44,12 +45,16 @@ def learning_rate(settings: Optimizer, step: int, steps: int) -> float:
     return settings.lr * (1 + math.cos(math.pi * progress)) / 2
 
 
-def _create_optimizer(model: PreTrainedModel, recipe: Recipe) -> torch.optim.Optimizer:
+def _create_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     settings = recipe.optimizer
     if settings.name == "muon":
-        ns_dtype = torch.float32 if recipe.model.dtype == "float32" else None
         return sw.optim.muon_with_adamw(
-            model, settings.lr, settings.weight_decay, ns_dtype=ns_dtype, verbose=True
+            model,
+            settings.lr,
+            settings.weight_decay,
+            matrices=muon_weights_in(recipe.output),
+            ns_dtype=torch.float32 if recipe.model.dtype == "float32" else None,
+            verbose=True,
         )
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     # As a group, which may be empty: a pipeline's stage need not have an adapter.
@@ -66,8 +71,9 @@ class Outcome(NamedTuple):
 class Trainer:
     """Losses are means over all labelled tokens of a batch, however it is split. All collective."""
 
-    def __init__(self, model: PreTrainedModel, recipe: Recipe, layout: Layout) -> None:
+    def __init__(self, model: nn.Module, recipe: Recipe, layout: Layout) -> None:
         self._model = model
+        self._found = describe(model)
         self._settings = recipe.train
         self._data_mesh = layout.data_mesh
         # This rank's place among those whose data differ.
@@ -75,12 +81,11 @@ class Trainer:
         self.device = self._data_mesh._native.device
         self.optimizer = _create_optimizer(model, recipe)
         self._budget = ActivationBudget(recipe.memory.activation_budget)
-        self._coefficient = balancing_coefficient(model, recipe.train.balancing_loss)
+        self._coefficient = balancing_coefficient(self._found, recipe.train.balancing_loss)
         self._seq_len = int(recipe.data.seq_len)  # No longer "auto".
         self.batching = Batching.UNPADDED  # Until the probe allows more.
         self._has_stepped = False
-        self._layers = FusedLayers(model, self.device)
-        self._head: FusedHead | None = None
+        self._head: nn.Linear | None = None
 
         self._pipeline = None
         # The ranks whose tokens or layers differ.
@@ -90,21 +95,24 @@ class Trainer:
             count = count_microbatches(rows, size, self._data_mesh.size())
             self._pipeline = Pipeline(layout.stages, recipe.parallel.schedule, count)
             self._groups.append(self._pipeline.line.get_group())
-        self._loads = LoadMeter(model, self._groups, self.device)
+        self._loads = LoadMeter(model, self._found, self._groups, self.device)
 
     def probe(self, rows: torch.Tensor) -> None:
         """Tries the model on tokens from `rows`, once it has its weights and before any step."""
         probe = Probe(
-            self._model, self._outputs_at, rows, self._seq_len, self._place, self._data_mesh.size()
+            self._found, self._outputs_at, rows, self._seq_len, self._place, self._data_mesh.size()
         )
         first = Microbatch.of(probe.short_row).to(self.device)
-        with self._mode(is_training=False), seeded(self.device), refusing_failure(self._model):
+        with self._mode(is_training=False), seeded(self.device), refusing_failure(self._found):
             if self._pipeline is None:
-                self._head = FusedHead.of(self._model, lambda: self._model(**self._present(first)))
+                forward = functools.partial(self._model, **self._present(first))
+                self._head = fusable_head(self._model, self._found, forward)
             else:  # With a fused head, each microbatch in flight would hold its gradient.
                 self._run([first], lambda *_: None)
         with self._mode(is_training=False), computing_in_float32(self._model):
             self.batching = probe.fastest_batching()
+        reason = NOTES.get(self.batching, "")
+        record(self._model, Change("packed rows", reason, is_applied=not reason))
 
     def step(self, batch: torch.Tensor, lr: float) -> Outcome:
         """If the gradient's norm is not finite, which all ranks see alike, nothing is updated."""
@@ -124,7 +132,7 @@ class Trainer:
 
         with (
             self._mode(is_training=True),
-            contextlib.nullcontext() if self._has_stepped else refusing_misfit(self._model),
+            contextlib.nullcontext() if self._has_stepped else refusing_misfit(self._found),
         ):
             self._run(share, objective, labels)
         self._has_stepped = True
@@ -159,10 +167,9 @@ class Trainer:
     @contextlib.contextmanager
     def _mode(self, *, is_training: bool) -> Iterator[None]:
         self._model.train(is_training)
-        # Otherwise a model with this setting scales its weights in place at each change of mode,
-        # to keep inference within fp16's range, and a checkpoint could catch them scaled.
-        unscaled = overriding(self._model.config, "rescale_every", 0)
-        with torch.set_grad_enabled(is_training), unscaled:
+        with torch.set_grad_enabled(is_training), Patch() as patch:
+            for key, value in self._found.family.settings.items():
+                patch.set(self._model.config, key, value)
             yield
 
     def _outputs_at(
@@ -170,7 +177,7 @@ class Trainer:
     ) -> torch.Tensor | None:
         """The probe's `Forward`. Where the model allows it, no other columns get logits."""
         columns = columns.to(self.device)
-        can_select = "logits_to_keep" in inspect.signature(self._model.forward).parameters
+        can_select = "logits_to_keep" in self._found.arguments
         options: dict[str, Any] = {"logits_to_keep": columns} if can_select else {}
         states: list[torch.Tensor] = []
         found = []
@@ -179,11 +186,9 @@ class Trainer:
             values = _whole(states[-1] if of_backbone else output.logits)[-1]
             found.append(values if can_select and not of_backbone else values[columns])
 
-        backbone = backbone_of(self._model)
-        with (
-            seeded(self.device),
-            backbone.register_forward_hook(lambda _, __, output: states.append(output[0])),
-        ):
+        backbone = self._model.get_submodule(self._found.backbone)
+        with seeded(self.device), Patch() as patch:
+            patch.hook(backbone, lambda _, __, output: states.append(output[0]))
             self._run([Microbatch.of(rows).to(self.device)], keep, **options)
         return found[0] if found else None
 
@@ -203,7 +208,7 @@ class Trainer:
         within_budget = self._budget.keep if has_backward else contextlib.nullcontext
 
         def run_stages(pipeline: Pipeline, part: list[Microbatch]) -> None:
-            with self._layers.installed(), within_budget():
+            with within_budget():
                 pipeline.run(
                     len(part),
                     lambda _stage, index: ((), self._present(part[index]) | options),
@@ -218,13 +223,9 @@ class Trainer:
                 run_stages(self._pipeline, share[start : start + most])
             return
         for microbatch in share:
-            with (
-                self._layers.installed(),
-                self._head.giving_loss(microbatch.labels, 1 / labels)
-                if self._head and labels
-                else contextlib.nullcontext(),
-                within_budget(),
-            ):
+            with Patch() as patch, within_budget():
+                if self._head is not None and labels:
+                    return_loss(patch, self._head, microbatch.labels, 1 / labels)
                 loss = loss_of(microbatch, self._model(**self._present(microbatch), **options))
                 if has_backward:
                     loss.backward()
@@ -253,14 +254,14 @@ class Trainer:
         arguments: dict[str, Any] = {"input_ids": microbatch.inputs, "use_cache": False}
         if microbatch.positions is not None:
             arguments["position_ids"] = microbatch.positions
-        if hasattr(self._model.config.get_text_config(), "output_router_logits"):
+        if self._found.has_router_logits:
             arguments["output_router_logits"] = self._model.training and self._coefficient > 0
         return arguments
 
     def _balancing(self, microbatch: Microbatch, output: Any) -> torch.Tensor:
         """Over all ranks' tokens."""
         groups = [_C.Group(group) for group in self._data_mesh.get_all_groups()]
-        top_k = self._model.config.get_text_config().num_experts_per_tok
+        top_k = self._found.experts_per_token or 0
         return _C.balancing_loss(output.router_logits, top_k, microbatch.is_token, groups)
 
 

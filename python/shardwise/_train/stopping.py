@@ -7,6 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 
+class StoppedError(Exception):
+    def __init__(self, number: int, step: int) -> None:
+        super().__init__(f"stopped after step {step}, which is saved; the same command resumes")
+        self.exit_code = 128 + number
+
+
 @dataclass
 class StopRequest:
     signal: int = 0  # The first that came.

@@ -2,9 +2,9 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from operator import itemgetter
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from torch import nn
 
@@ -17,37 +17,16 @@ _Path = str | os.PathLike[str]
 _PHASES = ["forward", "backward", "optimizer"]
 
 
-@dataclass(frozen=True)
-class _Record:
-    """An event without its tensors."""
+_Record = dict[str, Any]  # An event as `export_json` writes it, with shapes in place of tensors.
 
-    name: str
-    module: str
-    phase: str
-    label: str
-    bytes: int
-    dtype: str | None
-    input_shapes: list[list[int]]
-    output_shapes: list[list[int]]
-    ranks: list[int]
-    start: float
-    seconds: float
 
-    @classmethod
-    def of(cls, event: _C.CollectiveEvent) -> Self:
-        return cls(
-            event.name,
-            event.module,
-            event.phase,
-            event.label,
-            event.bytes,
-            None if event.dtype is None else str(event.dtype).removeprefix("torch."),
-            [list(tensor.shape) for tensor in event.inputs],
-            [list(tensor.shape) for tensor in event.outputs],
-            event.ranks,
-            event.start,
-            event.seconds,
-        )
+def _record_of(event: _C.CollectiveEvent) -> _Record:
+    plain = "name", "module", "phase", "label", "bytes", "ranks", "start", "seconds"
+    return {key: getattr(event, key) for key in plain} | {
+        "dtype": None if event.dtype is None else str(event.dtype).removeprefix("torch."),
+        "input_shapes": [list(tensor.shape) for tensor in event.inputs],
+        "output_shapes": [list(tensor.shape) for tensor in event.outputs],
+    }
 
 
 class CommDebugMode:
@@ -77,13 +56,13 @@ class CommDebugMode:
 
     def get_comm_counts(self) -> dict[str, int]:
         """The number of calls by name, such as "all_reduce"; 0 for a name that never came."""
-        return Counter(record.name for record in self._records)
+        return Counter(record["name"] for record in self._records)
 
     def table(self) -> str:
         """Calls, bytes and time by module, phase and collective."""
         groups: dict[tuple[str, str, str], list[_Record]] = defaultdict(list)
         for record in self._records:
-            groups[record.module or "-", record.phase, record.name].append(record)
+            groups[record["module"] or "-", record["phase"], record["name"]].append(record)
         modules = list(dict.fromkeys(module for module, _, _ in groups))
         order = sorted(groups, key=lambda key: (modules.index(key[0]), _PHASES.index(key[1])))
 
@@ -95,8 +74,8 @@ class CommDebugMode:
 
     def export_json(self, path: _Path) -> None:
         """Writes this rank's collectives as a list of objects, in the order they began."""
-        records = sorted(self._records, key=lambda record: record.start)
-        Path(path).write_text(json.dumps([asdict(record) for record in records], indent=1))
+        records = sorted(self._records, key=itemgetter("start"))
+        Path(path).write_text(json.dumps(records, indent=1))
 
     def export_chrome_trace(self, path: _Path) -> None:
         """Rank 0 writes all ranks' collectives, for Perfetto or chrome://tracing. Collective."""
@@ -108,22 +87,20 @@ class CommDebugMode:
 
     def _record(self, event: _C.CollectiveEvent) -> None:
         if not self._is_paused:
-            self._records.append(_Record.of(event))
+            self._records.append(_record_of(event))
 
 
 def _totals(records: list[_Record]) -> list[str]:
-    total_bytes = sum(record.bytes for record in records)
-    milliseconds = 1e3 * sum(record.seconds for record in records)
+    total_bytes = sum(record["bytes"] for record in records)
+    milliseconds = 1e3 * sum(record["seconds"] for record in records)
     return [f"{len(records):,}", f"{total_bytes:,}", f"{milliseconds:,.2f}"]
 
 
 def _slices_of(records: list[_Record]) -> Iterator[chrome_trace.Slice]:
     """Calls that overlap get rows of their own, or viewers hide them."""
     busy_until: dict[int, float] = {}
-    for record in sorted(records, key=lambda record: record.start):
-        free = (row for row, end in busy_until.items() if end <= record.start)
-        row = next(free, len(busy_until))
-        busy_until[row] = record.start + record.seconds
-        yield chrome_trace.Slice(
-            record.name, record.phase, row, record.start, record.seconds, asdict(record)
-        )
+    for record in sorted(records, key=itemgetter("start")):
+        start, seconds = record["start"], record["seconds"]
+        row = next((row for row, end in busy_until.items() if end <= start), len(busy_until))
+        busy_until[row] = start + seconds
+        yield chrome_trace.Slice(record["name"], record["phase"], row, start, seconds, record)

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, Store
-from torch.utils import _pytree as pytree
 
 from shardwise import _C
+from shardwise._compat import HashStore, pytree, use_backend
 from shardwise._dtensor.tensor import DTensor, Placement
 from shardwise.errors import RankFailedError
 
@@ -60,12 +59,10 @@ def _spread(tensor: torch.Tensor, mesh: _C.DeviceMesh, placement: Placement) -> 
     return _C.from_local(local.contiguous(), mesh, [placement], tensor.shape)
 
 
-def _join_threads(store: Store, rank: int, size: int) -> dist.ProcessGroup:
-    custom = dist.ProcessGroup.BackendType.CUSTOM
+def _join_threads(store: Any, rank: int, size: int) -> dist.ProcessGroup:
     backend = _C.create_backend(store, rank, list(range(size)), _TIMEOUT, None, None)
     group = dist.ProcessGroup(store, rank, size)
-    group._register_backend(torch.device("cpu"), custom, backend)
-    group._set_default_backend(custom)
+    use_backend(group, backend)
     return group
 
 

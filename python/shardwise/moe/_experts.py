@@ -5,20 +5,26 @@ from torch import nn
 
 from shardwise import _C
 from shardwise._checks.hooks import watch
-from shardwise._checks.models import Parallelism
-from shardwise._distributed.groups import AnyGroup, mesh_of_group
+from shardwise._distributed.groups import AnyGroup, group_of_mesh, group_of_ranks, mesh_of_group
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor import factories
 from shardwise._dtensor.tensor import DTensor, to_local
+from shardwise._nn.changes import Change, Patch
+from shardwise._nn.layers import SelfShardingLayer
 
 
-class FusedExperts(nn.Module):
+class FusedExperts(SelfShardingLayer):
     """SwiGLU experts, of which each rank of `group` owns a part. Collective, and so is each call.
 
     Attributes:
         gate_up_proj: A DTensor of shape (num_experts, 2 * intermediate, hidden), with `Shard(0)`.
         down_proj: The same, of shape (num_experts, hidden, intermediate).
     """
+
+    _native: _C.Experts
+    _line: DeviceMesh
+    _data_mesh: DeviceMesh | None  # That of `fully_shard`.
+    _ranks_with_one_batch: DeviceMesh | None = None  # Those of `parallelize_module`.
 
     def __init__(
         self,
@@ -31,7 +37,6 @@ class FusedExperts(nn.Module):
     ) -> None:
         super().__init__()
         line = mesh_of_group(group)
-        self._spread_over(line, hidden, intermediate, num_experts, type(self).__name__)
 
         def stack(*shape: int) -> nn.Parameter:
             empty = factories.empty(
@@ -42,18 +47,42 @@ class FusedExperts(nn.Module):
         self.gate_up_proj = stack(2 * intermediate, hidden)
         self.down_proj = stack(hidden, intermediate)
         self.reset_parameters()
-        self._move_into_pool()
-        watch(self, Parallelism("FusedExperts", line, shares_batch=False))
+        with Patch() as patch:
+            self._spread_over(line, type(self).__name__, patch)
+            watch(self, patch)
+            patch.keep(self, Change("FusedExperts", mesh=line, is_reversible=False))
 
-    def _spread_over(
-        self, line: DeviceMesh, hidden: int, intermediate: int, num_experts: int, name: str
-    ) -> None:
-        self._native = _C.Experts(hidden, intermediate, num_experts, line._native, name)
-        self._line = line
-        # What `fully_shard` has put around the layer.
-        self._data_mesh: DeviceMesh | None = None
-        # And `parallelize_module`.
-        self._ranks_with_one_batch: DeviceMesh | None = None
+    def _spread_over(self, line: DeviceMesh, name: str, patch: Patch) -> None:
+        """Once the weights are DTensors."""
+        count, hidden, inner = self.down_proj.shape
+        patch.set(self, "_native", _C.Experts(hidden, inner, count, line._native, name))
+        patch.set(self, "_line", line)
+        patch.set(self, "_data_mesh", None)
+        self._move_into_pool()
+
+    def _is_sharded_for(self, mesh: _C.DeviceMesh) -> bool:
+        """Experts that lie along `mesh` are. Those that lie across it are sharded further."""
+        line = set(self._line._native.ranks)
+        return len(line & set(mesh.ranks)) > 1 or len(line) == 1
+
+    def _join_data_parallel(self, mesh: _C.DeviceMesh) -> None:
+        self._data_mesh = DeviceMesh._wrap(mesh)
+        settings = self._native.settings
+        if not self._is_sharded_for(mesh):
+            settings.may_pool = False
+            settings.gradient_divisor = None
+            return
+        settings.gradient_divisor = len(mesh.ranks)
+        if set(mesh.ranks) <= set(self._line._native.ranks):
+            return
+        own = str(self._line.get_local_rank()).encode()
+        places = group_of_mesh(mesh).exchange(own, "finding the replicas of experts")
+        holders = [r for r, place in zip(sorted(mesh.ranks), places, strict=True) if place == own]
+        settings.replicas = [group_of_ranks(holders, mesh)]
+
+    def _set_gradient_divide_factor(self, factor: float) -> None:
+        settings = self._native.settings
+        settings.gradient_divisor = factor if settings.may_pool else 1  # Or else the unit divides.
 
     @torch.no_grad()
     def _move_into_pool(self) -> None:

@@ -8,7 +8,7 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -28,6 +28,8 @@ _EXTENSION = "shardwise._C"
 _PRIVATE = os.RTLD_NOW | os.RTLD_LOCAL
 _SUPPORTED_TORCHES = ("2.11.", "2.12.", "2.13.", "2.14.", "2.15.")  # As in build_support/.
 
+after_load: list[Callable[[], object]] = []  # What completes the package, once the core is there.
+
 _lock = threading.RLock()
 _variant: Variant | None = None  # Set once its extension is loaded.
 # Neither torch nor the core can be initialised twice in a process, so these are for good.
@@ -43,7 +45,8 @@ def load() -> Variant:
         variant = _variant = _variant or _load_extension()
     # Not under the lock: a thread that is importing one of these modules may be waiting for it.
     with _registering():
-        import shardwise._api  # noqa: F401
+        for complete in after_load:
+            complete()
     return variant
 
 
@@ -138,7 +141,8 @@ def import_torch() -> ModuleType:
     problem = f"importing torch failed with {_quote(_torch_failure)}"
     if _torch_failure.__cause__ is not None:
         problem += f", from {_quote(_torch_failure.__cause__)}"
-    if "backend extension" in str(_torch_failure):  # Torch imports a package like torch_npu itself.
+    # Torch imports a package like torch_npu itself, and wraps what that raises.
+    if type(_torch_failure) is RuntimeError and _torch_failure.__cause__ is not None:
         mend = (
             "give the device's package the torch and the drivers that it needs, or run "
             "`export TORCH_DEVICE_BACKEND_AUTOLOAD=0` to do without it; then restart this process"

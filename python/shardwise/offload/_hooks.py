@@ -9,6 +9,13 @@ from typing import Any, TypeVar, overload
 import torch
 
 from shardwise import _C
+from shardwise._compat import (
+    local_tensor_of,
+    pop_saved_tensors_hooks,
+    push_saved_tensors_hooks,
+    spec_of,
+    top_saved_tensors_hooks,
+)
 from shardwise._dtensor.tensor import DTensor, is_dtensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -19,8 +26,8 @@ class _SavedTorchDTensor:
 
     def __init__(self, session: _C.OffloadSession, tensor: Any) -> None:
         self._check = _C.VersionCheck(tensor)
-        self._type, self._spec = type(tensor), tensor._spec
-        self._shard = session.save(tensor._local_tensor)
+        self._type, self._spec = type(tensor), spec_of(tensor)
+        self._shard = session.save(local_tensor_of(tensor))
 
     def unpack(self) -> Any:
         self._check.verify()
@@ -48,20 +55,20 @@ class _Pack:
 
 
 def _innermost_hooks() -> tuple[Any, Any]:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) or (None, None)
+    return top_saved_tensors_hooks(True) or (None, None)
 
 
 @contextlib.contextmanager
 def _without_sessions() -> Iterator[None]:
     lifted = []
     while isinstance((hooks := _innermost_hooks())[0], _Pack):
-        torch._C._autograd._pop_saved_tensors_default_hooks()
+        pop_saved_tensors_hooks()
         lifted.append(hooks)
     try:
         yield
     finally:
         for hooks in reversed(lifted):
-            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+            push_saved_tensors_hooks(*hooks)
 
 
 def _call_without_sessions(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

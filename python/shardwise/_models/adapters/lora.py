@@ -12,21 +12,23 @@ from transformers import PreTrainedModel
 
 from shardwise._checkpoint.manifest_file import Manifest
 from shardwise._models.adapters import lora_targets
+from shardwise._models.adapters.settings import Lora
+from shardwise._models.families import GATE_UP
 from shardwise._models.files.adapter_names import PEFT_PREFIX, unwrapped_name
-from shardwise._train.recipe import Lora
+from shardwise._models.structure import describe
 from shardwise._utils.input_errors import explained
 
 
 def config_for(model: PreTrainedModel, settings: Lora) -> Any:
     from peft import LoraConfig
 
-    targets = lora_targets.resolve(model, settings.targets)
+    targets = lora_targets.resolve(describe(model), settings.targets)
     alpha = settings.alpha or 2 * settings.rank
     # Two matrices in one get the rank of two, as peft gives them.
     fused = {
         r".*\." + r"\.".join(name.split(".")[-2:])
         for name in targets.parameters
-        if name.endswith(f".{lora_targets.FUSED}")
+        if name.endswith(f".{GATE_UP}")
     }
     return LoraConfig(
         task_type="CAUSAL_LM",
@@ -48,7 +50,8 @@ def config_in(manifest: Manifest, model: PreTrainedModel) -> Any:
     from peft import PeftConfig
 
     config: Any = PeftConfig.from_peft_type(**json.loads(text))
-    if lora_targets.stacked_experts_in(model) and not getattr(config, "target_parameters", True):
+    has_stacks = any(experts.stacks for experts in describe(model).experts.values())
+    if has_stacks and not getattr(config, "target_parameters", True):
         # peft shortens long lists of paths to names such as down_proj, and when it reads those
         # again it takes them for the experts' too.
         keys = [key.removeprefix(PEFT_PREFIX) for key in manifest["model"] or ()]
@@ -89,7 +92,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def initialise_adapters(model: PreTrainedModel, seed: int) -> None:
+def initialise_adapters(model: nn.Module, seed: int) -> None:
     """As peft does. These are DTensors, so the values depend on the seed and not on the layout."""
     for name, weight in model.named_parameters():
         if ".lora_" not in name:

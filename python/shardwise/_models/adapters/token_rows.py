@@ -8,11 +8,9 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from shardwise._C import ID_BITS
-from shardwise._data.corpus import Corpus
+from shardwise._models.description import Description
 from shardwise._models.files.weight_files import StoredTensor
 from shardwise._models.files.weights import chunks_of
 from shardwise._utils.text import listed
@@ -20,17 +18,6 @@ from shardwise.errors import InputError
 
 # Rows count as equal within this share of the distance at which a typical row is from their mean.
 _NEAR = 0.05
-_ROWS_AT_ONCE = 256
-
-
-def special_tokens_in(corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    special = torch.tensor([*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids])
-    found = set(corpus.summary.stop_ids)
-    for start in range(0, len(corpus), _ROWS_AT_ONCE):
-        rows = corpus.take(range(start, min(start + _ROWS_AT_ONCE, len(corpus))))
-        ids = rows[rows >= 0] & ID_BITS
-        found.update(ids[torch.isin(ids, special)].tolist())
-    return sorted(found)
 
 
 def untrained_among(tokens: Collection[int], head: StoredTensor) -> list[int]:
@@ -54,10 +41,6 @@ def rows_of(table: StoredTensor, tokens: Collection[int]) -> torch.Tensor:
     return torch.cat([table.read(slice(token, token + 1)) for token in tokens])
 
 
-def path_of(layer: nn.Module, model: nn.Module) -> str:
-    return next(str(path) for path, module in model.named_modules() if module is layer)
-
-
 def is_trained(path: str, config: Any) -> bool:
     """Whether the adapters of `config` reach the layer at `path` already."""
     from peft.tuners.tuners_utils import check_target_module_exists
@@ -67,7 +50,7 @@ def is_trained(path: str, config: Any) -> bool:
 
 
 def train_rows(
-    tokens: list[int], model: PreTrainedModel, config: Any, tokenizer: PreTrainedTokenizerBase
+    tokens: list[int], model: Description, config: Any, tokenizer: PreTrainedTokenizerBase
 ) -> None:
     """Adds them to `config`, for the head and for the input embeddings."""
     if own := config.trainable_token_indices:
@@ -79,9 +62,7 @@ def train_rows(
                 "merge them into the model with peft's merge_and_unload(), and train that"
             )
         return
-    paths = [
-        path_of(one, model) for one in (model.get_input_embeddings(), model.get_output_embeddings())
-    ]
+    paths = filter(None, [model.token_embedding, model.head])
     config.trainable_token_indices = {
         path: tokens for path in paths if not is_trained(path, config)
     }

@@ -14,14 +14,14 @@ import torch.distributed as dist
 import transformers
 
 from shardwise._checkpoint.reader import Reader
+from shardwise._distributed.agreement import on_every_rank
 from shardwise._models.export.carried import tensor_of
 from shardwise._models.export.export_layout import Bundle, bundles_of
 from shardwise._models.export.saved_model import SavedModel, config_from
 from shardwise._models.files import tokenizer_files
 from shardwise._models.files.repository import is_inside
-from shardwise._train.problems import on_every_rank
 from shardwise._utils import disk, published_folder, safetensors_file
-from shardwise._utils.input_errors import first_line
+from shardwise._utils.input_errors import explained, first_line
 from shardwise._utils.published_folder import Inventory
 from shardwise.errors import CheckpointError, InputError
 
@@ -39,6 +39,12 @@ def files_of(tokenizer: transformers.PreTrainedTokenizerBase) -> Tensors:
             for file in Path(folder).rglob("*")
             if file.is_file() and (data := file.read_bytes())
         }
+
+
+def files_of_tokenizer(name: str) -> Tensors:
+    with explained(f"cannot load the tokenizer '{name}'"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    return files_of(tokenizer)
 
 
 @torch.no_grad()
@@ -94,7 +100,7 @@ def tokenizer_in(reader: Reader) -> Tensors:
 
 @contextmanager
 def _writing(folder: Path) -> Iterator[None]:
-    with on_every_rank():
+    with on_every_rank(InputError):
         try:
             yield
         except CheckpointError as error:

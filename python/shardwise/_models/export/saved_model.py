@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from shardwise._checkpoint.reader import Reader
+from shardwise._compat import builder_of, unsaved_weights
 from shardwise._models.adapters import lora
 from shardwise._models.export.carried import Carried, carried_in
 from shardwise._models.files.adapter_names import (
@@ -18,6 +19,7 @@ from shardwise._models.files.adapter_names import (
     keys_in_adapter_file,
     unwrapped_name,
 )
+from shardwise._models.structure import describe
 from shardwise._utils.input_errors import explained
 from shardwise._utils.text import listed
 from shardwise.errors import InputError
@@ -75,7 +77,7 @@ class SavedModel:
         self.adapters = {name: self.on_meta(name) for name in adapters}
         copies = self._tied_copies()
         self.is_tied = bool(copies)
-        left_out = copies | set(self.skeleton._keys_to_ignore_on_save or ())
+        left_out = copies | set(unsaved_weights(self.skeleton))
         self.weights = {n: self.on_meta(n) for n in self.skeleton.state_dict() if n not in left_out}
 
     def on_meta(self, name: str) -> torch.Tensor:
@@ -109,7 +111,7 @@ class SavedModel:
 
     def _tied_copies(self) -> set[str]:
         """Unties the model if its weights are not one after all, as with an adapter on the head."""
-        ties = self.skeleton.all_tied_weights_keys
+        ties = describe(self.skeleton).tied
         for first, second in ties.items():
             if self._made_from(first) != self._made_from(second):
                 for config in (self.skeleton.config, self.skeleton.config.get_text_config()):
@@ -135,7 +137,7 @@ def _build(description: dict[str, str]) -> Any:
     config = config_from(description["config"])
     kind = getattr(transformers, description["class"])
     with torch.device("meta"):
-        model = kind._from_config(config)
+        model = builder_of(kind)(config)
     if "generation_config" in description:
         settings = json.loads(description["generation_config"])
         model.generation_config = transformers.GenerationConfig.from_dict(settings)

@@ -18,7 +18,7 @@ from shardwise._models.files.adapter_names import (
 from shardwise._models.files.repository import Repository
 from shardwise._models.files.weight_files import StoredTensor, open_adapter_weights
 from shardwise._models.files.weights import are_equal
-from shardwise._modules.missing import as_unsplit
+from shardwise._nn.missing import as_unsplit
 from shardwise._utils.input_errors import explained
 from shardwise._utils.text import listed
 from shardwise.errors import InputError

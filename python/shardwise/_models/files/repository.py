@@ -18,6 +18,7 @@ from huggingface_hub.errors import (
 )
 from transformers.utils.hub import resolve_revision
 
+from shardwise._compat import known_absence_in
 from shardwise._utils.input_errors import summary_of
 from shardwise.errors import InputError
 
@@ -80,7 +81,7 @@ class Repository:
             path = Path(self.name, file)
             return path if os.path.lexists(path) else None
         is_unlisted = self._listing is not None and file not in self._listing
-        if is_unlisted or self._cached(file) is hub._CACHED_NO_EXIST:
+        if is_unlisted or self._cached(file) is known_absence_in(hub):
             return None
         with self._asking_for(file):
             try:

@@ -17,9 +17,10 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from shardwise._compat import WEIGHT_CONVERSIONS
 from shardwise._models.files.adapter_names import is_adapter, unwrapped_name
 from shardwise._models.files.weight_files import StoredTensor
-from shardwise._modules.missing import as_unsplit
+from shardwise._nn.missing import as_unsplit
 
 Tensors = dict[str, torch.Tensor]
 
@@ -50,7 +51,7 @@ class Conversion:
     def revert(self, weights: Tensors) -> Tensors:
         """The stored tensors from which `apply` would make `weights`."""
         model: Any = copy.copy(self.model)
-        model._weight_conversions = [self.converter]
+        setattr(model, WEIGHT_CONVERSIONS, [self.converter])
         reverted = revert_weight_conversion(model, weights)
         keys = {pattern: iter(keys) for pattern, keys in self.keys.items()}
         return {

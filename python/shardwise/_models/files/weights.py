@@ -1,6 +1,5 @@
 """Fills a sharded model from its files. Each rank reads only its own part."""
 
-import copy
 import itertools
 import math
 import re
@@ -11,11 +10,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardwise import _C
+from shardwise._compat import INITIALISER, buffer_table, optional_weights, parameter_table
 from shardwise._dtensor.tensor import DTensor
 from shardwise._models.files.adapter_names import is_adapter, unwrapped_name
 from shardwise._models.files.stored_names import StoredNames
 from shardwise._models.files.weight_files import StoredTensor
-from shardwise._modules.layers import base_of
+from shardwise._nn.changes import Patch
+from shardwise._nn.layers import base_of
 from shardwise._utils.text import listed
 from shardwise.errors import InputError
 
@@ -67,7 +68,7 @@ class StoredWeights:
                 for name, whole in conversion.apply(self._tensors).items():
                     fill(name, targets.get(name), StoredTensor.of(whole))
 
-        optional = self._model._keys_to_ignore_on_load_missing or ()
+        optional = optional_weights(self._model)
         for name, target in targets.items():
             if id(target) not in filled and any(re.search(one, name) for one in optional):
                 fill(name, target, StoredTensor.of(_initial_value(self._model, name)))
@@ -101,15 +102,16 @@ def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
 def _initial_value(model: PreTrainedModel, name: str) -> torch.Tensor:
     """For a weight that the model says its files need not have, such as a table of sines."""
     path, _, leaf = name.rpartition(".")
-    twin = copy.copy(base_of(model.get_submodule(path)))
-    for table in ("_parameters", "_buffers"):
-        vars(twin)[table] = {
-            key: None if one is None else torch.zeros(one.shape, dtype=one.dtype, device="cpu")
-            for key, one in getattr(twin, table).items()
-        }
-    twin._modules = {}
-    model._init_weights(twin)
-    value: torch.Tensor = getattr(twin, leaf)
+    layer = base_of(model.get_submodule(path))
+    with Patch() as patch:
+        for table in (parameter_table, buffer_table):
+            for key, one in table(layer).items():
+                if one is not None:
+                    patch.set(
+                        layer, key, torch.zeros(one.shape, dtype=one.dtype, device="cpu"), table
+                    )
+        getattr(model, INITIALISER)(layer)
+        value: torch.Tensor = getattr(layer, leaf)
     return value
 
 

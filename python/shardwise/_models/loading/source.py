@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
+from shardwise._compat import FROM_MODEL_CONFIG, float32_patterns
 from shardwise._models.files import adapters
 from shardwise._models.files.adapters import StoredAdapter
 from shardwise._models.files.repository import Repository
@@ -19,6 +21,7 @@ from shardwise._models.files.weight_files import (
     has_weights,
     open_weights,
 )
+from shardwise._models.structure import describe
 from shardwise._utils.input_errors import explained
 from shardwise.errors import InputError
 
@@ -61,7 +64,7 @@ class Source:
             table := self.adapter.replacement_for(embeddings_of(model))
         ):
             resize_vocabulary(model, table.shape[0])
-        exact = model._keep_in_fp32_modules_strict or ()
+        exact = float32_patterns(model)
         buffers = [b for name, b in model.named_buffers() if any(part in name for part in exact)]
         for tensor in [*model.parameters(), *buffers]:
             if tensor.is_floating_point():
@@ -75,10 +78,9 @@ class Source:
         return open_weights(self.repository, self.config)
 
 
-def embeddings_of(model: transformers.PreTrainedModel) -> str:
+def embeddings_of(model: nn.Module) -> str:
     """The name of their weight."""
-    layer = model.get_input_embeddings()
-    return next(f"{path}.weight" for path, module in model.named_modules() if module is layer)
+    return f"{describe(model).token_embedding}.weight"
 
 
 def resize_vocabulary(model: transformers.PreTrainedModel, size: int) -> None:
@@ -86,6 +88,23 @@ def resize_vocabulary(model: transformers.PreTrainedModel, size: int) -> None:
     if size != len(model.get_parameter(embeddings_of(model))):
         with explained(f"cannot give the model the adapters' {size} tokens"), torch.device("meta"):
             model.resize_token_embeddings(size, mean_resizing=False)
+
+
+def stop_ids_of(model: Any) -> list[int]:
+    ids = model.generation_config.eos_token_id if model.can_generate() else None
+    return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+def stop_also_at(model: Any, learnt: list[int]) -> None:
+    """So that the export stops where it has learnt to, which a base model's config may not say."""
+    known = stop_ids_of(model)
+    if model.can_generate() and (new := [token for token in learnt if token not in known]):
+        model.generation_config.eos_token_id = known + new
+
+
+def silence_transformers() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
 
 def _fetched(name: str, revision: str | None = None) -> Repository:
@@ -118,6 +137,13 @@ def _config_of(repository: Repository) -> transformers.PreTrainedConfig:
         )
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(f"'{name}' is a {config.model_type} model, not a causal language model")
+    # transformers also offers the decoder of such a model alone, which then has no input.
+    is_for_speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+    if config.is_encoder_decoder or (is_for_speech and type(config).is_encoder_decoder):
+        raise InputError(
+            f"model.name is a {config.model_type} model, whose decoder would train without the "
+            "encoder that it reads from; choose a causal language model"
+        )
     if _is_quantised(json.loads(config.to_json_string())):
         raise InputError(f"'{name}' is quantised and cannot be trained; use its original")
     return config
@@ -136,6 +162,6 @@ def _generation_config_of(repository: Repository) -> transformers.GenerationConf
     file = "generation_config.json"
     options: dict[str, Any] = {"revision": repository.revision}
     if repository.find(file) is None:
-        file, options["_from_model_config"] = "config.json", True
+        file, options[FROM_MODEL_CONFIG] = "config.json", True
     with explained(f"cannot load the generation settings in the {file} of '{repository.name}'"):
         return transformers.GenerationConfig.from_pretrained(repository.name, file, **options)

@@ -4,43 +4,51 @@ Its ties and adapters depend on the stored weights, and are settled before it is
 are loaded afterwards.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from shardwise._checkpoint import manifest_file
-from shardwise._data.corpus import Corpus
+from shardwise._checkpoint.manifest_file import Manifest
 from shardwise._models.adapters import lora, token_rows
+from shardwise._models.adapters.settings import Lora
 from shardwise._models.files.adapter_names import TOKEN_ROWS, unwrapped_name
 from shardwise._models.files.weight_files import StoredTensor
 from shardwise._models.files.weights import StoredWeights
 from shardwise._models.loading.source import Source, embeddings_of, resize_vocabulary
-from shardwise._modules.missing import as_unsplit
-from shardwise._train import output
-from shardwise._train.problems import say
-from shardwise._train.recipe import Recipe
-from shardwise._utils.text import listed
+from shardwise._models.structure import describe
+from shardwise._nn.missing import as_unsplit
 from shardwise.errors import InputError
 
 
 def settle_structure(
-    model: PreTrainedModel, source: Source, recipe: Recipe, corpus: Corpus, reads_weights: bool
-) -> None:
-    """On the meta device. A dry run does not read the weights, since it would download them."""
-    settings = recipe.model.lora
-    if (manifest := _newest_manifest(recipe, model)) is not None:
-        config = _settle_as_saved(model, source, manifest)
+    model: PreTrainedModel,
+    source: Source,
+    settings: Lora | None,
+    resumed: Manifest | None,
+    special_tokens: Callable[[], list[int]] | None,
+) -> list[int]:
+    """On the meta device. Returns the tokens whose embeddings the adapters must train too.
+
+    Args:
+        resumed: That of the run's newest checkpoint. Resuming refuses one of another model.
+        special_tokens: Finds those of the data. Without it no weight is read, as in a dry run.
+    """
+    untrained = []
+    if resumed is not None and (resumed["transformers"] or {}).get("class") == type(model).__name__:
+        config = _settle_as_saved(model, source, resumed)
     else:
-        config = _adapter_config(model, source, recipe)
-        if reads_weights:
+        config = _adapter_config(model, source, settings)
+        if special_tokens is not None:
             weights = StoredWeights(model, source.open_weights())
             _untie(model, list(weights.broken_ties()))
             if config is not None:
-                _add_untrained_rows(model, config, source, weights, corpus)
+                untrained = _add_untrained_rows(model, config, source, weights, special_tokens())
     if config is not None:
         lora.inject(model, config)
         lora.add_dropout(model, settings.dropout if settings else 0)
+    return untrained
 
 
 def load(model: PreTrainedModel, source: Source) -> None:
@@ -58,29 +66,18 @@ def load(model: PreTrainedModel, source: Source) -> None:
     weights.load(values)
 
 
-def _adapter_config(model: PreTrainedModel, source: Source, recipe: Recipe) -> Any:
+def _adapter_config(model: PreTrainedModel, source: Source, settings: Lora | None) -> Any:
     if source.adapter is None:
-        return None if recipe.model.lora is None else lora.config_for(model, recipe.model.lora)
-    if recipe.model.lora is not None:
-        raise InputError(
-            f"'{recipe.model.name}' has adapters, which train on; leave model.lora out"
-        )
+        return None if settings is None else lora.config_for(model, settings)
+    if settings is not None:
+        name = source.adapter.repository.name
+        raise InputError(f"'{name}' has adapters, which train on; leave model.lora out")
     config = source.adapter.config()
     config.base_model_name_or_path = source.name
     return config
 
 
-def _newest_manifest(recipe: Recipe, model: PreTrainedModel) -> manifest_file.Manifest | None:
-    """None also for a checkpoint of another model, which resuming refuses."""
-    if (reader := output.newest_manifest(recipe.output)) is None:
-        return None
-    is_alike = (reader.manifest["transformers"] or {}).get("class") == type(model).__name__
-    return reader.manifest if is_alike else None
-
-
-def _settle_as_saved(
-    model: PreTrainedModel, source: Source, manifest: manifest_file.Manifest
-) -> Any:
+def _settle_as_saved(model: PreTrainedModel, source: Source, manifest: Manifest) -> Any:
     """Whatever today's defaults are. Returns the config of its adapters, if it has any."""
     # In reverse, so that a layer's own weight counts and not the copy that peft adds after it.
     saved = {unwrapped_name(key): one for key, one in reversed((manifest["model"] or {}).items())}
@@ -101,19 +98,15 @@ def _untie(model: PreTrainedModel, names: list[str]) -> None:
 
 
 def _add_untrained_rows(
-    model: PreTrainedModel, config: Any, source: Source, weights: StoredWeights, corpus: Corpus
-) -> None:
-    if (layer := model.get_output_embeddings()) is None:
-        return
-    path = token_rows.path_of(layer, model)
-    head = _stored(f"{path}.weight", model, source, weights)
-    if head is None or token_rows.is_trained(path, config):
-        return
-    used = token_rows.special_tokens_in(corpus, source.tokenizer)
+    model: PreTrainedModel, config: Any, source: Source, weights: StoredWeights, used: list[int]
+) -> list[int]:
+    found = describe(model)
+    head = found.head and _stored(f"{found.head}.weight", model, source, weights)
+    if not (head and found.head) or token_rows.is_trained(found.head, config):
+        return []
     if tokens := token_rows.untrained_among(used, head):
-        token_rows.train_rows(tokens, model, config, source.tokenizer)
-        names = listed(source.tokenizer.convert_ids_to_tokens(tokens))
-        say(f"note    the model has never learnt {names}, so LoRA trains those embeddings too")
+        token_rows.train_rows(tokens, found, config, source.tokenizer)
+    return tokens
 
 
 def _stored(

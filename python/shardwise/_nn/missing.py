@@ -1,11 +1,13 @@
 """What is left in a model of the modules that a pipeline has put on other ranks."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from torch import nn
 
+from shardwise._nn.changes import Patch
+from shardwise._nn.layers import is_within
 from shardwise.errors import Error
 
 
@@ -27,7 +29,7 @@ class Proxy(nn.Module):
         return value
 
 
-class Absent(Proxy):
+class MissingLayer(Proxy):
     """Its original is on the meta device. It keeps only weights that are tied to present ones."""
 
     def forward(self, *_args: object, **_kwargs: object) -> NoReturn:
@@ -40,41 +42,17 @@ class Absent(Proxy):
         return type(self._original).__name__
 
 
-def _absent_in(model: nn.Module) -> dict[str, Absent]:
-    return {path: one for path, one in model.named_modules() if isinstance(one, Absent)}
-
-
-def is_within(path: str, outer: str) -> bool:
-    return f"{path}.".startswith(f"{outer}.")
-
-
-def is_present(model: nn.Module, path: str) -> bool:
-    for name in filter(None, path.split(".")):
-        model = model.get_submodule(name)
-        if isinstance(model, Absent):
-            return False
-    return True
-
-
-def replace(model: nn.Module, modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    """Returns those that were at the paths before."""
-    displaced = {}
-    for path, module in modules.items():
-        parent, _, name = path.rpartition(".")
-        displaced[path] = model.get_submodule(path)
-        model.get_submodule(parent)._modules[name] = module
-    return displaced
+def present(model: nn.Module, paths: Iterable[str]) -> dict[str, Any]:
+    """The modules at those of `paths` that this rank has."""
+    missing = [path for path, one in model.named_modules() if isinstance(one, MissingLayer)]
+    own = (path for path in paths if not any(is_within(path, outer) for outer in missing))
+    return {path: model.get_submodule(path) for path in own}
 
 
 @contextlib.contextmanager
-def replaced(model: nn.Module, modules: Mapping[str, nn.Module]) -> Iterator[None]:
-    displaced = replace(model, modules)
-    try:
-        yield
-    finally:
-        replace(model, displaced)
-
-
-def as_unsplit(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+def as_unsplit(model: nn.Module) -> Iterator[None]:
     """Within this, every stage sees the same structure, to make the same decisions from."""
-    return replaced(model, {path: one._original for path, one in _absent_in(model).items()})
+    modules = model.named_modules()
+    with Patch() as patch:
+        patch.replace(model, {p: m._original for p, m in modules if isinstance(m, MissingLayer)})
+        yield

@@ -4,8 +4,10 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from shardwise._compat import INITIALISER, ConversionAware, buffer_table, non_persistent_buffers
 
-class RecomputingBuffers(nn.Module):
+
+class RecomputingBuffers(ConversionAware):
     def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
         """As `nn.Module`'s, but a Hugging Face model gets back the buffers that no file holds."""
         super().to_empty(device=device, recurse=recurse)
@@ -22,9 +24,9 @@ def _recompute_buffers(
 
     It may fill one from the buffer's owner or from an ancestor. Returns whether `module` is either.
     """
-    initialise = getattr(module, "_init_weights", initialise)
+    initialise = getattr(module, INITIALISER, initialise)
     below = [_recompute_buffers(child, initialise) for child in module.children()]
-    own = [module._buffers.get(name) for name in module._non_persistent_buffers_set]
+    own = [buffer_table(module).get(name) for name in non_persistent_buffers(module)]
     if initialise is not None and (own or any(below)):
         for buffer in own:
             if buffer is not None and buffer.is_floating_point():

@@ -1,0 +1,139 @@
+"""What a model is made of, as plain data. Every feature that needs to know reads it here."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardwise._models.families import Family
+from shardwise._nn.changes import Change
+from shardwise._nn.layers import generalised
+from shardwise._utils.text import table
+
+
+class Linear(NamedTuple):
+    inputs: int
+    outputs: int
+    is_router: bool
+    is_plain: bool  # Whether it returns its product, and nothing else.
+    split: str | None  # "column", "row" or "gathered", if the model has its own plan for it.
+
+
+class Attention(NamedTuple):
+    heads: int | None
+    head_size: int | None
+    rotates_halves: bool  # Whether its code has Llama's rotary embedding to call.
+
+
+class Experts(NamedTuple):
+    stacks: dict[str, tuple[int, ...]]  # The shapes of its weights with a matrix for each expert.
+    is_routed: bool  # Whether a router picks among them, as it does not among shared experts.
+    routers: list[str]  # Those beside it that have a bare weight, and are no linear layers.
+    obstacle: str | None  # Why these are not stacked SwiGLU experts, to follow "it".
+
+
+@dataclass(frozen=True)
+class Description:
+    """What `describe` returns. Modules go by their paths, as if no pipeline had split the model.
+
+    Attributes:
+        classes: The name of each module's class.
+        backbone: The innermost model of transformers that has all blocks, or else the model. Its
+            hooks run in every forward, whereas a wrapper may call an outer `forward` directly.
+        blocks: The repeated layers.
+        stacks: The lists that hold those. The `decoder` is the language model's, and any others
+            are encoders.
+        norms: For an RMS norm, the attribute that has its epsilon.
+        mlps: For a SwiGLU, the names of its gate, up and down projections.
+        heads: All output layers. A model of transformers names its `head` and `token_embedding`.
+        tied: For each further name of a weight, the one under which it is stored.
+        float32_weights: Those that must be computed with in fp32, whatever the dtype.
+        arguments: The names of the forward's arguments.
+        width: That of the activations between its blocks.
+        is_causal: As its attention modules say, or None if they do not.
+        is_encoder: Whether its config could make it a decoder, and does not.
+        balancing_loss: The coefficient of its routers' loss, or None if it has no such loss.
+        is_balanced: Whether its config has that loss switched on.
+        context_obstacle: Why its attention cannot be replaced, to follow the model's name.
+        changes: What has been applied to each module, and what has not, with the reason.
+    """
+
+    classes: dict[str, str]
+    is_pretrained: bool
+    family: Family
+    backbone: str
+    blocks: list[str]
+    stacks: list[str]
+    decoder: str | None
+    linears: dict[str, Linear]
+    attention: dict[str, Attention]
+    norms: dict[str, str | None]
+    mlps: dict[str, tuple[str, ...] | None]
+    experts: dict[str, Experts]
+    embeddings: list[str]
+    token_embedding: str | None
+    heads: list[str]
+    head: str | None
+    tied: dict[str, str]
+    float32_weights: list[str]
+    arguments: list[str]
+    width: int
+    is_causal: bool | None
+    is_encoder: bool
+    context_length: int | None
+    layer_drop: dict[str, float]
+    experts_per_token: int | None
+    has_router_logits: bool
+    balancing_loss: float | None
+    is_balanced: bool
+    context_obstacle: str | None
+    changes: list[tuple[str, Change]]
+
+    @property
+    def name(self) -> str:
+        return self.classes[""]
+
+    @property
+    def routed_experts(self) -> dict[str, Experts]:
+        return {path: experts for path, experts in self.experts.items() if experts.is_routed}
+
+    def __str__(self) -> str:
+        groups: dict[tuple[str, str, str], list[str]] = {}
+        for label, path, text in self._rows():
+            # A change that many kinds of module have had takes one line for all.
+            pattern = "" if label == "applied" else generalised(path)
+            groups.setdefault((label, pattern, text), []).append(path)
+        rows = [(f"  {label}", _where(paths), text) for (label, _, text), paths in groups.items()]
+        facts = [{True: "causal", False: "not causal", None: ""}[self.is_causal]]
+        taken = [name for name in ("position_ids", "attention_mask") if name in self.arguments]
+        facts += [f"takes {' and '.join(taken)}"] if taken else []
+        facts += [f"up to {self.context_length} positions"] if self.context_length else []
+        return "\n".join([", ".join(filter(None, [self.name, *facts])), table(rows)]).rstrip()
+
+    def _rows(self) -> Iterator[tuple[str, str, str]]:
+        def row(label: str, path: str, *facts: object) -> tuple[str, str, str]:
+            return label, path, ", ".join([self.classes[path], *map(str, filter(None, facts))])
+
+        yield from (row("embedding", path) for path in self.embeddings)
+        yield from (row("encoder", s) for s in self.stacks if self.decoder not in (None, s))
+        yield from (row("block", path) for path in self.blocks)
+        for path, (heads, size, rotates) in self.attention.items():
+            sizes = heads and f"{heads} heads", size and f"head size {size}"
+            yield row("attention", path, *sizes, rotates and "rotary")
+        yield from (row("norm", path, eps and "RMS") for path, eps in self.norms.items())
+        yield from (row("MLP", path, layers and "SwiGLU") for path, layers in self.mlps.items())
+        for path, (stacks, *_, obstacle) in self.experts.items():
+            counts = (f"{count} stacked" for count in {shape[0] for shape in stacks.values()})
+            yield row("experts", path, *counts, not obstacle and "SwiGLU")
+        yield from (row("head", path) for path in self.heads)
+        yield from (("tied", name, f"to {source}") for name, source in self.tied.items())
+        for path, change in sorted(self.changes, key=lambda entry: not entry[1].is_applied):
+            text = change.name + (f" over {change.mesh.size()} rank(s)" if change.mesh else "")
+            text += f": {change.detail}" if change.detail else ""
+            yield "applied" if change.is_applied else "not applied", path, text
+
+
+def _where(paths: list[str]) -> str:
+    if len(paths) == 1:
+        return paths[0] or "(the model)"
+    first, *others = dict.fromkeys(map(generalised, paths))
+    return f"{first}{' and others' if others else ''} ({len(paths)})"

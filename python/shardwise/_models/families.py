@@ -1,0 +1,62 @@
+"""All that Shardwise knows of models by name. To support an odd family, edit this file.
+
+Names only say where to look: what a module computes is found by running it, in `trials.py`.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Family:
+    """What neither structure nor a trial shows.
+
+    Attributes:
+        writes_weights: Whether its forward changes weights in place, so ranks cannot share them.
+        settings: Values that its config must have in training and evaluation.
+        bypassed_layers: Names of linear layers whose weights it uses without calling them.
+    """
+
+    writes_weights: bool = False
+    settings: Mapping[str, object] = field(default_factory=dict)
+    bypassed_layers: tuple[str, ...] = ()
+
+
+# By the `model_type` of the language model's config.
+FAMILIES = {
+    "gemma3n_text": Family(writes_weights=True),  # It clamps AltUp's coefficients.
+    # It would scale its weights at each change of mode, and a checkpoint could catch them scaled.
+    "rwkv": Family(settings={"rescale_every": 0}),
+    **dict.fromkeys(
+        ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"),
+        Family(bypassed_layers=("out_proj",)),
+    ),
+}
+
+# Names of classes.
+NORM = re.compile(r"Norm(\dd)?$")
+
+# Names of modules and weights.
+HEAD = re.compile(r"(^|[._])(heads?|classifier|cls|score|pred|qa_outputs)$")
+EMBEDDING = re.compile(r"embed|token|^(wpe|wte|pos|pos_emb)$")
+ROUTER = re.compile(r"(^|[._])(gate|router)$")
+EXPERTS = "experts"
+# Shapes cannot tell these from a layer that ends a sublayer, if they are square.
+INPUT_PROJECTION = re.compile(r"(^|_)(w?[qkv]|query|key|value|gate|up)(_|$)")
+# Under Megatron's name for it, a fused weight has each head's query, key and value together.
+INTERLEAVED_QKV = "query_key_value"
+GATE_UP, DOWN = "gate_up_proj", "down_proj"
+# What the matrices of those stacks are called where each expert is a module, as in model files.
+UNSTACKED = {GATE_UP: [{"gate_proj", "up_proj"}, {"w1", "w3"}], DOWN: [{"w2"}]}
+ELEMENTWISE_MATRICES = ("a_log",)  # Mamba's decay rates.
+
+# Names of functions, in the Python module of a model.
+ROTARY = "apply_rotary_pos_emb"
+BALANCING_LOSS = "load_balancing_loss_func"
+
+# Names of attributes, of attention modules and of configs. The first that is there counts.
+HEAD_SIZE = ("v_head_dim", "head_dim", "head_size", "attention_head_size")
+HEAD_COUNT = ("num_heads", "num_attention_heads", "n_heads", "n_head")
+CONTEXT_LENGTH = ("max_position_embeddings", "max_seq_len")
+LAYER_DROP = ("layerdrop", "decoder_layerdrop")

@@ -1,0 +1,292 @@
+"""`describe`: finds the parts of a model from its structure, and has trials confirm them."""
+
+import contextlib
+import inspect
+import re
+import statistics
+import sys
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import nn
+
+from shardwise import _compat
+from shardwise._models import families, trials
+from shardwise._models.description import Attention, Description, Experts, Linear
+from shardwise._models.files.adapter_names import unwrapped_name
+from shardwise._nn.changes import changes_of
+from shardwise._nn.layers import LinearShape, base_of, generalised, is_within, joined
+from shardwise._nn.missing import as_unsplit
+from shardwise._nn.subclasses import global_of, original_class
+
+Modules = dict[str, Any]  # By path.
+
+
+def describe(model: nn.Module) -> Description:
+    """What `model` is made of, what has been applied to it, and why something has not.
+
+    Print it for a summary. It reads no weight, changes nothing and does not communicate, so the
+    model may be sharded or on the meta device.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a model, as an nn.Module, got a {type(model).__name__}")
+    with as_unsplit(model):
+        return _describe(model)
+
+
+def _describe(model: nn.Module) -> Description:
+    modules: Modules = dict(model.named_modules())
+    # An adapter counts as the layer that it wraps.
+    inside = {
+        m for one in modules.values() if base_of(one) is not one for m in [*one.modules()][1:]
+    }
+    layers = {path: base_of(one) for path, one in modules.items() if one not in inside}
+    paths = {module: path for path, module in modules.items()}
+    pretrained = _pretrained_among(modules)
+    outermost = next(iter(pretrained.values()), None)
+    config = outermost and outermost.config.get_text_config()
+    tried = trials.Memo()
+
+    blocks = _blocks_of(model, _compat.block_classes(model)) or _blocks_of(model, ())
+    holders = [path for path in pretrained if blocks and all(is_within(b, path) for b in blocks)]
+    backbone = holders[-1] if holders else ""
+    stacks = list(dict.fromkeys(_parent(block) for block in blocks))
+    depth = getattr(config, "num_hidden_layers", None)
+    decoders = [path for path in stacks if len(stacks) == 1 or len(modules[path]) == depth]
+
+    linears = _linears_among(layers, pretrained)
+    inner = {
+        f
+        for block in blocks or [""]
+        for f, _ in model.get_submodule(block).named_modules(prefix=block)
+    }
+    width = statistics.mode([one.inputs for path, one in linears.items() if path in inner] or [0])
+    owned: dict[str, list[str]] = {}  # The names of each module's own linear layers.
+    for path in filter(None, linears):
+        owned.setdefault(_parent(path), []).append(path.rpartition(".")[2])
+    mixers = (path for path in layers if path in owned or hasattr(layers[path], "is_causal"))
+    attention = {path: one for path in mixers if (one := _as_attention(layers[path], tried))}
+    flags = {getattr(layers[path], "is_causal", None) for path in attention} - {None}
+    mlps = [
+        path
+        for path, names in owned.items()
+        if len(names) > 1 and path not in attention and _has_no_weights_but(layers[path], names)
+    ]
+    per_token = getattr(config, "num_experts_per_tok", None)
+    return Description(
+        classes={path: type(module).__name__ for path, module in (modules | layers).items()},
+        is_pretrained=bool(pretrained),
+        family=families.FAMILIES.get(getattr(config, "model_type", ""), families.Family()),
+        backbone=backbone,
+        blocks=blocks,
+        stacks=stacks,
+        decoder=decoders[0] if len(decoders) == 1 else None,
+        linears=linears,
+        attention=attention,
+        norms={
+            path: tried(trials.rms_epsilon_of, layer)
+            for path, layer in layers.items()
+            if families.NORM.search(type(layer).__name__)
+        },
+        mlps={path: tried(trials.swiglu_layers_of, layers[path], owned[path]) for path in mlps},
+        experts={
+            path: experts
+            for path in layers
+            if (experts := _as_experts(path, layers, width if path in inner else None, tried))
+        },
+        embeddings=[
+            p for p, one in layers.items() if isinstance(one, nn.Embedding | nn.EmbeddingBag)
+        ],
+        token_embedding=paths.get(_named_by(outermost, "get_input_embeddings")),
+        heads=[paths[head] for head in dict.fromkeys(_heads_of(model)) if head in paths],
+        head=paths.get(_named_by(outermost, "get_output_embeddings")),
+        tied=_ties_of(model),
+        float32_weights=_float32_weights_of(model),
+        arguments=list(
+            inspect.signature(original_class(type(outermost or model)).forward).parameters
+        ),
+        width=width,
+        is_encoder=getattr(config, "is_decoder", None) is False,
+        is_causal=any(flags) if flags else None,
+        context_length=_first_count(config, families.CONTEXT_LENGTH),
+        layer_drop={k: rate for k in families.LAYER_DROP if (rate := getattr(config, k, None))},
+        experts_per_token=per_token if isinstance(per_token, int) else None,
+        has_router_logits=hasattr(config, "output_router_logits"),
+        balancing_loss=getattr(config, "router_aux_loss_coef", None) if per_token else None,
+        is_balanced=bool(getattr(config, "output_router_logits", False)),
+        context_obstacle=_context_obstacle(modules[backbone] if holders else None),
+        changes=[(path, change) for path in modules for change in changes_of(modules[path])],
+    )
+
+
+def _parent(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def _pretrained_among(modules: Modules) -> Modules:
+    """The models of transformers, outermost first. If it is not imported, there are none."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    kind = modeling.PreTrainedModel if modeling else ()
+    return {path: module for path, module in modules.items() if isinstance(module, kind)}
+
+
+def _repeated_in(stack: nn.Module) -> list[nn.Module]:
+    """A Sequential within a Sequential only groups layers."""
+    if not isinstance(stack, nn.Sequential):
+        return list(stack.children()) if isinstance(stack, nn.ModuleList) else []
+    kinds = [type(child) for child in stack if not isinstance(child, nn.Sequential)]
+    return [child for child in stack if kinds.count(type(child)) > 1]
+
+
+def _blocks_of(module: nn.Module, declared: Collection[str], path: str = "") -> list[str]:
+    """The outermost repeated modules, of the `declared` classes if there are any."""
+    blocks, repeated = [], _repeated_in(module)
+    for name, child in module.named_children():
+        is_block = (
+            child in repeated
+            and (not declared or type(child).__name__ in declared)
+            and type(child).forward is not nn.Module.forward
+            and (isinstance(module, nn.ModuleList) or bool(_compat.child_table(base_of(child))))
+        )
+        inner = joined(path, name)
+        blocks += [inner] if is_block else _blocks_of(child, declared, inner)
+    return blocks
+
+
+def _linears_among(layers: Modules, pretrained: Modules) -> dict[str, Linear]:
+    splits = {
+        generalised(joined(path, pattern)): "column" if "colwise" in style else "row"
+        for path, model in pretrained.items()
+        for pattern, style in (getattr(model, "tp_plan", None) or {}).items()
+        if "colwise" in style or "rowwise" in style
+    }
+    planned = set(map(_parent, splits))
+    linears = {}
+    for path, layer in layers.items():
+        if shape := LinearShape.of(layer):
+            pattern = generalised(path)
+            linears[path] = Linear(
+                shape.inputs,
+                shape.outputs,
+                is_router=bool(families.ROUTER.search(path)) and shape.outputs < shape.inputs,
+                is_plain=original_class(type(layer)) is nn.Linear
+                or trials.acts_as_linear(layer, shape),
+                split=splits.get(pattern, "gathered" if _parent(pattern) in planned else None),
+            )
+    return linears
+
+
+def _first_count(owner: object, names: Sequence[str]) -> int | None:
+    values = (getattr(owner, name, None) for name in names)
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+def _as_attention(module: nn.Module, tried: trials.Memo) -> Attention | None:
+    heads, size = (
+        _first_count(module, names) for names in (families.HEAD_COUNT, families.HEAD_SIZE)
+    )
+    if not (heads or size):
+        return None
+    # A state-space mixer has heads too, and may share a file with attention.
+    rotary = hasattr(module, "is_causal") and global_of(
+        original_class(type(module)), families.ROTARY
+    )
+    return Attention(heads, size, bool(rotary and tried(trials.rotates_halves, rotary[1])))
+
+
+def _has_no_weights_but(module: nn.Module, children: Collection[str]) -> bool:
+    return all(name.partition(".")[0] in children for name, _ in module.named_parameters())
+
+
+def _as_experts(
+    path: str, layers: Modules, width: int | None, tried: trials.Memo
+) -> Experts | None:
+    """If the module goes by that name, or has a stack of matrices with `width` rows or columns."""
+    module, parent = layers[path], _parent(path)
+    stacks = {
+        name: tuple(weight.shape)
+        for name, weight in module.named_parameters(recurse=False)
+        if _is_matrix(weight) and weight.dim() == 3 and min(weight.shape[1:]) > 1
+        if not hasattr(module, "kernel_size")
+    }
+    is_routed = path.rpartition(".")[2] == families.EXPERTS or families.GATE_UP in stacks
+    if not (is_routed or any(width in shape[1:] for shape in stacks.values())):
+        return None
+    routers = [
+        joined(parent, name)
+        for name, sibling in layers[parent].named_children()
+        if stacks and families.ROUTER.match(name) and not LinearShape.of(sibling)
+        if getattr(_compat.parameter_table(sibling).get("weight"), "ndim", 0) == 2
+    ]
+    return Experts(stacks, is_routed, routers, _experts_obstacle(module, stacks, tried))
+
+
+def _experts_obstacle(
+    module: nn.Module, stacks: dict[str, tuple[int, ...]], tried: trials.Memo
+) -> str | None:
+    names, wanted = (
+        [name for name, _ in module.named_parameters()],
+        (families.GATE_UP, families.DOWN),
+    )
+    if set(names) != set(wanted) or len(stacks) != 2:
+        some = ", ".join(names[:4]) + (" and more" if len(names) > 4 else "")
+        return f"has the parameters {some}, and not just a stacked {' and '.join(wanted)}"
+    gate_up, down = (stacks[name] for name in wanted)
+    if gate_up != (down[0], 2 * down[2], down[1]):
+        return f"has weights of shapes {gate_up} and {down}, and not (E, 2I, H) and (E, H, I)"
+    if not tried(trials.are_swiglu_experts, module, *down):
+        return "does not compute the sum over a token's experts of weight * down(silu(gate) * up)"
+    return None
+
+
+def _named_by(model: Any, method: str) -> Any:
+    with contextlib.suppress(AttributeError, NotImplementedError):
+        return getattr(model, method)()
+    return None
+
+
+def _heads_of(model: nn.Module) -> list[nn.Module]:
+    """Those that the model names, those with such a name, or else its last layer."""
+    repeated = (one for stack in model.modules() for one in _repeated_in(stack))
+    inner = {module for one in repeated for module in [*one.modules()][1:]}
+    outer = {name: one for name, one in model.named_modules() if one not in inner}
+    named = (_named_by(one, "get_output_embeddings") for one in outer.values())
+    heads = [one for one in named if one is not None]
+    heads += [one for name, one in outer.items() if families.HEAD.search(name)]
+    if heads or hasattr(model, "get_output_embeddings"):
+        return heads
+    layers = [one for one in model.modules() if any(map(_is_matrix, one.parameters(False)))]
+    is_head = len(layers) > 1 and isinstance(layers[-1], nn.Linear | _compat.Convolution)
+    return layers[-1:] if is_head and layers[-1] not in inner else []
+
+
+def _is_matrix(weight: nn.Parameter) -> bool:
+    return not nn.parameter.is_lazy(weight) and weight.ndim > 1
+
+
+def _ties_of(model: nn.Module) -> dict[str, str]:
+    copies = getattr(model, "all_tied_weights_keys", None) or ()
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        names.setdefault(weight, []).append(name)
+    groups = (sorted(group, key=lambda name: name in copies) for group in names.values())
+    return {name: source for source, *others in groups for name in others}
+
+
+def _float32_weights_of(model: nn.Module) -> list[str]:
+    patterns = [glob.replace("*", ".*") for glob in _compat.float32_patterns(model)]
+    names = (name for name, _ in model.named_parameters())
+    return [name for name in names if any(re.search(p, unwrapped_name(name)) for p in patterns)]
+
+
+def _context_obstacle(backbone: Any) -> str | None:
+    if backbone is None:
+        return "is no model of transformers with blocks"
+    if not _compat.uses_attention_interface(backbone):
+        return (
+            "computes attention itself and not through transformers' AttentionInterface, so its "
+            "sequence cannot be split; use tensor parallelism or fully_shard"
+        )
+    if backbone.config.is_encoder_decoder or backbone.config.sub_configs:
+        return "has several stacks of blocks, and only one can be split; pass its language model"
+    return None

@@ -1,0 +1,66 @@
+"""Paths of modules, and the layers that any model may have."""
+
+import re
+from typing import NamedTuple
+
+from torch import nn
+
+from shardwise import _C
+from shardwise._compat import parameter_table
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def is_within(path: str, outer: str) -> bool:
+    return not outer or f"{path}.".startswith(f"{outer}.")
+
+
+def generalised(path: str, count: int = 0) -> str:
+    """With `*` for each index, or for the first `count`, as a model's own plan has it."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", path, count=count)
+
+
+def base_of(module: nn.Module) -> nn.Module:
+    """The layer that an adapter wraps, or else `module`."""
+    while isinstance(inner := getattr(module, "base_layer", None), nn.Module):
+        module = inner
+    return module
+
+
+class LinearShape(NamedTuple):
+    """Of an `nn.Linear`, or of a `Conv1D` of transformers, which has its weight transposed."""
+
+    inputs: int
+    outputs: int
+    out_dim: int  # The dimension of the weight that has the output features.
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "LinearShape | None":
+        """`module` may be an adapter around such a layer."""
+        base = base_of(module)
+        if isinstance(base, nn.Linear):
+            # A parametrized weight is not read, since that would compute it.
+            weight = parameter_table(base).get("weight")
+            if weight is None or nn.parameter.is_lazy(weight):
+                return cls(base.in_features, base.out_features, 0)
+            return cls(weight.shape[1], weight.shape[0], 0)
+        attributes = vars(base)
+        is_conv1d = type(base).__name__ == "Conv1D" and {"nx", "nf"} <= attributes.keys()
+        return cls(attributes["nx"], attributes["nf"], 1) if is_conv1d else None
+
+
+class SelfShardingLayer(nn.Module):
+    """A layer that distributes its own weights, as experts do. `fully_shard` calls these."""
+
+    def _is_sharded_for(self, mesh: _C.DeviceMesh) -> bool:
+        """Whether data parallelism over `mesh` leaves its weights as they are."""
+        raise NotImplementedError
+
+    def _join_data_parallel(self, mesh: _C.DeviceMesh) -> None:
+        """Makes its gradients means over `mesh`, as all others are. Collective."""
+        raise NotImplementedError
+
+    def _set_gradient_divide_factor(self, factor: float) -> None:
+        raise NotImplementedError

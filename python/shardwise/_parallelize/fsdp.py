@@ -1,0 +1,52 @@
+"""FSDP for a described model: which modules are its units, and in which dtype they compute."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._distributed.mesh import DeviceMesh
+from shardwise._dtensor.tensor import is_dtensor
+from shardwise._fsdp.policies import MixedPrecisionPolicy
+from shardwise._fsdp.shard import fully_shard
+from shardwise._models.structure import describe
+from shardwise._nn.changes import Change, Patch
+from shardwise._nn.missing import present
+from shardwise._nn.subclasses import original_class
+from shardwise._parallelize.precision import shard_in_float32
+
+
+def shard(model: nn.Module, mesh: DeviceMesh, dtype: torch.dtype, may_pool: bool = True) -> None:
+    """Makes each block a unit, and the rest one more. Shards stay in fp32."""
+    found = describe(model)
+    # The model's own code casts between its layers where it means to.
+    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    pooled = None if may_pool and not found.family.writes_weights else False
+    names = found.float32_weights if dtype != torch.float32 else []
+    exact = [weight for name, weight in model.named_parameters() if name in names]
+    for table in present(model, filter(None, [found.token_embedding])).values():
+        if original_class(type(table)) is nn.Embedding and mesh.device_type == "cpu":
+            _make_gradient_sparse(table)
+    units: list[Any] = list(dict.fromkeys([*present(model, found.blocks).values(), model]))
+    for unit in units:
+        fully_shard(
+            unit,
+            mesh=mesh,
+            mp_policy=policy,
+            reshard_after_forward=unit is not model,
+            ignored_params=exact,
+            pooled=pooled,
+        )
+    if exact:
+        units.append(shard_in_float32(model, exact, mesh, pooled))
+    for unit in units:
+        # Each rank's loss is already divided by the tokens of the whole batch.
+        unit.set_gradient_divide_factor(1)
+
+
+def _make_gradient_sparse(table: nn.Embedding) -> None:
+    """A unit then adds a few rows to a tied head's gradient, without a table of zeros."""
+    if not (is_dtensor(table.weight) or table.scale_grad_by_freq):
+        with Patch() as patch:
+            patch.set(table, "sparse", True)
+            patch.keep(table, Change("a sparse gradient"))

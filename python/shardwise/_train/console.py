@@ -1,0 +1,12 @@
+"""Lines for the user, which only the first rank prints."""
+
+import sys
+
+import torch.distributed as dist
+
+from shardwise._utils.text import printable
+
+
+def say(text: str, is_alarm: bool = False) -> None:
+    if dist.get_rank() == 0:
+        print(printable(text), file=sys.stderr if is_alarm else sys.stdout, flush=True)

@@ -1,0 +1,92 @@
+"""The steps of a run, with its evaluations, checkpoints and reasons to stop."""
+
+import math
+import time
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+import shardwise as sw
+from shardwise._train.checkpoints import Checkpoints
+from shardwise._train.inputs import Inputs
+from shardwise._train.progress import Progress
+from shardwise._train.report import Report, StepMetrics
+from shardwise._train.steps import Trainer, learning_rate
+from shardwise._train.stopping import StoppedError, StopRequest
+from shardwise.errors import InputError
+
+# A run stops if it skips this many of so many steps.
+_SKIP_LIMIT, _SKIP_WINDOW = 5, 20
+
+
+@dataclass
+class Loop:
+    inputs: Inputs
+    steps: int
+    trainer: Trainer
+    checkpoints: Checkpoints
+    report: Report | None  # Only the first rank has one.
+    stop: StopRequest
+
+    def run(self, progress: Progress) -> None:
+        """Ends with the last step saved."""
+        while progress.step < self.steps:
+            metrics = self._step(progress)
+            metrics.peak_memory, signal, is_writing = self._largest_of_any_rank(
+                sw.accelerator.max_memory_allocated(),
+                self.stop.signal,
+                self.checkpoints.is_writing(),
+            )
+            if self.report is not None:
+                self.report.record(metrics)
+            self._check_for_divergence(progress, metrics.skipped)
+            if not is_writing:
+                self.checkpoints.wait()
+            if signal or self._is_due(progress.step, self.inputs.recipe.checkpoint.every):
+                if self.report is not None:
+                    self.report.sync()
+                self.checkpoints.save(progress)
+            if signal and progress.step < self.steps:
+                self.checkpoints.wait()
+                raise StoppedError(signal, progress.step)
+        self.checkpoints.wait()
+
+    def _is_due(self, step: int, every: int | None) -> bool:
+        return step == self.steps or (every is not None and step % every == 0)
+
+    def _step(self, progress: Progress) -> StepMetrics:
+        settings, corpus = self.inputs.recipe.train, self.inputs.corpus
+        start = time.perf_counter()
+        batch = corpus.take(self.inputs.sampler.next_batch(progress))
+        progress.step += 1
+        progress.rows += len(batch)
+        lr = learning_rate(self.inputs.recipe.optimizer, progress.step, self.steps)
+        outcome = self.trainer.step(batch, lr)
+        metrics = StepMetrics(
+            progress.step,
+            epoch=progress.rows / len(corpus),
+            lr=lr,
+            tokens_per_s=int((batch >= 0).sum()) / (time.perf_counter() - start),
+            skipped=not math.isfinite(outcome.grad_norm),
+            **outcome._asdict(),
+        )
+        if self.inputs.eval_corpus and self._is_due(progress.step, settings.eval_every):
+            metrics.eval_loss = self.trainer.evaluate(self.inputs.eval_corpus)
+        return metrics
+
+    def _largest_of_any_rank(self, *values: int) -> list[int]:
+        largest = torch.tensor(values, device=self.trainer.device)
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return largest.tolist()
+
+    def _check_for_divergence(self, progress: Progress, is_skipped: bool) -> None:
+        recent = progress.recent_skips = [*progress.recent_skips, is_skipped][-_SKIP_WINDOW:]
+        # A run may be too short to reach the limit.
+        ends_badly = progress.step == self.steps and 2 * sum(recent) > len(recent)
+        if sum(recent) >= _SKIP_LIMIT or ends_badly:
+            raise InputError(
+                f"training diverged at step {progress.step}: {sum(recent)} of the last "
+                f"{len(recent)} steps had a non-finite gradient; lower optimizer.lr (now "
+                f"{self.inputs.recipe.optimizer.lr})"
+            )
