@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 OLDEST, NEWEST = (2, 11), (2, 15)
 SUPPORTED = f"torch>={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}"
+_OTHER_DEPENDENCIES = ["filelock>=3.13"]
 _MOST_PATCHES = 3  # Of one minor version of torch.
 
 _PROBE = """
@@ -89,13 +90,14 @@ class Dependencies:
         self, settings: Mapping[str, Any], project: Mapping[str, Any]
     ) -> dict[str, list[str]]:
         if self._state == "sdist":
-            return {"dependencies": [SUPPORTED]}
+            return {"dependencies": [SUPPORTED, *_OTHER_DEPENDENCIES]}
         others = [
             variant["torch"]
             for payload in os.environ.get("SHARDWISE_OTHER_PAYLOADS", "").split()
             for variant in json.loads(Path(payload, "manifest.json").read_bytes())["variants"]
         ]
-        return {"dependencies": [requirement_for([_required_torch().version, *others])]}
+        torch = requirement_for([_required_torch().version, *others])
+        return {"dependencies": [torch, *_OTHER_DEPENDENCIES]}
 
 
 if __name__ == "__main__":

@@ -3,7 +3,11 @@ import csv
 import gzip
 import io
 import json
+import lzma
+import threading
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 from unittest import mock
@@ -17,7 +21,7 @@ from tokenizers import processors
 from transformers import LlamaTokenizer
 
 from shardwise._C import ID_BITS, LABELLED, shuffled
-from shardwise._data import cache
+from shardwise._data import cache, json_files
 from shardwise._data.files import passed_over
 from shardwise._data.settings import Data
 from shardwise.errors import InputError
@@ -74,6 +78,11 @@ FORMS = {
     "joined.ndjson": b"".join(lines(texts=[text]).encode("utf-8-sig") for text in TEXTS),
     "wide.jsonl": lines().encode("utf-16"),
     "big-endian.jsonl": ("\ufeff" + lines()).encode("utf-16-be"),
+    "widest.jsonl": lines().encode("utf-32"),
+    "widest.csv": ("\ufeff" + table()).encode("utf-32-be"),
+    "packed.json.xz": lzma.compress(lines().encode("utf-8-sig")),
+    "joined.JSONL.GZIP": b"".join(gzip.compress(lines(texts=[text]).encode()) for text in TEXTS),
+    "unnamed.jsonl": gzip.compress(lines().encode()),
     "packed.jsonl.gz": gzip.compress(lines().encode("utf-16")),
     "packed.csv.bz2": bz2.compress(table().encode(), compresslevel=1),
     "array.json": json.dumps(RECORDS, indent=2).encode(),
@@ -136,6 +145,11 @@ BAD = [
     ("a.jsonl", b'{"messages": [{"from": "a"}]}', 'line 1: "messages" must be a list such as'),
     ("a.json", b'[\n{"text": "a"},\n{"text": "b"}', "line 3 is not JSON"),
     ("a.txt", "a\nb".encode("utf-16-le"), "line 1 is not UTF-8"),
+    ("a.json", b'{"text": "a"}\n{"text":\n"b', r"line 2 is not JSON \(the file ends in line 3"),
+    ("a.txt", "a\nb\nc".encode("utf-16")[:-1], "line 3 is not UTF-16"),
+    ("a.txt.gz", GOOD, "cannot read .*Not a gzipped file"),
+    ("a.txt.xz", lzma.compress(GOOD * 99)[:-9], "cannot read"),
+    ("a.csv", b'text\n"' + (b"a" * 999 + b"\n") * 17_000, "line 2 has a quote .* too long a cell"),
     ("a.txt.gz", gzip.compress(GOOD * 99)[:-9], "cannot read"),
     ("a.csv", b"id,body\n1,a\n", "no header with .* 'id,body'"),
     ("a.csv", b"Text\n\nid;text\n1;a\n", "line 1 and line 3 both look like the header"),
@@ -155,6 +169,35 @@ def test_a_bad_file_is_named_with_its_line_and_cause(tmp_path, tokenizer, name, 
     with pytest.raises(InputError, match=message) as caught:
         read(tmp_path / name, tokenizer)
     assert str(tmp_path / name) in str(caught.value)
+
+
+def test_json_is_read_alike_wherever_its_blocks_end():
+    values = [{"a": ["\U0001f600\n", -float("inf"), 10**30, 1.25e-7, None], "b": {}}, "text"]
+    text = f"{json.dumps(values[0], indent=1)}\n\n{json.dumps(values)} "
+    expected = [("a, line 1", values[0]), *(("a, line 12", value) for value in values)]
+    for cut in range(1, len(text)):
+        assert list(json_files.values_of(Path("a"), iter([text[:cut], text[cut:]]))) == expected
+
+
+def test_those_who_wait_for_the_cache_get_its_refusal_without_reading(tmp_path, tokenizer):
+    (path := tmp_path / "a.txt").write_text("one")
+    started = threading.Event()
+
+    def refuse(*_arguments):
+        started.set()
+        time.sleep(1)
+        raise InputError("bad data")
+
+    with (
+        mock.patch.object(cache, "_write", side_effect=refuse) as spy,
+        ThreadPoolExecutor() as pool,
+    ):
+        first = pool.submit(read, path, small_tokenizer())
+        started.wait(60)
+        with pytest.raises(InputError, match="bad data"):
+            read(path, tokenizer)
+    assert (str(first.exception()), spy.call_count) == ("bad data", 1)
+    assert texts_in(read(path, tokenizer), tokenizer) == [f"one{END}"]
 
 
 @pytest.mark.parametrize("thought", ["''", "'<think>' if loop.last and loop.index is even else ''"])

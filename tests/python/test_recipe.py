@@ -12,7 +12,7 @@ def load(tmp_path, text, *overrides, encoding="utf-8"):
     return load_recipe(path, overrides)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_defaults_paths_and_overrides(tmp_path, monkeypatch, encoding):
     monkeypatch.chdir("/")
     text = MINIMAL + (
@@ -33,20 +33,26 @@ def test_defaults_paths_and_overrides(tmp_path, monkeypatch, encoding):
         ("train: {step: 3}", "unknown key train.step; did you mean train.steps?"),
         ("train: {lr: 3}", "did you mean optimizer.lr?"),
         ("optimiser: {lr: 3}", "did you mean optimizer.lr?"),
-        ("train: {steps: 0}", "train.steps should be greater than or equal to 1, got 0"),
-        ("train: {steps: yes}", "train.steps should be a number, got True"),
+        ("train: {steps: 0}", "train.steps should be greater than or equal to 1, got '0'"),
+        ("train: {steps: yes}", "train.steps should be a valid integer"),
         ("train: {steps: 2.5}", "train.steps should be a valid integer"),
-        ("optimizer: {lr: .inf}", "optimizer.lr should be a finite number"),
+        ("optimizer: {lr: .inf}", "optimizer.lr should be a valid number"),
+        ("optimizer: {lr: inf}", "optimizer.lr should be a finite number"),
         ("optimizer: {schedule: linear}", "'constant' or 'cosine', got 'linear'"),
         ("train: {steps: 1:30}", "train.steps should be a valid integer"),
         ("train: {steps: !!bool x}", "line 4 is not valid YAML: a recipe takes no tags"),
-        ("train: {steps: 9}\ntrain.steps: 5", "gives train.steps twice"),
+        (
+            "train: {steps: 9}\ntrain.steps: 5",
+            "line 5 is not valid YAML: 'train.steps' is given twice",
+        ),
         ("train: {steps: 5, epochs: 2}", "train.epochs or train.steps, not both"),
         ("train: {epochs: 0}", "train.epochs should be greater than 0"),
-        ("train: {global_batch: 1000000000}", "less than or equal to 65536, got 1000000000"),
+        ("train: {global_batch: 1000000000}", "less than or equal to 65536, got '1000000000'"),
         ("train: {global_batch: 9999}\ndata.seq_len: 99999", "must be at most 268,435,456"),
         ("data.columns: {promt: a}", "data.columns should give the file's name for text or"),
         ("data.seq_len: Auto", "got 'Auto'; it may also be 'auto'"),
+        ("train: {steps: {a: 1}}", "unknown key train.steps.a; did you mean train.steps?"),
+        ("data.special_tokens: [[a]]", "an item of a list, must be one word or number"),
         ("train: 5", "train must hold keys"),
         ("train: {eval_every: 5}", "train.eval_every needs data.eval_path"),
         ("output: twice", "line 4 is not valid YAML: 'output' is given twice"),
@@ -90,6 +96,19 @@ def test_columns_are_named_in_the_file_and_in_overrides(tmp_path):
     assert recipe.data.columns == {"text": "007", "label": None}
 
 
+def test_numbers_keep_their_values(tmp_path):
+    text = "train: {seed: 9007199254740993, steps: 1_000, clip: ~}\noptimizer: {lr: 3.3e-5}\n"
+    recipe = load(tmp_path, MINIMAL + text + "data.seq_len: 64\nmemory: {recompute: yes}")
+    assert (recipe.train.seed, recipe.train.steps, recipe.train.clip) == (2**53 + 1, 1000, None)
+    assert (recipe.optimizer.lr, recipe.data.seq_len, recipe.memory.recompute) == (3.3e-5, 64, True)
+
+
+@pytest.mark.parametrize("text", ["", "words", "[a]", "{}"])
+def test_a_file_without_keys_is_no_recipe(tmp_path, text):
+    with pytest.raises(InputError, match="must have the keys model, data and output"):
+        load(tmp_path, text)
+
+
 def test_what_looks_like_something_else_stays_text(tmp_path):
     text = "Model: {name: NA, lora: {targets: [on, 1]}}\r\n\r\nDATA: {Path: no}\r\noutput: 007\r\n"
     recipe = load(tmp_path, text + "train: {steps: 010}")
@@ -103,15 +122,17 @@ def test_what_looks_like_something_else_stays_text(tmp_path):
         ("# caf\xe9", "line 4 is not UTF-8"),
         ("#" * 70_000, "larger than 64 KiB"),
         ("train: " + "[" * 30_000, "line 4 .* nested more than 16 deep"),
-        ("train: &a [*a]", "contains itself"),
+        ("train: &a {steps: *a}", "contains itself"),
         (
-            "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12)),
+            "a0: &a0 x\n"
+            + "".join(f"a{n + 1}: &a{n + 1} {{b: *a{n}, c: *a{n}, d: *a{n}}}\n" for n in range(12)),
             "more than 10,000 values",
         ),
+        ("a: [" + "b," * 10_000 + "]", "line 4 .* more than 10,000 values"),
         ("train:\n\tsteps: 3", "line 5 is not valid YAML"),
         ("train:\n  steps: 3;", "line 5: train.steps should be a valid integer"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_limits_and_lines(tmp_path, text, message):
     with pytest.raises(InputError, match=message):

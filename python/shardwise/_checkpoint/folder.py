@@ -5,16 +5,18 @@ Each save's files have names of their own, so they lie beside the old ones until
 
 import contextlib
 import json
-import os
 import re
 import secrets
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from shardwise._checkpoint import manifest_file
 from shardwise._checkpoint.failures import explained
 from shardwise._utils import disk
 from shardwise.errors import CheckpointError
 
+_LOCK = ".saving.lock"  # It is there only during a save, or after one was killed.
 _SHARD_FILE = re.compile(r"rank\d+-(?P<save>[0-9a-f]{12})\.safetensors")
 
 
@@ -23,7 +25,7 @@ def shard_file(rank: int, save: str) -> str:
 
 
 def is_checkpoint_file(path: Path) -> bool:
-    return path.name == manifest_file.NAME or bool(_SHARD_FILE.fullmatch(path.name))
+    return path.name in (manifest_file.NAME, _LOCK) or bool(_SHARD_FILE.fullmatch(path.name))
 
 
 class Draft:
@@ -37,10 +39,13 @@ class Draft:
             self._folder = disk.draft_of(path) if self.is_new else path
             self._folder.mkdir(parents=True, exist_ok=True)
             self._check_is_ours()
-            self._lock = os.open(self._folder, os.O_RDONLY)
-        if not disk.try_to_lock(self._lock):
-            os.close(self._lock)
-            raise CheckpointError(f"another job is saving to {path}; choose another path")
+            # A background save may end in another thread than the one that began it.
+            self._lock = FileLock(self._folder / _LOCK, thread_local=False)
+            try:
+                self._lock.acquire(blocking=False)
+            except Timeout:
+                problem = f"another job is saving to {path}; choose another path"
+                raise CheckpointError(problem) from None
         self._sweep()
 
     def commit(self, manifest: manifest_file.Manifest) -> None:
@@ -59,10 +64,12 @@ class Draft:
     def close(self) -> None:
         """Leaves whichever save is visible, and nothing of the other."""
         self._sweep()
-        if self.is_new:
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
+            # The lock's file has moved with a new folder if that was published.
+            (self._folder if self._folder.exists() else self._path).joinpath(_LOCK).unlink()
+            if self.is_new:
                 self._folder.rmdir()
-        os.close(self._lock)
+        self._lock.release()
 
     def _check_is_ours(self) -> None:
         path = self._folder / manifest_file.NAME

@@ -11,7 +11,10 @@ from shardwise._utils.text import printable
 from shardwise.errors import NativeUnavailableError
 from shardwise.native import _loader
 
-_TRAIN_EXTRA = ("numpy", "pydantic", "rich", "safetensors", "tensorboard", "transformers", "yaml")
+_TRAIN_EXTRA = (
+    *("bs4", "huggingface_hub", "numpy", "pydantic", "rich", "safetensors", "tensorboard"),
+    *("transformers", "xopen", "yaml"),
+)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import fcntl
 import hashlib
 import os
 import tempfile
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from rich.console import Console
 from rich.progress import Progress
 from transformers import PreTrainedTokenizerBase
@@ -62,7 +62,7 @@ def open_corpus(origin: Origin, reading: Reading) -> Corpus:
     file = cache / reading.digest(origin, reading.settings.seq_len)
     try:
         cache.mkdir(0o700, parents=True, exist_ok=True)  # Tokens give the text away.
-        with _alone(file.with_suffix(".lock")):
+        with _locked(file):
             with contextlib.suppress(OSError, ValueError, TypeError):
                 if (found := Corpus(file)).summary.inputs == inputs:
                     return found
@@ -86,19 +86,19 @@ def _digest(*parts: object) -> str:
 
 
 @contextlib.contextmanager
-def _alone(path: Path) -> Iterator[None]:
-    """The lock file passes a refusal on to those who waited, to spare each of them the work."""
-    with open(path, "a+", encoding="utf-8", errors="backslashreplace", opener=_private) as lock:
-        if not disk.try_to_lock(lock.fileno()):
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            lock.seek(0)
-            if problem := lock.read():
+def _locked(file: Path) -> Iterator[None]:
+    """A rank that refuses the data leaves its message, so that those who wait need not read it."""
+    refusal = file.with_suffix(".refusal")
+    refusal.unlink(missing_ok=True)  # One from before this wait may be about other data.
+    with FileLock(file.with_suffix(".lock"), mode=0o600):
+        with contextlib.suppress(FileNotFoundError):
+            if problem := refusal.read_text("utf-8"):
                 raise InputError(problem)
-        lock.truncate(0)
         try:
             yield
         except InputError as error:
-            lock.write(str(error))
+            with contextlib.suppress(OSError), open(refusal, "wb", opener=_private) as out:
+                out.write(str(error).encode(errors="backslashreplace"))
             raise
 
 

@@ -11,7 +11,7 @@ from shardwise.errors import InputError
 _KINDS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ""), "text"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
-    **dict.fromkeys((".csv", ".tsv", ".tab"), "table"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
     ".parquet": "parquet",
     ".arrow": "arrow",
 }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardwise._data import json_files, tables, text_files
+from shardwise._data import csv_files, json_files, text_files
 from shardwise._data.columns import Columns
 from shardwise._data.files import Origin, kind_of
 
@@ -22,9 +22,9 @@ def of(
 ) -> Records:
     """`advance` is told of the bytes that are read."""
     if not origin.files:
-        from shardwise._data import arrow
+        from shardwise._data import arrow_files
 
-        yield from _numbered(origin.path, arrow.rows_on_hub(str(origin.path), origin.split))
+        yield from _numbered(origin.path, arrow_files.rows_on_hub(str(origin.path), origin.split))
     for file in origin.files:
         yield from _in_file(file, encoding, columns, advance)
 
@@ -34,15 +34,15 @@ def _in_file(
 ) -> Records:
     kind = kind_of(path)
     if kind in ("parquet", "arrow"):
-        from shardwise._data import arrow
+        from shardwise._data import arrow_files
 
-        return _numbered(path, arrow.rows_in_file(path, columns, advance))
-    blocks = text_files.blocks_of(path, encoding, advance)
-    if kind == "text":
-        return iter([(str(path), TextFile(blocks))])
+        return _numbered(path, arrow_files.rows_in_file(path, columns, advance))
+    text = text_files.read(path, encoding, advance, by_line=kind == "csv")
+    if kind == "csv":
+        return csv_files.rows_of(path, text, columns)
     if kind == "json":
-        return _unwrapped(json_files.values_of(path, blocks), columns)
-    return tables.rows_of(path, text_files.lines_of(path, blocks), columns)
+        return _unwrapped(json_files.values_of(path, text), columns)
+    return iter([(str(path), TextFile(text))])
 
 
 def _numbered(name: object, rows: Iterable[Any]) -> Records:

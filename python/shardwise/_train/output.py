@@ -2,12 +2,12 @@
 
 import contextlib
 import json
-import os
 import re
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from shardwise._checkpoint import manifest_file
 from shardwise._checkpoint.reader import Reader
@@ -100,19 +100,14 @@ def claimed(output: Path) -> Iterator[None]:
     path, is_new = output / ".lock", not output.exists()
     try:
         output.mkdir(parents=True, exist_ok=True)
-        lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        held = FileLock(path).acquire(timeout=_PATIENCE_SECONDS)
+    except Timeout:
+        raise InputError(
+            f"another run is using {output}; stop it, or choose another folder with --output=..."
+        ) from None
     except OSError as error:
         raise InputError(f"cannot write to the output {output}: {error.strerror}") from error
-    with contextlib.ExitStack() as cleanup:
-        cleanup.callback(os.close, lock)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not disk.try_to_lock(lock):
-            if time.monotonic() > deadline:
-                raise InputError(
-                    f"another run is using {output}; stop it, or choose another folder with "
-                    "--output=..."
-                )
-            time.sleep(0.05)
+    with held, contextlib.ExitStack() as cleanup:
         if is_new:
             cleanup.callback(_remove_if_unused, output, path)
         yield

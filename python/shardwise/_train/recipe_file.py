@@ -8,7 +8,6 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
-from shardwise._data import columns
 from shardwise._data.files import is_hub_name
 from shardwise._train import yaml_file
 from shardwise._train.recipe import Recipe
@@ -16,12 +15,8 @@ from shardwise._utils.schema import Section
 from shardwise.errors import InputError
 
 _DATA_KEYS = ("data.path", "data.eval_path")
-_TEXT_KEYS = (*_DATA_KEYS, "model.chat_template", "model.name", "output")
+_PATH_KEYS = (*_DATA_KEYS, "model.chat_template", "model.name", "output")
 _COLUMNS = "data.columns"  # Its own keys are the user's to choose.
-_VERBATIM_KEYS = (
-    *(*_TEXT_KEYS, "data.encoding", "data.special_tokens", "model.lora.targets"),
-    *(f"{_COLUMNS}.{name}" for name in columns.READ),
-)
 _ALTERNATIVES = {"train.epochs": "train.steps", "train.steps": "train.epochs"}
 
 
@@ -40,13 +35,13 @@ _SECTIONS = list(dict.fromkeys(key.rpartition(".")[0] for key in _KEYS if "." in
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     """Paths in the file are relative to the file, and those in overrides to the working folder."""
-    content, lines = yaml_file.read(path, _VERBATIM_KEYS)
-    if not isinstance(content, dict):
+    content, lines = yaml_file.read(path)
+    if "" in content:
         raise InputError(f"the recipe {path} must have the keys model, data and output")
-    values = _with_absolute_paths(_flatten(content), path.absolute().parent)
+    values = _with_absolute_paths(_without_empty_sections(content), path.absolute().parent)
     changes: dict[str, Any] = {}
     for override in overrides:
-        changes |= _with_absolute_paths(_flatten(_parse_override(override)), Path.cwd())
+        changes |= _with_absolute_paths(_parse_override(override), Path.cwd())
     for key, alternative in _ALTERNATIVES.items():
         if changes.get(key) is not None:
             values.pop(alternative, None)
@@ -71,26 +66,17 @@ def _parse_override(override: str) -> dict[str, Any]:
     if not (override.startswith("--") and equals):
         raise InputError(f"cannot understand '{override}'; set a key as --section.key=value")
     try:
-        is_text = key in _TEXT_KEYS and text != "null"
-        return {key: text if is_text else yaml_file.parse(text, _VERBATIM_KEYS, key)[0]}
+        if key in _PATH_KEYS and text != "null":
+            return {key: text}
+        return _without_empty_sections(yaml_file.parse(text, key)[0])
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"the value in '{override}' is not valid YAML") from error
 
 
-def _flatten(content: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name, value in content.items():
-        key = f"{prefix}{name}"
-        is_section = key in (*_SECTIONS, _COLUMNS) or (not prefix and key not in _KEYS)
-        if isinstance(value, dict) and value and is_section:
-            inner = _flatten(value, f"{key}.")
-        else:
-            is_empty_section = key in _SECTIONS and "." not in key and value in (None, {})
-            inner = {} if is_empty_section else {key: value}
-        if twice := values.keys() & inner.keys():
-            raise InputError(f"the recipe gives {min(twice)} twice; remove one")
-        values |= inner
-    return values
+def _without_empty_sections(values: dict[str, Any]) -> dict[str, Any]:
+    """`train:` alone says nothing, whereas `model.lora: {}` switches LoRA on."""
+    outer = [section for section in _SECTIONS if "." not in section]
+    return {k: v for k, v in values.items() if k not in outer or v not in (None, {})}
 
 
 def _nest(values: dict[str, Any]) -> dict[str, Any]:
@@ -107,13 +93,13 @@ def _nest(values: dict[str, Any]) -> dict[str, Any]:
 
 def _with_absolute_paths(values: dict[str, Any], base: Path) -> dict[str, Any]:
     resolved = dict(values)
-    for key in _TEXT_KEYS:
+    for key in _PATH_KEYS:
         text = values.get(key)
         if not isinstance(text, str) or not text:
             continue
         try:
             path = base / Path(text).expanduser()
-            if key == "model.name":  # A hub's, unless it is, or is written like, a folder.
+            if key == "model.name":  # It is on the hub unless it is, or looks like, a folder.
                 is_on_hub = not (path.exists() or text.startswith((".", "~")))
             else:
                 is_on_hub = key in _DATA_KEYS and is_hub_name(text, base)
@@ -133,13 +119,13 @@ def _objection(key: str, value: Any) -> str | None:
     if key not in _KEYS and key.rpartition(".")[0] != _COLUMNS:
         nearest = _nearest(key)
         return f"unknown key {key}" + (f"; did you mean {nearest}?" if nearest else "")
-    if key in _TEXT_KEYS and value == "":
+    if key in _PATH_KEYS and value == "":
         return f"{key} is empty"
     return None
 
 
 def _nearest(key: str) -> str | None:
-    """By the last part first: the right name is often in the wrong section."""
+    """Keys with the same last part come first, since a name is often in the wrong section."""
     name = key.rpartition(".")[2]
     namesakes = [known for known in _KEYS if known.rpartition(".")[2] == name]
     matches = difflib.get_close_matches(
@@ -162,7 +148,7 @@ def _describe(error: ValidationError) -> dict[str, str]:
         elif key:
             expected = message.removeprefix("Input ").replace("for <class 'pathlib.Path'>", "")
             message = f"{key} {expected.strip()}, got {detail['input']!r:.80}"
-        if key in problems and detail["type"] == "literal_error":  # The other side of a union.
+        if key in problems and detail["type"] == "literal_error":  # It may be "auto" as well.
             problems[key] += f"; it may also be {detail['ctx']['expected']}"
         problems.setdefault(key, message)
     return problems

@@ -1,6 +1,5 @@
 """Changes to files that survive a crash."""
 
-import fcntl
 import os
 from pathlib import Path
 
@@ -28,14 +27,3 @@ def draft_of(path: Path) -> Path:
 def replace_text(path: Path, text: str) -> None:
     draft_of(path).write_text(text, encoding="utf-8")
     publish(draft_of(path), path)
-
-
-def try_to_lock(descriptor: int) -> bool:
-    """False if another has it. The kernel lets go when the file is closed, however that happens."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:  # Some network file systems have no locks.
-        pass
-    return True

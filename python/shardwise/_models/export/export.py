@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from huggingface_hub import split_state_dict_into_shards_factory
+from huggingface_hub.constants import SAFETENSORS_INDEX_FILE, SAFETENSORS_WEIGHTS_FILE_PATTERN
 
 from shardwise._checkpoint.reader import Reader
 from shardwise._models.export.carried import tensor_of
@@ -104,17 +106,15 @@ def _writing(folder: Path) -> Iterator[None]:
 
 
 def _in_shards(bundles: list[Bundle], limit: int) -> dict[str, list[Bundle]]:
-    shards: list[list[Bundle]] = []
-    room = -1
-    for bundle in bundles:
-        if bundle.nbytes > room:
-            shards.append([])
-            room = limit
-        shards[-1].append(bundle)
-        room -= bundle.nbytes
-    if len(shards) == 1:
-        return {"model.safetensors": shards[0]}
-    return {f"model-{n:05}-of-{len(shards):05}.safetensors": s for n, s in enumerate(shards, 1)}
+    """Returns the bundles by the name of their file. No bundle is split over two files."""
+    numbered = {str(number): bundle for number, bundle in enumerate(bundles)}
+    split = split_state_dict_into_shards_factory(
+        numbered,
+        get_storage_size=lambda bundle: bundle.nbytes,
+        filename_pattern=SAFETENSORS_WEIGHTS_FILE_PATTERN,
+        max_shard_size=limit,
+    )
+    return {name: [numbered[n] for n in keys] for name, keys in split.filename_to_tensors.items()}
 
 
 def _start(draft: Path, reader: Reader, carried: dict[str, str], tokenizer: Tensors | None) -> None:
@@ -151,7 +151,7 @@ def _write_settings(model: SavedModel, shards: dict[str, list[Bundle]], draft: P
         files = {key: name for name in shards for one in shards[name] for key in one.layout}
         size = sum(one.nbytes for bundles in shards.values() for one in bundles)
         index = {"metadata": {"total_size": size}, "weight_map": files}
-        (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        (draft / SAFETENSORS_INDEX_FILE).write_text(json.dumps(index, indent=2))
 
 
 def _brought_up_to_date(text: str, model: SavedModel, dtype: torch.dtype) -> str:

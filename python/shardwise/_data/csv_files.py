@@ -43,11 +43,9 @@ def rows_of(
         try:
             cells = next(rows, None)
         except csv.Error as error:
-            if "limit" in str(error):
-                raise too_long(place) from None
             raise InputError(
-                f"{place} has a quote that is out of place or not closed ({error}); put the cell "
-                'in quotes, and write each " within it as ""'
+                f"{place} has a quote that is out of place or not closed, or too long a cell "
+                f'({error}); put the cell in quotes, and write each " within it as ""'
             ) from None
         if cells is None:
             return
