@@ -29,8 +29,8 @@ def count_labels(rows: torch.Tensor) -> int:
 class Microbatch:
     inputs: torch.Tensor
     labels: torch.Tensor  # For each position, the token after it.
-    is_token: torch.Tensor  # And not padding.
-    positions: torch.Tensor | None  # If a row has several documents.
+    is_token: torch.Tensor  # It is false for padding.
+    positions: torch.Tensor | None  # It is None unless a row has several documents.
 
     @classmethod
     def of(cls, rows: torch.Tensor) -> "Microbatch":
@@ -65,32 +65,32 @@ def share_of(
     rows = batch[~is_long, :seq_len]
     if batching is Batching.UNPADDED:
         # A document without labels adds nothing to the loss.
-        pieces = [one[None] for one in documents_in(batch) if count_labels(one)]
-        return _dealt(pieces, rank, ranks)
+        microbatches = [one[None] for one in documents_in(batch) if count_labels(one)]
+        return _round_robin(microbatches, rank, ranks)
 
     def arranged(rows: torch.Tensor) -> torch.Tensor:
         return rows if batching is Batching.PACKED else unpacked(rows)
 
     if not is_long.any():
-        return [arranged(piece) for piece in _in_order(rows, size, rank, ranks)]
-    pieces = [row[row >= 0][None] for row in batch[is_long]]
-    pieces += [arranged(rows[start : start + size]) for start in range(0, len(rows), size)]
-    return _dealt(pieces, rank, ranks)
+        return [arranged(microbatch) for microbatch in _in_order(rows, size, rank, ranks)]
+    microbatches = [row[row >= 0][None] for row in batch[is_long]]
+    microbatches += [arranged(rows[start : start + size]) for start in range(0, len(rows), size)]
+    return _round_robin(microbatches, rank, ranks)
 
 
 def _in_order(rows: torch.Tensor, size: int, rank: int, ranks: int) -> Iterator[torch.Tensor]:
     """Dropout's masks follow this split and these shapes, so stored runs depend on them."""
     own = rows.tensor_split(ranks)[rank]
     for index in range(count_microbatches(len(rows), size, ranks)):
-        piece = own[index * size : (index + 1) * size]
-        yield piece if len(piece) > 0 else torch.full_like(rows[:1], PADDING)
+        microbatch = own[index * size : (index + 1) * size]
+        yield microbatch if len(microbatch) > 0 else torch.full_like(rows[:1], PADDING)
 
 
-def _dealt(pieces: list[torch.Tensor], rank: int, ranks: int) -> list[torch.Tensor]:
+def _round_robin(microbatches: list[torch.Tensor], rank: int, ranks: int) -> list[torch.Tensor]:
     """The ranks wait for each other in each microbatch, so those of like size run together."""
-    pieces = sorted(pieces, key=torch.Tensor.numel, reverse=True)
-    padding = torch.full_like(pieces[-1][:1], PADDING)
-    return [*pieces, *[padding] * (-len(pieces) % ranks)][rank::ranks]
+    microbatches = sorted(microbatches, key=torch.Tensor.numel, reverse=True)
+    padding = torch.full_like(microbatches[-1][:1], PADDING)
+    return [*microbatches, *[padding] * (-len(microbatches) % ranks)][rank::ranks]
 
 
 def documents_in(rows: torch.Tensor) -> list[torch.Tensor]:
@@ -100,7 +100,7 @@ def documents_in(rows: torch.Tensor) -> list[torch.Tensor]:
 
 
 def unpacked(rows: torch.Tensor) -> torch.Tensor:
-    """With a row for each document."""
+    """Gives each document a padded row of its own."""
     if (rows < 0).all():
         return rows
     return pad_sequence(documents_in(rows), batch_first=True, padding_value=PADDING)

@@ -15,20 +15,20 @@ from rich.console import Console
 from rich.progress import Progress
 from transformers import PreTrainedTokenizerBase
 
-from shardwise._data import corpus, documents, records, rows
+from shardwise._data import corpus, documents, packing, records
 from shardwise._data.columns import Columns
 from shardwise._data.corpus import Corpus, Summary
 from shardwise._data.errors import located
 from shardwise._data.files import Origin
-from shardwise._data.pieces import Document
+from shardwise._data.segments import Document
 from shardwise._data.settings import Data
 from shardwise._data.template import Template, shows_date
-from shardwise._data.tokens import Encoder
+from shardwise._data.tokenizing import Encoder
 from shardwise._utils import disk
 from shardwise._utils.text import printable
 from shardwise.errors import InputError
 
-_VERSION = 2  # Of the file, and of how records become rows.
+_VERSION = 2  # Raise it when the file's layout changes, or how records become rows.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Reading:
 
     settings: Data  # Its `max_len` is a number.
     tokenizer: PreTrainedTokenizerBase
-    stop_ids: tuple[int, ...]  # Those of the model's generation config.
+    stop_ids: tuple[int, ...]  # The model's generation config stops at these.
     today: datetime.date
 
     def template(self) -> Template:
@@ -61,7 +61,7 @@ def open_corpus(origin: Origin, reading: Reading) -> Corpus:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwise", "tokens")
     file = cache / reading.digest(origin, reading.settings.seq_len)
     try:
-        cache.mkdir(0o700, parents=True, exist_ok=True)  # Tokens give the text away.
+        cache.mkdir(0o700, parents=True, exist_ok=True)  # The text can be read from its tokens.
         with _locked(file):
             with contextlib.suppress(OSError, ValueError, TypeError):
                 if (found := Corpus(file)).summary.inputs == inputs:
@@ -69,10 +69,10 @@ def open_corpus(origin: Origin, reading: Reading) -> Corpus:
             _write(file, origin, reading, inputs)
             made = Corpus(file)
             # A run that resumes asks for the length that was chosen here.
-            if (twin := cache / reading.digest(origin, made.summary.seq_len)) != file:
+            if (alias := cache / reading.digest(origin, made.summary.seq_len)) != file:
                 with contextlib.suppress(OSError):
-                    twin.unlink(missing_ok=True)
-                    twin.hardlink_to(file)
+                    alias.unlink(missing_ok=True)
+                    alias.hardlink_to(file)
             return made
     except OSError as error:
         raise InputError(
@@ -114,14 +114,19 @@ def _write(file: Path, origin: Origin, reading: Reading, inputs: str) -> None:
         cleanup.callback(draft.unlink, missing_ok=True)
         scratch = cleanup.enter_context(tempfile.TemporaryFile(dir=file.parent))
         with contextlib.closing(_documents(origin, reading)) as read:
-            spool = rows.Spool(encoder.runs_of(read), scratch)
+            spool = packing.Spool(encoder.chunks_of(read), scratch)
         seq_len = spool.fitting_length(max_len) if settings.seq_len == "auto" else settings.seq_len
-        tally = encoder.tally
+        counts = encoder.counts
         summary = Summary(
-            inputs, seq_len, spool.documents, tally.dropped, tally.truncated, sorted(tally.stop_ids)
+            inputs,
+            seq_len,
+            spool.documents,
+            counts.dropped,
+            counts.truncated,
+            sorted(counts.stop_ids),
         )
         with open(draft, "wb", opener=_private) as out:
-            corpus.write(out, rows.packed(spool, seq_len), summary)
+            corpus.write(out, packing.packed(spool, seq_len), summary)
         disk.publish(draft, file)
 
 
@@ -132,11 +137,11 @@ def _documents(origin: Origin, reading: Reading) -> Generator[Document, None, No
         console.out(printable(f"tokenising {origin.path}"))
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("tokenising", total=sum(f.stat().st_size for f in origin.files) or None)
-        for place, record in records.of(
+        for location, record in records.of(
             origin, reading.settings.encoding, columns, lambda count: bar.advance(task, count)
         ):
-            with located(place):
-                document = documents.of_record(place, record, columns, template)
+            with located(location):
+                document = documents.of_record(location, record, columns, template)
             if document is not None:
                 yield document
     if origin.split == "train":  # Evaluation may do without a column such as "system".

@@ -7,7 +7,7 @@ from shardwise._data.errors import RecordError
 
 EXPECTED = '"text", "prompt" with "completion", or "messages"'
 
-_CONTENT = ("text", "prompt", "completion", "messages")  # They mark a header or a record.
+_CONTENT = ("text", "prompt", "completion", "messages")  # A header has at least one of these.
 _FOR_TEMPLATE = ("system", "tools", "chat_template_kwargs")
 READ = (*_CONTENT, *_FOR_TEMPLATE)
 
@@ -41,7 +41,7 @@ def is_filled(value: Any) -> bool:
 
 
 def truth_of(value: Any) -> bool | None:
-    """What a flag says, as JSON or a spreadsheet writes it. None if it is no flag."""
+    """Reads a flag as JSON or a spreadsheet writes it. Returns None for any other value."""
     text = str(value).strip().lower()
     if text in ("true", "yes", "1", "1.0"):
         return True
@@ -84,7 +84,7 @@ class Columns:
         return values
 
     def check_all_were_found(self) -> None:
-        """After the last record, since not each needs every column."""
+        """Call this after the last record, since a single record may lack a column."""
         for name, key in self._unseen.items():
             raise RecordError(f"no record has the column {key!r}, which data.columns.{name} names")
 
@@ -100,7 +100,7 @@ def check_is_text_to_imitate(values: dict[str, Any]) -> None:
 
 
 def check_text_stands_alone(values: dict[str, Any], text: str) -> None:
-    """Other columns beside a text are what it was made from, or facts about it."""
+    """Refuses only two columns, since others beside a text are its sources or facts about it."""
     for name in ("system", "completion"):
         if _says_more(values.get(name), text):
             raise unread(name, 'only its "text" would be read')

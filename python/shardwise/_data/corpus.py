@@ -1,4 +1,4 @@
-"""A corpus as rows of marked tokens, in a file that is written once and read row by row.
+"""A corpus as rows of tokens, in a file that is written once and read row by row.
 
 The file has each row followed by its CRC-32, then the offset of each row and of the last one's
 end, then a summary in JSON, then that summary's length.
@@ -30,7 +30,7 @@ class Summary:
     inputs: str  # A digest of what the rows were made from.
     seq_len: int
     documents: int
-    dropped: int  # Records over `data.max_len`.
+    dropped: int  # This and the next count records over `data.max_len`.
     truncated: int
     stop_ids: list[int] = field(default_factory=list)  # The tokens that end what is learnt.
     fingerprint: str = ""  # A digest of the rows.
@@ -56,7 +56,7 @@ class Corpus:
         return self.summary.rows
 
     def take(self, indices: Iterable[int]) -> torch.Tensor:
-        """These rows, padded to the longest of them. None is shorter than `seq_len`."""
+        """Returns these rows, padded to the longest of them. No row is shorter than `seq_len`."""
         return pad_sequence(list(map(self._row, indices)), True, PADDING)
 
     def _row(self, index: int) -> torch.Tensor:

@@ -25,12 +25,12 @@ class _Header(NamedTuple):
 def rows_of(
     path: Path, lines: Iterator[str], columns: Columns
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each with its place."""
+    """Yields each row with its location."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
     # Files that were joined have byte-order marks inside.
     lines, top = itertools.tee(line.removeprefix("\ufeff") for line in lines)
     header_line, header, delimiter = _find_header(path, top, columns)
-    del top  # Or else every line would be kept for it.
+    del top  # While it exists, `tee` keeps every line in memory.
     rows = csv.reader(
         itertools.islice(lines, header_line, None),
         delimiter=delimiter,
@@ -39,12 +39,12 @@ def rows_of(
     )
     width = _width_of(header)
     while True:
-        place = f"{path}, line {header_line + rows.line_num + 1}"
+        location = f"{path}, line {header_line + rows.line_num + 1}"
         try:
             cells = next(rows, None)
         except csv.Error as error:
             raise InputError(
-                f"{place} has a quote that is out of place or not closed, or too long a cell "
+                f"{location} has a quote that is out of place or not closed, or too long a cell "
                 f'({error}); put the cell in quotes, and write each " within it as ""'
             ) from None
         if cells is None:
@@ -53,23 +53,23 @@ def rows_of(
             continue
         if len(cells) < width or "".join(cells[width:]).strip():
             raise InputError(
-                f"{place} has {len(cells)} cell(s), but the header has {width}; put cells with "
+                f"{location} has {len(cells)} cell(s), but the header has {width}; put cells with "
                 f"{delimiter!r} or line breaks in quotes, and remove notes from below the table"
             )
         if sum(map(len, cells)) > LONGEST_RECORD:
-            raise too_long(place)
+            raise too_long(location)
         row = dict(zip(header, cells, strict=False))
-        _check_has_answer(place, {columns.name_of(name): row[name].strip() for name in row})
-        yield place, row
+        _check_has_answer(location, {columns.name_of(name): row[name].strip() for name in row})
+        yield location, row
 
 
-def _check_has_answer(place: str, cells: dict[str | None, str]) -> None:
-    """An empty cell is more often a gap, or a row of totals, than an answer that says nothing."""
+def _check_has_answer(location: str, cells: dict[str | None, str]) -> None:
+    """Refuses an empty completion, which is usually a gap or a row of totals."""
     answers = (cells.get(name) for name in ("completion", "text", "messages"))
     if cells.get("prompt") and "completion" in cells and not any(answers):
         raise InputError(
-            f"{place} has the prompt {cells['prompt']!r:.60} and no completion; remove the row, or "
-            "fill the cell. For an empty answer, write the tokenizer's end-of-text token"
+            f"{location} has the prompt {cells['prompt']!r:.60} and no completion; remove the "
+            "row, or fill the cell. For an empty answer, write the tokenizer's end-of-text token"
         )
 
 
@@ -87,7 +87,7 @@ def _as_header(columns: Columns, number: int, line: str) -> _Header | None:
 
 
 def _find_header(path: Path, lines: Iterator[str], columns: Columns) -> _Header:
-    """The first line that names a column. What is above it is a title."""
+    """Finds the first line that names a column. The lines above it are a title."""
     filled = ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
     top = list(itertools.islice(filled, _HEADER_WITHIN))
     as_header = functools.partial(_as_header, columns)

@@ -1,4 +1,4 @@
-"""Faults in a record, which are reported with its place."""
+"""Faults in a record, which are reported with its location."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,13 +7,13 @@ from shardwise.errors import InputError
 
 
 class RecordError(Exception):
-    """A fault in one record of the data. Whoever catches it knows the place."""
+    """A fault in one record of the data. The caller adds its location with `located`."""
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
+def located(location: str) -> Iterator[None]:
     """Turns a `RecordError` into an `InputError` that names the record."""
     try:
         yield
     except RecordError as error:
-        raise InputError(f"{place}: {error}") from error
+        raise InputError(f"{location}: {error}") from error

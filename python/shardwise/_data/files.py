@@ -27,14 +27,14 @@ Skip = Callable[[Path], bool]
 class Origin(NamedTuple):
     """Where a corpus's records are."""
 
-    path: Path  # A relative one is a name on the hub.
-    split: str  # There, unless the name has one.
+    path: Path  # A relative path is a name on the hub.
+    split: str  # This split of the hub's dataset is read, unless the name gives one.
     files: list[Path]
-    left_out: list[Path]  # Those that the path stands for too, but the other corpus has.
+    left_out: list[Path]  # The path matches these too, but they belong to the other corpus.
 
 
 def origins_of(path: Path, eval_path: Path | None, skip: Skip) -> tuple[Origin, Origin | None]:
-    """For training and for evaluation. They share no file, unless both have one path."""
+    """Finds the training and the evaluation data. They share no file, unless both have one path."""
 
     def origin(path: Path, key: str, split: str) -> Origin:
         return Origin(path, split, _files_of(path, key, skip) if path.is_absolute() else [], [])
@@ -62,7 +62,7 @@ def _without(origin: Origin, other: Origin) -> Origin:
 
 
 def _inode(file: Path) -> tuple[int, int]:
-    """A link, or another spelling of a path, may lead to the same file."""
+    """Identifies a file, since a link or another spelling of a path may lead to the same one."""
     return (stat := file.stat()).st_dev, stat.st_ino
 
 
@@ -79,14 +79,14 @@ def _has_known_suffix(path: Path) -> bool:
 
 
 def is_hub_name(text: str, base: Path) -> bool:
-    """As `owner/name`, with `:split` or `:config:split`, unless it is more like a path."""
+    """Whether it has the form `owner/name[[:config]:split]`, and does not look like a path."""
     is_like_a_file = _has_known_suffix(Path(text))
     owner = base / text.partition("/")[0]
     return bool(_HUB_NAME.fullmatch(text)) and not is_like_a_file and not owner.exists()
 
 
 def _files_of(path: Path, key: str, skip: Skip) -> list[Path]:
-    """Of a file, a folder or a glob, in the order of their names."""
+    """Lists the data files that a file, a folder or a glob stands for, sorted by name."""
     if path.is_file():
         found = [path]
     elif path.is_dir():
@@ -128,5 +128,5 @@ def _matches(root: Path, pattern: str) -> list[Path]:
 
 def _is_about_the_data(path: Path) -> bool:
     if path.name == "state.json":
-        return path.with_name("dataset_info.json").exists()  # As `save_to_disk` leaves them.
+        return path.with_name("dataset_info.json").exists()  # `save_to_disk` writes both.
     return bool(_NOTES.fullmatch(path.name))

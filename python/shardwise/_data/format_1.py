@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 
 from shardwise._C import ID_BITS, LABELLED, OPENS
-from shardwise._data import records, rows
+from shardwise._data import packing, records
 from shardwise._data.cache import Reading
 from shardwise._data.columns import Columns
 from shardwise._data.errors import located
 from shardwise._data.files import Origin
 from shardwise._data.messages import Message, is_chat, messages_in
-from shardwise._data.pieces import in_parts, without_blank_ends
-from shardwise._data.tokens import Run, frame_of
+from shardwise._data.segments import in_parts, without_blank_ends
+from shardwise._data.tokenizing import Chunk, special_tokens_around
 
 _STAND_IN = "\ufdd0"
 
@@ -35,12 +35,12 @@ def fingerprint_of(origin: Origin, reading: Reading, template: str | None) -> st
     everything = origin._replace(files=sorted([*origin.files, *origin.left_out], key=str))
     reader, columns, digest = _Reader(reading), Columns(), hashlib.sha256()
 
-    def runs() -> Iterator[Run]:
-        for place, record in records.of(everything, reading.settings.encoding, columns, int):
-            with located(place):
-                yield from reader.runs_of(record, columns)
+    def chunks() -> Iterator[Chunk]:
+        for location, record in records.of(everything, reading.settings.encoding, columns, int):
+            with located(location):
+                yield from reader.chunks_of(record, columns)
 
-    for row in rows.packed(runs(), int(reading.settings.seq_len)):
+    for row in packing.packed(chunks(), int(reading.settings.seq_len)):
         digest.update(row)
     return digest.hexdigest()
 
@@ -50,9 +50,9 @@ class _Reader:
         self._tokenizer = reading.tokenizer
         self._template = reading.template()
         self._seq_len = int(reading.settings.seq_len)
-        self._opening, self._closing = frame_of(reading.tokenizer)
+        self._opening, self._closing = special_tokens_around(reading.tokenizer)
 
-    def runs_of(self, record: Any, columns: Columns) -> Iterator[Run]:
+    def chunks_of(self, record: Any, columns: Columns) -> Iterator[Chunk]:
         if isinstance(record, records.TextFile):
             return self._text(without_blank_ends(in_parts(record.blocks)))
         values = {"text": record} if isinstance(record, str) else columns.values_of(record)
@@ -69,7 +69,7 @@ class _Reader:
             return self._chat(messages_in(prompt, ""), messages_in(completion, ""), variables)
         return self._cut(prompt + completion, [(len(prompt), len(prompt + completion))], False)
 
-    def _text(self, parts: Iterator[str]) -> Iterator[Run]:
+    def _text(self, parts: Iterator[str]) -> Iterator[Chunk]:
         before, ids = "", []
         for part in parts:
             if not before and not part.strip():
@@ -79,12 +79,12 @@ class _Reader:
             tokens = [token | LABELLED for token in ids]
             if not before:
                 tokens = _opened(tokens if ids[:1] == self._opening else self._opening + tokens)
-            yield Run(np.array(tokens, np.int32), False)
+            yield Chunk(np.array(tokens, np.int32), False)
             before = part[-64:]
         if self._tokenizer.eos_token_id not in ids[-1:]:
-            yield Run(np.array(self._closing, np.int32) | np.int32(LABELLED), False)
+            yield Chunk(np.array(self._closing, np.int32) | np.int32(LABELLED), False)
 
-    def _chat(self, prompt: list[Message], rest: list[Message], variables: Any) -> Iterator[Run]:
+    def _chat(self, prompt: list[Message], rest: list[Message], variables: Any) -> Iterator[Chunk]:
         def render(messages: list[Message], is_prompt: bool = False) -> str:
             return self._template.render(messages, variables, is_prompt)
 
@@ -102,7 +102,7 @@ class _Reader:
         turns = (n for n in range(len(prompt), len(chat)) if chat[n]["role"] == "assistant")
         return self._cut(text, list(map(reply, turns)), True)
 
-    def _cut(self, text: str, replies: list[tuple[int, int]], is_chat: bool) -> Iterator[Run]:
+    def _cut(self, text: str, replies: list[tuple[int, int]], is_chat: bool) -> Iterator[Chunk]:
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
         encoded = self._tokenizer(text, **options)
         ids, tokens = encoded["input_ids"], []
@@ -114,7 +114,7 @@ class _Reader:
         if self._tokenizer.eos_token_id not in ids[-3 if is_chat else -1 :]:
             tokens += [token | LABELLED * (replies[-1][1] == len(text)) for token in self._closing]
         for end in range(len(tokens), 0, -self._seq_len):
-            yield Run(np.array(tokens[max(end - self._seq_len, 0) : end], np.int32), True)
+            yield Chunk(np.array(tokens[max(end - self._seq_len, 0) : end], np.int32), True)
 
     def _ids(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))

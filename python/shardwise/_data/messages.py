@@ -10,7 +10,7 @@ from shardwise._data.columns import MEDIA, is_filled, truth_of
 from shardwise._data.errors import RecordError
 from shardwise._data.values import as_container, as_text
 
-MOST_MESSAGES = 2000  # The work grows with their square.
+MOST_MESSAGES = 2000  # The time to render a chat grows with the square of this.
 
 _EXAMPLE = '[{"role": "user", "content": "..."}]'
 _CHAT_IN_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
@@ -111,7 +111,7 @@ def _with_text(content: Any, role: str) -> Message:
 
 
 def _check_role(role: str) -> None:
-    """Many templates print any role, so an answer under another name would go unlearnt."""
+    """Refuses other names for the assistant, which a template would print as mere input."""
     if role in ("assistant", "user", "system", "tool"):
         return
     if role in _OTHER_NAMES_OF_ASSISTANT or difflib.get_close_matches(role[:99], ["assistant"]):
@@ -132,7 +132,7 @@ def _is_learnt(message: Message) -> bool:
 
 
 def _with_calls(message: Message, tools: list[Any]) -> Message:
-    """With its calls as a list, and their arguments as objects. OpenAI's format has strings."""
+    """Makes a list of a message's calls, and objects of arguments that are strings of JSON."""
     rest = {key: message[key] for key in message if key not in ("tool_calls", "function_call")}
     calls = []
     if is_filled(listed := message.get("tool_calls")):

@@ -8,7 +8,7 @@ from shardwise._data import csv_files, json_files, text_files
 from shardwise._data.columns import Columns
 from shardwise._data.files import Origin, kind_of
 
-Records = Iterator[tuple[str, Any]]  # Each with its place.
+Records = Iterator[tuple[str, Any]]  # Each record comes with its location.
 
 
 class TextFile(NamedTuple):
@@ -20,7 +20,7 @@ class TextFile(NamedTuple):
 def of(
     origin: Origin, encoding: str, columns: Columns, advance: Callable[[int], object]
 ) -> Records:
-    """`advance` is told of the bytes that are read."""
+    """Yields all the records of `origin`, and calls `advance` with each count of bytes read."""
     if not origin.files:
         from shardwise._data import arrow_files
 
@@ -51,11 +51,11 @@ def _numbered(name: object, rows: Iterable[Any]) -> Records:
 
 def _unwrapped(values: Records, columns: Columns) -> Records:
     """Takes the records out of {"data": [...]}."""
-    for place, value in values:
+    for location, value in values:
         is_wrapper = isinstance(value, dict) and not any(map(columns.is_read, value))
         lists = [one for one in value.values() if isinstance(one, list)] if is_wrapper else []
         first = lists[0][0] if len(lists) == 1 and lists[0] else None
         if isinstance(first, dict) and any(map(columns.has_content, first)):
-            yield from _numbered(place, lists[0])
+            yield from _numbered(location, lists[0])
         else:
-            yield place, value
+            yield location, value

@@ -27,7 +27,7 @@ def _known_columns(mapping: dict[str, str | None]) -> dict[str, str | None]:
 
 
 class Data(Section):
-    path: Path  # A relative one is a name on the hub.
+    path: Path  # A relative path is a name on the hub.
     eval_path: Path | None = None
     seq_len: Length | Literal["auto"] = "auto"
     max_len: Length | Literal["auto"] = "auto"

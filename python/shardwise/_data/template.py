@@ -28,11 +28,12 @@ def shows_date(tokenizer: "PreTrainedTokenizerBase") -> bool:
 
 
 class Template:
-    """
+    """Renders chats, and knows which tokens end or structure their turns.
+
     Args:
         stop_ids: The tokens at which the model's generation config stops.
         today: The date that the template sees, so that a run's tokens are the same on any day.
-        meant: The special tokens that a record may spell.
+        allowed: The special tokens that a record may spell.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class Template:
         tokenizer: "PreTrainedTokenizerBase",
         stop_ids: Collection[int],
         today: datetime.date,
-        meant: Collection[str] = (),
+        allowed: Collection[str] = (),
     ) -> None:
         self._tokenizer = tokenizer
         self._prelude = _clock_stopped_at(today) if shows_date(tokenizer) else ""
@@ -50,7 +51,7 @@ class Template:
         self._unit = re.compile(f"{_any_of(self._added).pattern}|{TAG}|\\w+|\\S")
         known = [added[n].content for n in (tokenizer.eos_token_id, *stop_ids) if n in added]
         self.eos = str(tokenizer.eos_token or next(iter(known), ""))
-        self.needs_own_stop = tokenizer.eos_token is None  # Since tokenising will add none.
+        self.needs_own_stop = tokenizer.eos_token is None  # Tokenising then adds no stop token.
         exchange, prompt = self._plain_exchange()
         stops = {*known, *self._end_of_turn(set(known), exchange, exchange == prompt)}
         self._stop = _any_of(stops)
@@ -58,7 +59,7 @@ class Template:
         # Templates expect reasoning in an answer's text, between tags that may be special.
         candidates = self._special | stops | around_turns
         controls = {token for token in candidates if "think" not in token.lower()}
-        self._control = _any_of(controls - set(meant))
+        self._control = _any_of(controls - set(allowed))
 
     def render(
         self, messages: list[Message], variables: dict[str, Any], is_prompt: bool = False
@@ -88,7 +89,7 @@ class Template:
         return self._stop.search(text)
 
     def first_unit(self, text: str) -> str:
-        """A unit is an added token, a tag, a word or another sign."""
+        """Returns the *unit* that `text` starts with: an added token, a tag, a word or a sign."""
         match = self._unit.match(text)
         return match[0] if match else ""
 
@@ -122,7 +123,7 @@ class Template:
             )
 
     def _plain_exchange(self) -> tuple[str, str]:
-        """As a whole chat and as a prompt. They are empty if the template takes none."""
+        """Renders a sample chat, whole and as a prompt. Both are empty if the template refuses."""
         roles = ["user", "assistant"] * 2
         chat = [{"role": r, "content": c} for r, c in zip(roles, _EXCHANGE, strict=True)]
         try:

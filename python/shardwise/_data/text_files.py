@@ -45,17 +45,18 @@ def read(
         data.read(4 - len(rest))
         text = io.TextIOWrapper(data, declared or encoding, "shardwise.nul")
         line, position = 1, 0
-        while part := text.readline(LONGEST_RECORD + 1) if by_line else text.read(BLOCK):
-            if len(part) > LONGEST_RECORD:
-                raise too_long(f"{path}, line {line}")
-            good, is_bad, _ = part.partition("\0")
+        while block := text.read(BLOCK):
+            end_of_line = text.readline(LONGEST_RECORD + 1) if by_line else ""
+            good, is_bad, _ = (block + end_of_line).partition("\0")
             line += good.count("\n")
             if is_bad:
                 raise InputError(
                     f"{path}, line {line} is not {text.encoding.upper()} text; save it as UTF-8, "
                     "or for a data file set data.encoding, such as to cp1252 or utf-16-le"
                 )
-            if advance and (count := file.tell() - position):
-                advance(count)
-                position += count
-            yield part
+            if len(end_of_line.removesuffix("\n")) > LONGEST_RECORD:
+                raise too_long(f"{path}, line {line}")
+            if advance:
+                advance(file.tell() - position)
+                position = file.tell()
+            yield from io.StringIO(good) if by_line else [good]

@@ -35,7 +35,7 @@ class StepMetrics:
 
 
 def eval_losses_in(output: Path) -> dict[int, float]:
-    """By step."""
+    """Returns the evaluation losses that the run has recorded, by step."""
     losses = {}
     with contextlib.suppress(OSError, ValueError), (output / METRICS).open("rb") as lines:
         for values in (json.loads(line) for line in lines if b'"eval_loss"' in line):
@@ -75,11 +75,12 @@ class Report:
             for file in output.iterdir() if done == 0 else ():
                 if EVENTS.fullmatch(file.name):
                     file.unlink()
-            # SummaryWriter would fail in a thread of its own.
+            # TensorBoard's other writers use a thread, which prints a traceback on a full disk.
             events = output / f"events.out.tfevents.{time.time():.6f}"
             self._tensorboard = RecordWriter(events.open("wb"))
             self._add_event(file_version="brain.Event:2")
-            self._add_event(step=done + 1, session_log={"status": "START"})  # Hides later steps.
+            # This makes TensorBoard hide what an earlier attempt recorded from that step on.
+            self._add_event(step=done + 1, session_log={"status": "START"})
         self._steps = steps
         self._console = Console(highlight=False)
         self._bar = Progress(
@@ -105,7 +106,7 @@ class Report:
         with self._writing():
             self._metrics.write(json.dumps(dict.fromkeys(values) | finite) + "\n")  # NaN as null.
             self._add_event(step=metrics.step, summary={"value": list(_scalars(finite))})
-        # A run outlives its terminal, so that it can save. rich exits at a broken pipe.
+        # A run must outlive its terminal in order to save, but rich exits at a broken pipe.
         with contextlib.suppress(OSError, SystemExit):
             self._show(metrics)
 
@@ -123,7 +124,7 @@ class Report:
             self._console.out(f"{position}  evaluation loss {metrics.eval_loss:.4f}")
 
     def sync(self) -> None:
-        """Before a checkpoint, whose steps will not be run again."""
+        """Puts the metrics on the disk before a checkpoint, whose steps will not be run again."""
         with self._writing():
             os.fsync(self._metrics.fileno())
 
@@ -131,7 +132,7 @@ class Report:
         if not self._bar.disable:
             self._bar.stop()
         for file in (self._tensorboard, self._metrics):
-            with contextlib.suppress(OSError):  # The write that left something over has raised.
+            with contextlib.suppress(OSError):  # A write that failed has raised already.
                 file.close()
 
     def _add_event(self, **fields: Any) -> None:

@@ -32,12 +32,12 @@ def publish(draft: Path, folder: Path, previous: Inventory) -> Inventory:
         disk.sync(path)
     old = _aside(folder)
     if old.exists() and folder.exists():
-        _hand_over(old, folder, Path(), previous)
+        _move_users_files(old, folder, Path(), previous)
     if folder.exists():
         folder.rename(old)
     disk.publish(draft, folder)
     if old.exists():
-        _hand_over(old, folder, Path(), previous)
+        _move_users_files(old, folder, Path(), previous)
     return inventory
 
 
@@ -46,20 +46,20 @@ def _aside(folder: Path) -> Path:
 
 
 def _digest(path: Path, name: str) -> str:
-    if _WEIGHTS.fullmatch(name):  # Reading them again would take as long as writing them did.
+    if _WEIGHTS.fullmatch(name):  # Hashing weights would take as long as writing them.
         return f"{path.stat().st_size} bytes"
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _hand_over(old: Path, new: Path, within: Path, previous: Inventory) -> None:
+def _move_users_files(old: Path, new: Path, within: Path, previous: Inventory) -> None:
     """Moves what is the user's from a folder of `old` to `new`, and removes the rest."""
     for path in sorted((old / within).iterdir()):
         name = str(within / path.name)
         target = new / name
         has_ours = any(one.startswith(f"{name}/") for one in previous)
         if path.is_dir() and not path.is_symlink() and (has_ours or target.is_dir()):
-            _hand_over(old, new, within / path.name, previous)
+            _move_users_files(old, new, within / path.name, previous)
         elif not _is_ours(path, name, target, previous):
             target.parent.mkdir(parents=True, exist_ok=True)
             may_replace = path.is_file() and target.is_file() and not _is_essential(name)
@@ -68,7 +68,7 @@ def _hand_over(old: Path, new: Path, within: Path, previous: Inventory) -> None:
 
 
 def _is_essential(name: str) -> bool:
-    """These must be as the run made them. Of any other file, the user's version counts."""
+    """Whether the run's version of a file must keep the name. Otherwise the user's does."""
     return bool(_WEIGHTS.fullmatch(name) or _SETTINGS.fullmatch(name))
 
 

@@ -48,7 +48,7 @@ class Writer:
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
         starts = {}
         end = 0
-        # The widest first, so that each is aligned.
+        # The widest dtypes come first, so that every tensor is aligned without padding.
         for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: -item[1][0].itemsize):
             starts[name], end = end, end + math.prod(shape) * dtype.itemsize
             entries[name] = {
@@ -85,6 +85,6 @@ class Writer:
             data, offset = data[count:], offset + count
             self._unflushed += count
             if self._unflushed >= _FLUSH_BYTES:
-                # Starts the disk now, and frees the pages that have reached it.
+                # This starts the write to disk now, and frees the pages that have reached it.
                 os.posix_fadvise(self._file, 0, 0, os.POSIX_FADV_DONTNEED)
                 self._unflushed = 0

@@ -22,7 +22,7 @@ def parse_size(size: object) -> int:
         count = Fraction(match["number"])
         if unit := match["unit"]:
             count *= (1024 if unit.endswith("i") else 1000) ** (_PREFIXES.index(unit[0]) + 1)
-    # Between 0 and 1 it was meant as a share of something.
+    # A number between 0 and 1 is refused, since it was probably meant as a fraction of the memory.
     if not (count == 0 or 1 <= count < 2**63):
         raise ValueError(
             f'{size!r} is not a size; give a number of bytes, or one with a unit such as "512MiB" '

@@ -40,7 +40,7 @@ class StoredTensor:
 
 
 def weight_files(repository: Repository, config: object) -> list[str]:
-    """Those that transformers would read."""
+    """Returns the names of the weight files that transformers would read."""
     chosen = getattr(config, "transformers_weights", None)
     names = _MODEL_FILES if chosen is None else (str(chosen),)
     for name in names:
@@ -78,7 +78,7 @@ def open_adapter_weights(repository: Repository) -> dict[str, StoredTensor]:
 
 
 def files_beside_weights(repository: Repository) -> list[str]:
-    """Those that are still true of the model once it is trained.
+    """Returns the names of the files that still hold for the model once it is trained.
 
     That leaves out hidden files, weights in any format, and every subfolder that has weights,
     since it holds a conversion or another checkpoint.

@@ -1,4 +1,8 @@
-"""Marks in a chat's strings, which show where a template prints each, and which it leaves out."""
+"""Finds where a chat template prints each string of a chat, and which it leaves out.
+
+A *sentinel* is a unique number that is put behind a word of the chat before it is rendered. A chat
+with sentinels is *traced*.
+"""
 
 import enum
 import re
@@ -7,7 +11,7 @@ from typing import Any, NamedTuple
 from shardwise._data.messages import Message, function_of, with_function
 from shardwise._data.template import TAG
 
-# Templates look for tags and for switches such as /no_think, so no mark may break one.
+# Templates look for tags and for switches such as /no_think, so no sentinel may break one.
 _MARKUP = re.compile(rf"({TAG}|(?<!\S)/\w+)")
 _TAG_OF_THOUGHT = re.compile(r"[<\[][/|\w:]{0,32}(think|thought|channel)[|\w]{0,32}[>\]]", re.I)
 _WORD = re.compile(r"\S+")
@@ -25,28 +29,28 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "too
 _OTHER_KEYS = {"refusal": Kind.ANSWER, "function_calls": Kind.CALL, "tool_responses": Kind.INPUT}
 
 
-class Mark(NamedTuple):
-    code: str  # It follows `word` in the marked chat.
+class Sentinel(NamedTuple):
+    code: str  # It follows `word` in the traced chat.
     word: str
-    turn: int  # Or -1 for a tool's description.
+    turn: int  # It is -1 in a tool's description.
     kind: Kind
-    what: str  # For messages.
+    what: str  # Error messages call the value this.
 
 
 class _Subject(NamedTuple):
-    """The last fields of the marks in one value."""
+    """What all the sentinels in one value have in common."""
 
     turn: int
     kind: Kind
     what: str
 
 
-class MarkedChat:
-    """A mark is a long number, since no filter of a template escapes or changes digits.
+class TracedChat:
+    """A sentinel is a long number, since no filter of a template escapes or changes digits.
 
     Args:
         text: What the template writes for the chat.
-        is_thorough: Whether to mark also what a template may compare or test for emptiness: the
+        is_thorough: Whether to trace also what a template may compare or test for emptiness: the
             names of functions and arguments, a tool's empty result, and a text that is all markup.
     """
 
@@ -58,43 +62,45 @@ class MarkedChat:
             self._prefix = self._prefix.replace("0", "00")
         self._pattern = re.compile(rf"{self._prefix}(\d{{8}})")
         self._is_thorough = is_thorough
-        self.marks: list[Mark] = []
+        self.sentinels: list[Sentinel] = []
         self.messages = [self._message(one, turn) for turn, one in enumerate(messages)]
         self.variables = dict(variables)
         if "tools" in variables:
             self.variables["tools"] = list(map(self._tool, variables["tools"]))
 
-    def places_in(self, text: str) -> dict[Mark, int]:
-        """Where each mark first ends, in that order."""
-        places: dict[Mark, int] = {}
+    def positions_in(self, text: str) -> dict[Sentinel, int]:
+        """Returns where each sentinel first ends in `text`, in the order of the text."""
+        positions: dict[Sentinel, int] = {}
         for match in self._pattern.finditer(text):
-            places.setdefault(self.marks[int(match[1])], match.end())
-        return places
+            positions.setdefault(self.sentinels[int(match[1])], match.end())
+        return positions
 
-    def unmarked(self, text: str) -> str:
+    def without_sentinels(self, text: str) -> str:
         return self._pattern.sub("", text)
 
     def _message(self, message: Message, turn: int) -> Message:
-        marked = message | {"content": self._content(message["content"], message["role"], turn)}
+        traced = message | {"content": self._content(message["content"], message["role"], turn)}
         kind = Kind.REASONING if message["role"] == "assistant" else Kind.INPUT
         thoughts: dict[str, Any] = {}  # Data often has one thought under several keys.
         for key in filter(message.__contains__, _REASONING_KEYS):
             if (thought := repr(message[key])) not in thoughts:
                 thoughts[thought] = self._value(message[key], _Subject(turn, kind, f'its "{key}"'))
-            marked[key] = thoughts[thought]
+            traced[key] = thoughts[thought]
         for key in filter(message.__contains__, _OTHER_KEYS):
-            marked[key] = self._value(
+            traced[key] = self._value(
                 message[key], _Subject(turn, _OTHER_KEYS[key], f'its "{key}"')
             )
         if "tool_calls" in message:
-            marked["tool_calls"] = [self._call(call, turn) for call in message["tool_calls"]]
-        return marked
+            traced["tool_calls"] = [self._call(call, turn) for call in message["tool_calls"]]
+        return traced
 
     def _content(self, text: str, role: str, turn: int) -> str:
         if role != "assistant":
             subject = _Subject(turn, Kind.INPUT, f"its {role} message")
             is_empty_result = role == "tool" and not text.strip() and self._is_thorough
-            return self._mark("", subject) + text if is_empty_result else self._text(text, subject)
+            return (
+                self._sentinel("", subject) + text if is_empty_result else self._text(text, subject)
+            )
         end = max((tag.end() for tag in _TAG_OF_THOUGHT.finditer(text)), default=0)
         thought = self._words(text[:end], _Subject(turn, Kind.REASONING, "its reasoning"))
         return thought + self._text(text[end:], _Subject(turn, Kind.ANSWER, "its answer"))
@@ -104,7 +110,7 @@ class MarkedChat:
         subject = _Subject(turn, Kind.CALL, f"its call of {name!r:.60}")
         name = self._name(name, subject)
         arguments = self._value(given, subject)
-        if isinstance(given, dict) and arguments == given:  # They have no text but their names.
+        if isinstance(given, dict) and arguments == given:  # No value is text, so trace the keys.
             arguments = {self._name(key, subject): value for key, value in given.items()}
         return with_function(call, name=name, arguments=arguments)
 
@@ -115,7 +121,7 @@ class MarkedChat:
         return with_function(tool, name=self._name(name, subject))
 
     def _name(self, name: str, subject: _Subject) -> str:
-        return name + self._mark(name, subject) if self._is_thorough else name
+        return name + self._sentinel(name, subject) if self._is_thorough else name
 
     def _value(self, value: Any, subject: _Subject) -> Any:
         if isinstance(value, dict):
@@ -125,21 +131,21 @@ class MarkedChat:
         return self._text(value, subject) if isinstance(value, str) else value
 
     def _text(self, text: str, subject: _Subject) -> str:
-        marked, core = self._words(text, subject), text.rstrip()
-        if marked == text and core and self._is_thorough:
-            return core + self._mark(core.lstrip(), subject) + text[len(core) :]
-        return marked
+        traced, core = self._words(text, subject), text.rstrip()
+        if traced == text and core and self._is_thorough:
+            return core + self._sentinel(core.lstrip(), subject) + text[len(core) :]
+        return traced
 
     def _words(self, text: str, subject: _Subject) -> str:
-        """Marks the first word of each part between tags, since a template may drop any part."""
+        """Traces the first word of each part between tags, since a template may drop any part."""
         parts = _MARKUP.split(text, _MOST_PARTS)
         for index in range(0, len(parts), 2):
             if word := _WORD.search(part := parts[index]):
                 parts[index] = (
-                    part[: word.end()] + self._mark(word[0], subject) + part[word.end() :]
+                    part[: word.end()] + self._sentinel(word[0], subject) + part[word.end() :]
                 )
         return "".join(parts)
 
-    def _mark(self, word: str, subject: _Subject) -> str:
-        self.marks.append(Mark(f"{self._prefix}{len(self.marks):08}", word, *subject))
-        return self.marks[-1].code
+    def _sentinel(self, word: str, subject: _Subject) -> str:
+        self.sentinels.append(Sentinel(f"{self._prefix}{len(self.sentinels):08}", word, *subject))
+        return self.sentinels[-1].code

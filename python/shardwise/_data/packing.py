@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 
 from shardwise._C import OPENS, Packer
-from shardwise._data.tokens import Run
+from shardwise._data.tokenizing import Chunk
 
 LONGEST_AUTO = 1024
 _SHORTEST_AUTO = 128
@@ -15,14 +15,14 @@ _SHARE_THAT_FITS = 0.95  # Of the tokens, so that a few long documents do not de
 
 
 class Spool:
-    """Keeps the runs in `file`, since no row can be packed before its length is known."""
+    """Keeps the chunks in `file`, since no row can be packed before its length is known."""
 
-    def __init__(self, runs: Iterable[Run], file: BinaryIO) -> None:
+    def __init__(self, chunks: Iterable[Chunk], file: BinaryIO) -> None:
         self._file = file
         self.documents = 0
         self._tokens_by_room: collections.Counter[int] = collections.Counter()
         length = 0
-        for tokens, has_prompt in runs:
+        for tokens, has_prompt in chunks:
             if (tokens[:1] & OPENS).any():
                 self._count(length)
                 length = 0
@@ -41,11 +41,11 @@ class Spool:
             length *= 2
         return min(length, LONGEST_AUTO, most)
 
-    def __iter__(self) -> Iterator[Run]:
+    def __iter__(self) -> Iterator[Chunk]:
         self._file.seek(0)
         while header := self._file.read(8):
             length, has_prompt = np.frombuffer(header, np.int32).tolist()
-            yield Run(np.frombuffer(self._file.read(4 * length), np.int32), bool(has_prompt))
+            yield Chunk(np.frombuffer(self._file.read(4 * length), np.int32), bool(has_prompt))
 
     def _count(self, length: int) -> None:
         if length > 0:
@@ -53,8 +53,8 @@ class Spool:
             self._tokens_by_room[1 << (length - 1).bit_length()] += length
 
 
-def packed(runs: Iterable[Run], seq_len: int) -> Iterator[bytes]:
+def packed(chunks: Iterable[Chunk], seq_len: int) -> Iterator[bytes]:
     packer = Packer(seq_len)
-    for tokens, has_prompt in runs:
+    for tokens, has_prompt in chunks:
         yield from packer.add(tokens.data, whole=has_prompt)
     yield from packer.finish()

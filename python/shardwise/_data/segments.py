@@ -1,4 +1,4 @@
-"""A document as the pieces of text that the model reads or learns."""
+"""Documents, and the segments of text in them that the model either reads or learns."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,8 +8,8 @@ _PART = 1 << 15  # Characters. A tokenizer takes a hundred times its input in me
 _BETWEEN_WORDS = re.compile(r"(?<=\w)\s")
 
 
-class Piece(NamedTuple):
-    """No token spans two pieces, since a prompt is tokenised before its answer exists."""
+class Segment(NamedTuple):
+    """No token spans two segments, since a prompt is tokenised before its answer exists."""
 
     text: str
     is_label: bool = False
@@ -17,14 +17,14 @@ class Piece(NamedTuple):
 
 
 class Document(NamedTuple):
-    place: str  # For messages.
-    pieces: Iterable[Piece]  # They may be made as they are read, and raise a `RecordError`.
+    location: str  # Error messages name it.
+    segments: Iterable[Segment]  # They may be made as they are read, and raise a `RecordError`.
     has_prompt: bool = False
-    is_chat: bool = False  # Then the template has put in the special tokens.
+    is_chat: bool = False  # A chat's template has put in the special tokens already.
 
 
 def in_parts(blocks: Iterable[str]) -> Iterator[str]:
-    """The same text in parts that are quick to tokenise, cut between words. There is always one."""
+    """Cuts a text between words, into parts that are quick to tokenise. It yields at least one."""
     text = ""
     for block in blocks:
         text, start = text + block, 0

@@ -1,4 +1,4 @@
-"""Documents as *marked tokens*: int32 with the high bits of `plan/packing.h`."""
+"""Turns documents into int32 tokens, whose high bits are the flags of `plan/packing.h`."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from shardwise._C import ID_BITS, LABELLED, OPENS
 from shardwise._data.errors import located
-from shardwise._data.pieces import Document, Piece, in_parts
+from shardwise._data.segments import Document, Segment, in_parts
 from shardwise._data.settings import Overlong
 from shardwise.errors import InputError
 
@@ -21,7 +21,7 @@ _CHARACTERS_AT_ONCE = 1 << 17
 _CONTEXT = 64  # Characters.
 
 
-class Run(NamedTuple):
+class Chunk(NamedTuple):
     """The tokens of a record with a prompt, or of a part of a text."""
 
     tokens: Tokens
@@ -29,19 +29,19 @@ class Run(NamedTuple):
 
 
 class _Job(NamedTuple):
-    """A piece to tokenise. The first two fields tell its document from others."""
+    """A segment to tokenise. The first two fields tell its document from others."""
 
     number: int
     document: Document
     before: str  # The end of the text that precedes it.
-    piece: Piece
+    segment: Segment
 
 
 _Encoded = tuple[_Job, list[int]]
 
 
 @dataclass
-class Tally:
+class Counts:
     dropped: int = 0
     truncated: int = 0
     stop_ids: set[int] = field(default_factory=set)  # The tokens that end what is learnt.
@@ -56,36 +56,36 @@ class Encoder:
         self._tokenizer = tokenizer
         self._max_len = max_len
         self._overlong = overlong
-        self._opening, self._closing = frame_of(tokenizer)
-        self.tally = Tally()
+        self._opening, self._closing = special_tokens_around(tokenizer)
+        self.counts = Counts()
 
-    def runs_of(self, documents: Iterable[Document]) -> Iterator[Run]:
+    def chunks_of(self, documents: Iterable[Document]) -> Iterator[Chunk]:
         batches = _in_batches(_jobs_of(documents))
         encoded = itertools.chain.from_iterable(map(self._encode, batches))
         for (_, document), group in itertools.groupby(encoded, lambda pair: pair[0][:2]):
-            parts = self._marked(document, group)
+            parts = self._flagged(document, group)
             if not document.has_prompt:
-                yield from (Run(tokens, False) for tokens in parts)
+                yield from (Chunk(tokens, False) for tokens in parts)
             elif (tokens := self._within_limit(document, parts)) is not None:
-                yield Run(tokens, True)
+                yield Chunk(tokens, True)
 
-    def _marked(self, document: Document, encoded: Iterator[_Encoded]) -> Iterator[Tokens]:
-        """With the tokens that open and close a document, where it does not have them."""
+    def _flagged(self, document: Document, encoded: Iterator[_Encoded]) -> Iterator[Tokens]:
+        """Sets the flags, and adds the special tokens around a document that lacks them."""
         is_closed, tail = document.is_chat, ""
         for index, (job, ids) in enumerate(encoded):
-            tokens = _labelled(ids) if job.piece.is_label else np.array(ids, np.int32)
+            tokens = _labelled(ids) if job.segment.is_label else np.array(ids, np.int32)
             if index == 0:
                 if not document.is_chat and ids[:1] != self._opening:
                     tokens = np.concatenate([np.array(self._opening, np.int32), tokens])
                 tokens[:1] = tokens[:1] & ID_BITS | OPENS
-            if job.piece.stop:
+            if job.segment.stop:
                 is_closed = True
-                self.tally.stop_ids.update(ids[-1:])
-            tail = job.before + job.piece.text if job.piece.is_label else ""
+                self.counts.stop_ids.update(ids[-1:])
+            tail = job.before + job.segment.text if job.segment.is_label else ""
             yield tokens
 
         if not is_closed:
-            self.tally.stop_ids.update(self._closing[-1:])
+            self.counts.stop_ids.update(self._closing[-1:])
             if not ((eos := self._tokenizer.eos_token) and tail.rstrip().endswith(str(eos))):
                 yield _labelled(self._closing)
 
@@ -100,14 +100,14 @@ class Encoder:
 
         if self._overlong == "refuse":
             raise InputError(
-                f"{document.place}: the record has more than {self._max_len:,} tokens "
+                f"{document.location}: the record has more than {self._max_len:,} tokens "
                 "(data.max_len); shorten it, raise data.max_len if the model's context allows, or "
                 "set data.overlong to drop or truncate"
             )
         if self._overlong == "drop":
-            self.tally.dropped += 1
+            self.counts.dropped += 1
             return None
-        self.tally.truncated += 1
+        self.counts.truncated += 1
         tokens = np.concatenate(kept)
         if (tokens[: self._max_len] & LABELLED).any():
             return tokens[: self._max_len]
@@ -115,15 +115,18 @@ class Encoder:
         return np.concatenate([tokens, *parts])[-self._max_len :]
 
     def _encode(self, jobs: list[_Job]) -> Iterator[_Encoded]:
-        """With its context, a piece is tokenised as it would be within the whole text."""
+        """Puts the preceding text before each segment, so it has the tokens of the whole text."""
         contexts = self._ids([job.before for job in jobs])
-        wholes = self._ids([job.before + job.piece.text for job in jobs])
+        wholes = self._ids([job.before + job.segment.text for job in jobs])
         for job, context, whole in zip(jobs, contexts, wholes, strict=True):
             is_clean_cut = whole[: len(context)] == context
-            yield job, whole[len(context) :] if is_clean_cut else self._continuation(job.piece.text)
+            yield (
+                job,
+                whole[len(context) :] if is_clean_cut else self._continuation(job.segment.text),
+            )
 
     def _continuation(self, text: str) -> list[int]:
-        """Alone, the text might get the space that some tokenizers put at a start."""
+        """Tokenises a text behind a dummy, since some tokenizers put a space before a start."""
         for lead in "\n0§":
             context, whole = self._ids([lead, lead + text])
             if whole[: len(context)] == context:
@@ -135,14 +138,14 @@ class Encoder:
         return list(self._tokenizer(texts, **options)["input_ids"])
 
 
-def frame_of(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
-    """The tokens that go before a document and after it."""
-    bare, dressed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-    start = dressed.index(bare[0]) if bare else 0
-    closing = dressed[start + len(bare) :]
+def special_tokens_around(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
+    """Returns the tokens that go before a document, and those that go after it."""
+    bare, with_special = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    start = with_special.index(bare[0]) if bare else 0
+    closing = with_special[start + len(bare) :]
     if tokenizer.eos_token_id is not None and tokenizer.eos_token_id not in closing:
         closing.append(tokenizer.eos_token_id)
-    return dressed[:start], closing
+    return with_special[:start], closing
 
 
 def _labelled(ids: list[int]) -> Tokens:
@@ -152,24 +155,24 @@ def _labelled(ids: list[int]) -> Tokens:
 def _jobs_of(documents: Iterable[Document]) -> Iterator[_Job]:
     for number, document in enumerate(documents):
         before = ""
-        with located(document.place):
-            for piece in itertools.chain.from_iterable(map(_cut, document.pieces)):
-                yield _Job(number, document, before, piece)
-                before = (before + piece.text)[-_CONTEXT:]
+        with located(document.location):
+            for segment in itertools.chain.from_iterable(map(_cut, document.segments)):
+                yield _Job(number, document, before, segment)
+                before = (before + segment.text)[-_CONTEXT:]
 
 
-def _cut(piece: Piece) -> Iterator[Piece]:
-    *parts, last = in_parts([piece.text])
-    yield from (Piece(part, piece.is_label) for part in parts)
+def _cut(segment: Segment) -> Iterator[Segment]:
+    *parts, last = in_parts([segment.text])
+    yield from (Segment(part, segment.is_label) for part in parts)
     if last:
-        yield piece._replace(text=last)
+        yield segment._replace(text=last)
 
 
 def _in_batches(jobs: Iterator[_Job]) -> Iterator[list[_Job]]:
     batch, size = [], 0
     for job in jobs:
         batch.append(job)
-        if (size := size + len(job.piece.text) + 2 * _CONTEXT) >= _CHARACTERS_AT_ONCE:
+        if (size := size + len(job.segment.text) + 2 * _CONTEXT) >= _CHARACTERS_AT_ONCE:
             yield batch
             batch, size = [], 0
     if batch:
