@@ -43,7 +43,7 @@ class Chat:
             self._traced = TracedChat(messages, variables, self.text, is_thorough)
             with contextlib.suppress(RecordError):
                 self._set_text(self._render(self._traced.messages))
-                if self._traced.without_sentinels(self._text) == self.text:
+                if self._traced.plain(self._text) == self.text:
                     return
         raise RecordError(
             "the chat template cuts or rewrites its messages, so the answers cannot be found; set "
@@ -60,15 +60,13 @@ class Chat:
         if dropped := self._dropped():
             raise _dropping(dropped[0])
 
-        done, without_sentinels = 0, self._traced.without_sentinels
+        done, plain = 0, self._traced.plain
         replies = (reply for turn in self._learnt for reply in self._replies(turn))
         for start, end, stop, addition in replies:
-            yield Segment(without_sentinels(self._text[done:start]))
-            yield Segment(
-                without_sentinels(self._text[max(done, start) : end]) + addition, True, stop
-            )
+            yield Segment(plain(self._text[done:start]))
+            yield Segment(plain(self._text[max(done, start) : end]) + addition, True, stop)
             done = max(done, end)
-        yield Segment(without_sentinels(self._text[done:]))
+        yield Segment(plain(self._text[done:]))
 
     def _set_text(self, text: str) -> None:
         self._text = text
@@ -91,30 +89,21 @@ class Chat:
         reply = self._text[self._start(turn, prompt) :]
         if self._traced.positions_in(prompt).keys() & self._dropped():
             self._set_text(prompt + reply)
-        elif not any(
-            sentinel.turn == turn and sentinel.kind is Kind.REASONING
-            for sentinel in self._positions
-        ):
+        elif not any(one.turn == turn and one.kind is Kind.REASONING for one in self._positions):
             # An answer with reasoning is not for a prompt that has closed an empty thought.
             self._set_text(self._text[:in_text] + prompt[in_prompt:] + reply)
 
     def _is_spoilt_by_what_follows(self, last: int) -> bool:
         """Later messages may take the last answer's reasoning, stop token or system message."""
         if dropped := self._dropped():
-            return all(sentinel.turn <= last for sentinel in dropped)
+            return all(one.turn <= last for one in dropped)
         reply = list(self._replies(last))[-1]
-        moved = (
-            sentinel
-            for sentinel, at in self._positions.items()
-            if sentinel.turn < last and at > reply.end
-        )
+        moved = (one for one, at in self._positions.items() if one.turn < last and at > reply.end)
         return not reply.stop or any(moved)
 
     def _dropped(self) -> list[Sentinel]:
-        missing = [
-            sentinel for sentinel in self._traced.sentinels if sentinel not in self._positions
-        ]
-        return [sentinel for sentinel in missing if not self._is_hidden_on_purpose(sentinel)]
+        missing = [one for one in self._traced.sentinels if one not in self._positions]
+        return [one for one in missing if not self._is_hidden_on_purpose(one)]
 
     def _is_hidden_on_purpose(self, sentinel: Sentinel) -> bool:
         if sentinel.turn == self._learnt[-1]:
@@ -127,7 +116,7 @@ class Chat:
     def _replies(self, turn: int) -> Iterator[_Reply]:
         """Yields a turn's reply, in parts if the template puts a tool's result within it."""
         start = self._start(turn, self._prompt(turn))
-        runs = itertools.groupby(self._positions, lambda sentinel: _is_written_in(sentinel, turn))
+        runs = itertools.groupby(self._positions, lambda one: _is_written_in(one, turn))
         own = [list(run) for is_own, run in runs if is_own]
         if not own:  # An empty answer.
             yield self._reply(turn, start, None)
@@ -145,24 +134,14 @@ class Chat:
         return self._positions[sentinel] - len(sentinel.code) - len(sentinel.word)
 
     def _first_word(self, turn: int) -> int:
-        own = (
-            self._start_of(sentinel)
-            for sentinel in self._positions
-            if _is_written_in(sentinel, turn)
-        )
+        own = (self._start_of(one) for one in self._positions if _is_written_in(one, turn))
         return next(own, len(self._text))
 
     def _anchor(self, turn: int, other: str) -> tuple[int, int]:
         """Finds the last sentinel before the turn, in our text and in another rendering."""
         limit = self._first_word(turn)
-        before = [
-            sentinel
-            for sentinel, at in self._positions.items()
-            if sentinel.turn < turn and at <= limit
-        ]
-        for sentinel in sorted(
-            before, key=lambda sentinel: (-sentinel.turn, -self._positions[sentinel])
-        ):
+        before = [one for one, at in self._positions.items() if one.turn < turn and at <= limit]
+        for sentinel in sorted(before, key=lambda one: (-one.turn, -self._positions[one])):
             if (at := other.find(sentinel.code)) >= 0:
                 return self._positions[sentinel], at + len(sentinel.code)
         return 0, 0
@@ -194,7 +173,7 @@ class Chat:
     def _reply(self, turn: int, start: int, last: Sentinel | None) -> _Reply:
         """Returns the reply from `start` to its stop token, which follows the sentinel `last`."""
         after = start if last is None else self._positions[last]
-        later = (self._start_of(sentinel) for sentinel, at in self._positions.items() if at > after)
+        later = (self._start_of(one) for one, at in self._positions.items() if at > after)
         following = self._text[after : next(later, None)]
         if stop := self._template.first_stop(following):
             return _Reply(start, after + stop.end(), stop[0])

@@ -1,8 +1,8 @@
 """Reads JSON and JSON Lines alike: values one after another, or in an array of any length.
 
 The standard library parses each value, and this module only moves a window over the file for it.
-The streaming parsers do not tell a value's line. Besides, json-stream is five times slower, and
-ijson turns half a surrogate pair into another character.
+The streaming parsers misread in silence: ijson turns half a surrogate pair into another character,
+and json-stream takes `[1 500]` for two numbers.
 """
 
 import itertools

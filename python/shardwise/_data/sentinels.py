@@ -75,7 +75,8 @@ class TracedChat:
             positions.setdefault(self.sentinels[int(match[1])], match.end())
         return positions
 
-    def without_sentinels(self, text: str) -> str:
+    def plain(self, text: str) -> str:
+        """Takes the sentinels out of a rendered text."""
         return self._pattern.sub("", text)
 
     def _message(self, message: Message, turn: int) -> Message:
@@ -98,9 +99,7 @@ class TracedChat:
         if role != "assistant":
             subject = _Subject(turn, Kind.INPUT, f"its {role} message")
             is_empty_result = role == "tool" and not text.strip() and self._is_thorough
-            return (
-                self._sentinel("", subject) + text if is_empty_result else self._text(text, subject)
-            )
+            return self._add("", subject) + text if is_empty_result else self._text(text, subject)
         end = max((tag.end() for tag in _TAG_OF_THOUGHT.finditer(text)), default=0)
         thought = self._words(text[:end], _Subject(turn, Kind.REASONING, "its reasoning"))
         return thought + self._text(text[end:], _Subject(turn, Kind.ANSWER, "its answer"))
@@ -121,7 +120,7 @@ class TracedChat:
         return with_function(tool, name=self._name(name, subject))
 
     def _name(self, name: str, subject: _Subject) -> str:
-        return name + self._sentinel(name, subject) if self._is_thorough else name
+        return name + self._add(name, subject) if self._is_thorough else name
 
     def _value(self, value: Any, subject: _Subject) -> Any:
         if isinstance(value, dict):
@@ -133,7 +132,7 @@ class TracedChat:
     def _text(self, text: str, subject: _Subject) -> str:
         traced, core = self._words(text, subject), text.rstrip()
         if traced == text and core and self._is_thorough:
-            return core + self._sentinel(core.lstrip(), subject) + text[len(core) :]
+            return core + self._add(core.lstrip(), subject) + text[len(core) :]
         return traced
 
     def _words(self, text: str, subject: _Subject) -> str:
@@ -141,11 +140,9 @@ class TracedChat:
         parts = _MARKUP.split(text, _MOST_PARTS)
         for index in range(0, len(parts), 2):
             if word := _WORD.search(part := parts[index]):
-                parts[index] = (
-                    part[: word.end()] + self._sentinel(word[0], subject) + part[word.end() :]
-                )
+                parts[index] = part[: word.end()] + self._add(word[0], subject) + part[word.end() :]
         return "".join(parts)
 
-    def _sentinel(self, word: str, subject: _Subject) -> str:
+    def _add(self, word: str, subject: _Subject) -> str:
         self.sentinels.append(Sentinel(f"{self._prefix}{len(self.sentinels):08}", word, *subject))
         return self.sentinels[-1].code

@@ -119,11 +119,8 @@ class Encoder:
         contexts = self._ids([job.before for job in jobs])
         wholes = self._ids([job.before + job.segment.text for job in jobs])
         for job, context, whole in zip(jobs, contexts, wholes, strict=True):
-            is_clean_cut = whole[: len(context)] == context
-            yield (
-                job,
-                whole[len(context) :] if is_clean_cut else self._continuation(job.segment.text),
-            )
+            is_prefix = whole[: len(context)] == context
+            yield job, whole[len(context) :] if is_prefix else self._continuation(job.segment.text)
 
     def _continuation(self, text: str) -> list[int]:
         """Tokenises a text behind a dummy, since some tokenizers put a space before a start."""
