@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardwise._data import json_files, tables, text_files
+from shardwise._data import csv_files, json_files, text_files
 from shardwise._data.columns import Columns
 from shardwise._data.files import Origin, kind_of
 
-Records = Iterator[tuple[str, Any]]  # Each with its place.
+Records = Iterator[tuple[str, Any]]  # Each record comes with its location.
 
 
 class TextFile(NamedTuple):
@@ -20,11 +20,11 @@ class TextFile(NamedTuple):
 def of(
     origin: Origin, encoding: str, columns: Columns, advance: Callable[[int], object]
 ) -> Records:
-    """`advance` is told of the bytes that are read."""
+    """Yields all the records of `origin`, and calls `advance` with each count of bytes read."""
     if not origin.files:
-        from shardwise._data import arrow
+        from shardwise._data import arrow_files
 
-        yield from _numbered(origin.path, arrow.rows_on_hub(str(origin.path), origin.split))
+        yield from _numbered(origin.path, arrow_files.rows_on_hub(str(origin.path), origin.split))
     for file in origin.files:
         yield from _in_file(file, encoding, columns, advance)
 
@@ -34,15 +34,15 @@ def _in_file(
 ) -> Records:
     kind = kind_of(path)
     if kind in ("parquet", "arrow"):
-        from shardwise._data import arrow
+        from shardwise._data import arrow_files
 
-        return _numbered(path, arrow.rows_in_file(path, columns, advance))
-    blocks = text_files.blocks_of(path, encoding, advance)
-    if kind == "text":
-        return iter([(str(path), TextFile(blocks))])
+        return _numbered(path, arrow_files.rows_in_file(path, columns, advance))
+    text = text_files.read(path, encoding, advance, by_line=kind == "csv")
+    if kind == "csv":
+        return csv_files.rows_of(path, text, columns)
     if kind == "json":
-        return _unwrapped(json_files.values_of(path, blocks), columns)
-    return tables.rows_of(path, text_files.lines_of(path, blocks), columns)
+        return _unwrapped(json_files.values_of(path, text), columns)
+    return iter([(str(path), TextFile(text))])
 
 
 def _numbered(name: object, rows: Iterable[Any]) -> Records:
@@ -51,11 +51,11 @@ def _numbered(name: object, rows: Iterable[Any]) -> Records:
 
 def _unwrapped(values: Records, columns: Columns) -> Records:
     """Takes the records out of {"data": [...]}."""
-    for place, value in values:
+    for location, value in values:
         is_wrapper = isinstance(value, dict) and not any(map(columns.is_read, value))
         lists = [one for one in value.values() if isinstance(one, list)] if is_wrapper else []
         first = lists[0][0] if len(lists) == 1 and lists[0] else None
         if isinstance(first, dict) and any(map(columns.has_content, first)):
-            yield from _numbered(place, lists[0])
+            yield from _numbered(location, lists[0])
         else:
-            yield place, value
+            yield location, value
