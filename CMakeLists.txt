@@ -82,7 +82,7 @@ endif()
 
 sources_in(torch_sources src/shardwise/comm src/shardwise/device src/shardwise/dtensor
            src/shardwise/fsdp src/shardwise/moe src/shardwise/nn src/shardwise/offload
-           src/shardwise/optim src/shardwise/pipeline)
+           src/shardwise/ops src/shardwise/optim src/shardwise/pipeline)
 add_library(shardwise SHARED ${torch_sources})
 set_target_properties(shardwise PROPERTIES UNITY_BUILD_MODE GROUP)
 target_link_libraries(shardwise PRIVATE $<BUILD_LOCAL_INTERFACE:shardwise_core>

@@ -1,7 +1,9 @@
 """One training step of the reference model, under each contender."""
 
 import functools
+import importlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -87,25 +89,33 @@ def ddp() -> Step:
     return _stock_training(model)
 
 
-def fsdp2() -> Step:
+def _under_fsdp2(model: LlamaForCausalLM) -> Step:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    model = reference_model()
     for module in [*model.model.layers, model]:
         fully_shard(module, mesh=mesh)
     return _stock_training(model)
 
 
+def fsdp2() -> Step:
+    return _under_fsdp2(reference_model())
+
+
 def fsdp2_with_our_products() -> Step:
     """To tell the gain of the trainer's choice of matrix library from the rest."""
-    from shardwise import _C
+    importlib.import_module("shardwise._C")  # It defines the operator.
 
-    step = fsdp2()
-    products = _C.CpuProducts(_C.fastest_product_route())
-    return functools.partial(lambda _held: step(), products)
+    def forward(layer: torch.nn.Linear, input: torch.Tensor) -> Any:
+        return torch.ops.shardwise.linear(input, layer.weight, layer.bias)
+
+    model = reference_model()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            vars(module)["forward"] = functools.partial(forward, module)
+    return _under_fsdp2(model)
 
 
 def shardwise(pooled: bool) -> Step:

@@ -1,7 +1,5 @@
 #include "bindings.h"
 #include "shardwise/nn/context_attention.h"
-#include "shardwise/nn/fused_layers.h"
-#include "shardwise/nn/head_loss.h"
 #include "shardwise/nn/layouts.h"
 
 namespace shardwise::bindings {
@@ -18,20 +16,6 @@ void bind_nn(py::module_& module) {
   module.def("fan_out", &nn::fan_out, WithoutGil());
   module.def("split_sequence", &nn::split_sequence, WithoutGil());
   module.def("embedding", &nn::embedding, WithoutGil());
-
-  module.def("can_fuse", [](const std::vector<at::Tensor>& all) { return nn::can_fuse(all); });
-  module.def("rms_norm", &nn::rms_norm, WithoutGil());
-  module.def("gated_silu", &nn::gated_silu, WithoutGil());
-  module.def("rotate", &nn::rotate, WithoutGil());
-  module.def(
-      "head_loss",
-      [](const at::Tensor& hidden, const at::Tensor& weight, const std::optional<at::Tensor>& bias,
-         const at::Tensor& labels, double scale, std::int64_t chunk_logits) {
-        return nn::head_loss(hidden, weight, bias, labels,
-                             {.scale = scale, .chunk_logits = chunk_logits});
-      },
-      py::arg("hidden"), py::arg("weight"), py::arg("bias"), py::arg("labels"), py::arg("scale"),
-      py::arg("chunk_logits") = nn::HeadLossOptions().chunk_logits, WithoutGil());
 
   py::class_<nn::Mask>(module, "AttentionMask")
       .def_static("everything", &nn::Mask::everything)

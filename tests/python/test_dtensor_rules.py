@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shardwise as sw
 from shardwise import _C
 
-aten = torch.ops.aten
+aten, ops = torch.ops.aten, torch.ops.shardwise
 
 
 def t(*shape):
@@ -43,7 +43,7 @@ ADAM = {"lr": 0.1, "beta1": 0.9, "beta2": 0.9, "weight_decay": 0.1, "eps": 1e-8}
 STEPS = [torch.tensor(2.0)] * 2
 ROWS = torch.tensor([3, 0, 4])
 
-# Each makes some calls. All the ATen ops in them and in their backward are checked.
+# Each makes some calls. All the ops in them and in their backward are checked.
 EXAMPLES = {
     "arithmetic": lambda: each("add sub mul div rsub floor_divide", c(5, 2), c(2)),
     "in place": lambda: each("add_ sub_ mul_ div_ copy_ floor_divide_", c(5, 2), c(5, 1)),
@@ -195,6 +195,18 @@ EXAMPLES = {
         aten.full_like(c(5, 2), 3),
         *(each("new_zeros new_ones", c(5, 2), size) for size in ([5, 2], [3])),
         aten.new_full(c(5, 2), [5, 2], 3),
+    ],
+    "our products": lambda: [
+        ops.product(c(2, 5), c(5, 4)),
+        ops.product(c(2, 5), c(5, 4), c(4)),
+        ops.add_product_(c(2, 4), c(2, 5), c(5, 4), beta=2),
+        ops.add_product_(c(4, 2, 3), c(4, 2, 5), c(4, 5, 3)),
+    ],
+    "our layers": lambda: [
+        ops.rms_norm(t(5, 2, 4), t(4), 1e-3),
+        ops.swiglu(t(5, 2), t(5, 2)),
+        *(ops.rotary_embedding(c(2, 5, 4, 6), c(n, 4, 6), c(n, 4, 6)) for n in (1, 2)),
+        ops.linear_cross_entropy(t(5, 2, 4), t(7, 4), t(7), ids(7, 5, 2), 0.3),
     ],
     "out": lambda: [torch.add(c(5, 2), c(2), out=c(5, 2)), torch.sum(c(5, 2), 0, out=c(0))],
 }

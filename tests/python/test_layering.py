@@ -8,11 +8,11 @@ import pytest
 SOURCE = Path(__file__).parents[2] / "src" / "shardwise"
 ROWS = [
     {"layout", "shm", "plan", "kernels"},
-    {"comm", "device"},
+    {"comm", "device", "ops"},
     {"dtensor"},
     {"fsdp", "optim", "moe", "pipeline", "offload", "nn"},
 ]
-SAME_ROW = {"comm": {"device"}, "shm": {"kernels"}, "plan": {"layout"}}
+SAME_ROW = {"comm": {"device"}, "ops": {"device"}, "shm": {"kernels"}, "plan": {"layout"}}
 
 
 def violations(folder, text):

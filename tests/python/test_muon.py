@@ -7,7 +7,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise as sw
 from models import language_model, relative_error, shard_language_model, whole
@@ -205,20 +204,13 @@ def test_it_is_torchs_muon_and_resumes_from_its_state(settings, ns_dtype):
 
 def test_no_product_has_a_transposed_result():
     """In bf16, oneDNN has only its reference loop for those."""
-    row_strides = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op is torch.ops.aten.baddbmm_.default:
-                row_strides.append(args[0].stride(-1))
-            return op(*args, **kwargs or {})
-
     parameters = [nn.Parameter(torch.zeros(shape)) for shape in [(40, 16), (16, 40)]]
     for p in parameters:
         p.grad = torch.randn_like(p)
-    with Watch():
+    with torch.profiler.profile(record_shapes=True) as profile:
         sw.optim.Muon(parameters, ns_dtype=torch.bfloat16).step()
-    assert set(row_strides) == {1}
+    products = [event for event in profile.events() if event.name == "aten::baddbmm_"]
+    assert {event.structured_input_strides[0][-1] for event in products} == {1}
 
 
 def count_work(shape, placements, count, settings):

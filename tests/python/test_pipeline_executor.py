@@ -160,7 +160,7 @@ class CountingProducts(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+        self.count += func.name() in ("aten::mm", "aten::addmm", "shardwise::product")
         return func(*args, **(kwargs or {}))
 
 

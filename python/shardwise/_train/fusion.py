@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,14 @@ from torch import nn
 from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
-from shardwise import _C
 from shardwise._classes import overriding
+from shardwise._dtensor import DTensor
+
+ops = torch.ops.shardwise
 
 
 class FusedLayers:
-    """Tensors that a kernel does not take, such as DTensors, go the model's own way."""
+    """Tensors that a kernel does not take go the model's own way."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._is_on_cpu = device.type == "cpu"
@@ -30,8 +32,6 @@ class FusedLayers:
         with contextlib.ExitStack() as undo:
             for owner, name, function in self._replacements:
                 undo.enter_context(overriding(owner, name, function))
-            if self._is_on_cpu:
-                undo.callback([_C.CpuProducts(_C.fastest_product_route())].clear)
             yield
 
 
@@ -62,7 +62,9 @@ class FusedHead:
         self, labels: torch.Tensor, scale: float
     ) -> contextlib.AbstractContextManager[None]:
         def loss(hidden: torch.Tensor) -> torch.Tensor:
-            return _C.head_loss(hidden, self._head.weight, self._head.bias, labels, scale)
+            return ops.linear_cross_entropy(
+                hidden, self._head.weight, self._head.bias, labels, scale
+            )
 
         return overriding(self._head, "forward", loss)
 
@@ -83,6 +85,8 @@ def _fused_forward_of(module: nn.Module) -> Callable[..., Any] | None:
         return _rms_norm
     if _is_copy(own, llama.LlamaMLP.forward) and type(module.act_fn) in (nn.SiLU, SiLUActivation):
         return _gated_mlp
+    if own is nn.Linear.forward:
+        return _linear
     if type(module) is nn.Embedding and module.max_norm is None and not module.scale_grad_by_freq:
         return _embed
     return None
@@ -103,31 +107,39 @@ def _is_copy(function: Any, original: Any) -> bool:
     return essence(function) == essence(original)
 
 
+def _have_one_dtype(tensors: Sequence[torch.Tensor]) -> bool:
+    return len({tensor.dtype for tensor in tensors}) == 1
+
+
+def _linear(module: nn.Linear, input: torch.Tensor) -> Any:
+    return ops.linear(input, module.weight, module.bias)
+
+
 def _rms_norm(module: Any, hidden_states: torch.Tensor) -> Any:
-    if module.weight.shape == hidden_states.shape[-1:] and _C.can_fuse(
+    if module.weight.shape == hidden_states.shape[-1:] and _have_one_dtype(
         [hidden_states, module.weight]
     ):
-        return _C.rms_norm(hidden_states, module.weight, module.variance_epsilon)
+        return ops.rms_norm(hidden_states, module.weight, module.variance_epsilon)
     return type(module).forward(module, hidden_states)
 
 
 def _gated_mlp(module: Any, x: torch.Tensor) -> Any:
     gate, up = module.gate_proj(x), module.up_proj(x)
-    is_fused = _C.can_fuse([gate, up])
-    return module.down_proj(_C.gated_silu(gate, up) if is_fused else module.act_fn(gate) * up)
+    is_fused = _have_one_dtype([gate, up])
+    return module.down_proj(ops.swiglu(gate, up) if is_fused else module.act_fn(gate) * up)
 
 
 def _embed(module: nn.Embedding, input: torch.Tensor) -> torch.Tensor:
     """A sparse gradient adds its few rows to a tied head's, without a table of zeros."""
-    is_plain = type(input) is torch.Tensor and _C.can_fuse([module.weight])
+    is_plain = type(input) is torch.Tensor and not isinstance(module.weight, DTensor)
     return F.embedding(input, module.weight, module.padding_idx, sparse=is_plain)
 
 
 def _rotate(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) != 4 or not _C.can_fuse(args):
+    if kwargs or len(args) != 4 or not _have_one_dtype(args):
         return own(*args, **kwargs)
     query, key, cos, sin = args
     fits = query.dim() == key.dim() == 4 and query.shape[2:] == key.shape[2:] == cos.shape[1:]
     if not fits or cos.requires_grad:
         return own(*args)
-    return _C.rotate(query, cos, sin), _C.rotate(key, cos, sin)
+    return ops.rotary_embedding(query, cos, sin), ops.rotary_embedding(key, cos, sin)

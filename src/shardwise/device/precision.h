@@ -19,4 +19,9 @@ inline at::Tensor widened(const at::Tensor& tensor) {
   return tensor.to(at::toOpMathType(tensor.scalar_type()));
 }
 
+// A contiguous tensor of `wide`'s values, in the dtype of `like`.
+inline at::Tensor narrowed(const at::Tensor& wide, const at::Tensor& like) {
+  return wide.to(like.scalar_type()).contiguous();
+}
+
 }  // namespace shardwise

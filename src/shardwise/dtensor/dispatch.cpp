@@ -207,14 +207,14 @@ void register_rule(const c10::OperatorName& name, std::string_view notation) {
   register_rule(name, notated(notation));
 }
 
-void intercept_aten() {
+void intercept_builtin_ops() {
   static std::once_flag once;
   std::call_once(once, [] {
     register_for_good({"aten::_has_compatible_shallow_copy_type", ""},
                       DispatchKey::PythonTLSSnapshot,
                       c10::KernelFunction::makeFromBoxedFunction<can_assign_data>());
     for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
-      if (name.getNamespace() == "aten") intercept(name);
+      if (name.getNamespace() == "aten" || name.getNamespace() == "shardwise") intercept(name);
     }
   });
 }

@@ -11,8 +11,8 @@
 
 namespace shardwise::dtensor {
 
-// Takes over all ATen ops. Creating the first DTensor does this.
-void intercept_aten();
+// Takes over all of ATen's ops and Shardwise's own. Creating the first DTensor does this.
+void intercept_builtin_ops();
 
 // Takes over one more op, such as a custom one. Doing so twice is harmless.
 void intercept(const c10::OperatorName& name);

@@ -87,7 +87,7 @@ const Contents& contents_of(const at::Tensor& tensor) {
 }
 
 at::Tensor wrap(Contents contents, const Geometry& geometry) {
-  intercept_aten();
+  intercept_builtin_ops();
   return announce(c10::make_intrusive<DTensorImpl>(std::move(contents), geometry));
 }
 

@@ -16,7 +16,8 @@ bool applies_weights(const Call& call) {
   static constexpr auto kLayerOps = std::to_array<std::string_view>(
       {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::mv", "aten::addmv",
        "aten::embedding", "aten::convolution", "aten::native_layer_norm", "aten::native_group_norm",
-       "aten::native_batch_norm"});
+       "aten::native_batch_norm", "shardwise::product", "shardwise::rms_norm",
+       "shardwise::linear_cross_entropy_with_gradients"});
   return std::ranges::count(kLayerOps, call.schema().name()) > 0;
 }
 

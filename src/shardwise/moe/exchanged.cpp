@@ -10,6 +10,7 @@
 #include "shardwise/device/autograd.h"
 #include "shardwise/dtensor/dtensor.h"
 #include "shardwise/moe/profile.h"
+#include "shardwise/ops/product.h"
 
 namespace shardwise::moe {
 namespace {
@@ -91,7 +92,7 @@ std::vector<Round> plan_rounds(const tiling::Demand& demand, int rank, Counts& s
 // Each expert's `counts` of `rows`, times the transpose of its matrix.
 at::Tensor grouped_product(const at::Tensor& rows, const at::Tensor& stack, const Counts& counts) {
   // Even with nothing to multiply, backward must reach both: other ranks wait for it there.
-  if (counts.empty()) return rows.mm(stack.sum(0).t());
+  if (counts.empty()) return ops::product(rows, stack.sum(0).t());
 
   const auto is_aligned = [&](int dim) { return stack.size(dim) * stack.element_size() % 16 == 0; };
   const bool has_kernel = rows.is_cpu() || rows.is_cuda();
@@ -102,7 +103,7 @@ at::Tensor grouped_product(const at::Tensor& rows, const at::Tensor& stack, cons
   }
   std::vector<at::Tensor> products = rows.split_with_sizes(counts);
   for (std::size_t i = 0; const at::Tensor& matrix : stack.unbind()) {
-    products[i] = products[i].mm(matrix.t());
+    products[i] = ops::product(products[i], matrix.t());
     ++i;
   }
   return at::cat(products);

@@ -8,11 +8,11 @@
 #include <ATen/OpMathType.h>
 #include <c10/core/InferenceMode.h>
 
-#include "shardwise/device/cpu_products.h"
 #include "shardwise/device/memory.h"
 #include "shardwise/kernels/experts.h"
 #include "shardwise/moe/profile.h"
 #include "shardwise/moe/workspace.h"
+#include "shardwise/ops/product.h"
 
 namespace shardwise::moe {
 namespace {
@@ -36,19 +36,13 @@ kernels::Matrix matrix_of(const at::Tensor& tensor) {
 }
 
 void multiply_into(const at::Tensor& result, const at::Tensor& left, const at::Tensor& right) {
-  add_product(result, left, right, /*beta=*/0);
+  ops::add_product_(result, left, right, /*beta=*/0);
 }
 
 // Sets `sum` to `left` times `right`, or adds that.
 void accumulate(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
                 bool is_first) {
-  if (sum.dtype() == left.dtype()) {
-    add_product(sum, left, right, /*beta=*/is_first ? 0 : 1);
-  } else if (is_first) {
-    sum.copy_(left.mm(right));
-  } else {
-    sum.add_(left.mm(right));
-  }
+  ops::add_product_(sum, left, right, /*beta=*/is_first ? 0 : 1);
 }
 
 // The tensors in the workspace, over the tokens, rows and loans of all ranks.

@@ -8,7 +8,7 @@
 
 #include "shardwise/device/precision.h"
 #include "shardwise/dtensor/dtensor.h"
-#include "shardwise/kernels/vectorized.h"
+#include "shardwise/ops/product_routes.h"
 
 namespace shardwise::moe {
 namespace {
@@ -68,12 +68,12 @@ std::string count_choices(const at::Tensor& choices, std::span<std::int64_t> cou
   return {};
 }
 
-// A CPU that emulates 16-bit products is many times faster at 32 bits.
+// Where each product would widen its factors, the whole layer is widened once instead. So it is for
+// fp16 on any CPU, since the vector loops do not take that.
 at::ScalarType compute_dtype(const at::Tensor& tokens) {
   const at::ScalarType dtype = dtype_under_autocast(tokens);
-  const bool is_emulated =
-      dtype == at::kHalf || (dtype == at::kBFloat16 && !kernels::multiplies_bf16());
-  return tokens.is_cpu() && is_emulated ? at::kFloat : dtype;
+  if (tokens.is_cpu() && dtype == at::kHalf) return at::kFloat;
+  return ops::multiplied_dtype(dtype, tokens.device());
 }
 
 std::string describe_mode(std::span<const std::int64_t> fields) {

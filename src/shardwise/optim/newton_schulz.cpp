@@ -8,8 +8,8 @@
 #include <ATen/Functions.h>
 #include <ATen/record_function.h>
 
-#include "shardwise/device/cpu_products.h"
 #include "shardwise/layout/split.h"
+#include "shardwise/ops/product.h"
 
 // With X wide and G = X·Xᵀ, a step is X ← Z·X for Z = a·I + b·G + c·G². G and Z are symmetric, and
 // so is any product of them, since they commute.
@@ -35,15 +35,10 @@ double symmetric_share(std::int64_t side, at::Device device) {
   return (bands + 1) / (2 * bands);
 }
 
-// result ← beta·result + left·right. Given a transposed result in bf16, oneDNN falls back to its
-// reference loop, which is 500 times slower.
+// result ← beta·result + left·right
 at::Tensor add_general_product(at::Tensor result, const at::Tensor& left, const at::Tensor& right,
                                double beta) {
-  if (result.stride(2) == 1) {
-    add_product(result, left, right, beta);
-  } else {
-    add_product(result.mT(), right.mT(), left.mT(), beta);
-  }
+  ops::add_product_(result, left, right, beta);
   return result;
 }
 
@@ -55,8 +50,8 @@ at::Tensor add_symmetric_product(at::Tensor result, const at::Tensor& left, cons
   for (std::int64_t band = 0; band < bands; ++band) {
     const auto [start, stop] = chunk(side, bands, band);
     const at::Tensor rows = result.slice(1, start, stop);
-    add_product(rows.slice(2, 0, stop), left.slice(1, start, stop), right.slice(2, 0, stop), beta,
-                alpha);
+    ops::add_product_(rows.slice(2, 0, stop), left.slice(1, start, stop), right.slice(2, 0, stop),
+                      beta, alpha);
     if (start > 0)
       result.slice(1, 0, start).slice(2, start, stop).copy_(rows.slice(2, 0, start).mT());
   }

@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/generated/Functions.h>
 
 #include "shardwise/device/autograd.h"
+#include "shardwise/ops/product.h"
 
 namespace shardwise::pipeline {
 namespace {
@@ -40,6 +41,10 @@ at::Tensor destination_of(const Edge& edge) {
 }  // namespace
 
 std::optional<Product> Product::of(Node& node, std::size_t weight_edge) {
+  if (auto* own = dynamic_cast<ops::ProductBackward*>(&node)) {
+    if (weight_edge != ops::ProductBackward::kRight) return std::nullopt;
+    return Product{&own->left, own->is_right_column_major};
+  }
   const auto with = [](auto& product, auto& input) -> std::optional<Product> {
     if (product.mat2_layout != at::kStrided) return std::nullopt;
     return Product{&input, product.mat2_sym_strides[0] == 1};
@@ -56,10 +61,10 @@ at::Tensor Product::weight_gradient(const Edge& edge, const at::Tensor& taken_in
                                     const at::Tensor& output_gradient) const {
   const at::Tensor x = taken_input.conj();
   if (const at::Tensor sum = destination_of(edge); sum.defined()) {
-    sum.addmm_(x.t(), output_gradient);
+    ops::add_product_(sum, x.t(), output_gradient);
     return {};
   }
-  return is_weight_transposed ? output_gradient.t().mm(x).t() : x.t().mm(output_gradient);
+  return ops::product_in_order(is_weight_transposed, x.t(), output_gradient);
 }
 
 void accumulate_in_place(Node& node) {

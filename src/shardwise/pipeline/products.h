@@ -10,7 +10,7 @@
 
 namespace shardwise::pipeline {
 
-// The node of `input @ weight`.
+// The node of `input @ weight`, be it ATen's or that of ops::product.
 struct Product {
   static std::optional<Product> of(torch::autograd::Node& node, std::size_t weight_edge);
 

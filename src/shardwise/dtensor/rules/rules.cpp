@@ -2,20 +2,27 @@
 
 namespace shardwise::dtensor {
 namespace rules {
+namespace {
+
+std::string qualified(const std::string& name) {
+  return name.find("::") == std::string::npos ? "aten::" + name : name;
+}
+
+}  // namespace
 
 void Table::add(std::initializer_list<const char*> names, const RuleFunction& rule) {
-  for (const char* name : names) entries_[std::string("aten::") + name].rule = rule;
+  for (const char* name : names) entries_[qualified(name)].rule = rule;
 }
 
 void Table::decompose(std::initializer_list<const char*> names,
                       const Decomposition& decomposition) {
   for (const char* name : names) {
-    entries_[std::string("aten::") + name].decomposition = decomposition;
+    entries_[qualified(name)].decomposition = decomposition;
   }
 }
 
 void Table::mark_contiguous(std::initializer_list<const char*> names) {
-  for (const char* name : names) entries_.at(std::string("aten::") + name).is_contiguous = true;
+  for (const char* name : names) entries_.at(qualified(name)).is_contiguous = true;
 }
 
 const Treatment* Table::find(const c10::OperatorName& op) const {
@@ -38,8 +45,8 @@ const Table& table() {
     Table table;
     for (const auto add :
          {add_along_rules, add_attention_rules, add_factory_rules, add_indexing_rules,
-          add_loss_rules, add_mutation_rules, add_notated_rules, add_pointwise_rules,
-          add_random_rules, add_reduction_rules, add_view_rules}) {
+          add_loss_rules, add_mutation_rules, add_notated_rules, add_operator_rules,
+          add_pointwise_rules, add_random_rules, add_reduction_rules, add_view_rules}) {
       add(table);
     }
     return table;

@@ -48,7 +48,8 @@ Rule pointwise_rule(std::span<const Operand> operands, std::size_t outputs);
 
 namespace rules {
 
-// Names are ATen's: "sum" for every overload, "max." for the unnamed one, "add.Tensor".
+// A name is ATen's unless it has a namespace. "sum" stands for every overload, "max." for the
+// unnamed one, and "add.Tensor" for that one.
 class Table {
  public:
   void add(std::initializer_list<const char*> names, const RuleFunction& rule);
@@ -68,6 +69,7 @@ void add_factory_rules(Table& table);
 void add_indexing_rules(Table& table);
 void add_loss_rules(Table& table);
 void add_notated_rules(Table& table);
+void add_operator_rules(Table& table);
 void add_random_rules(Table& table);
 void add_mutation_rules(Table& table);
 void add_pointwise_rules(Table& table);

@@ -1,0 +1,412 @@
+"""The operators of `torch.ops.shardwise`, against plain PyTorch.
+
+test_dtensor_rules.py tries their rules under every placement.
+"""
+
+import functools
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import shardwise as sw
+from shardwise import Partial, Replicate, Shard, StridedShard
+from shardwise.pipeline import Plan, Schedule, Stage
+
+ops = torch.ops.shardwise
+TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-6, torch.bfloat16: 1e-2, torch.float16: 2e-3}
+
+
+def random(*shape, dtype=torch.float32, device="cpu"):
+    return torch.randn(shape).to(device, dtype).requires_grad_()
+
+
+def constant(*shape, **options):
+    return random(*shape, **options).detach()
+
+
+def plain_rotary_embedding(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+
+
+def plain_loss(hidden, weight, bias, labels, scale, _chunk_logits=None):
+    logits = F.linear(hidden, weight, bias).flatten(0, -2)
+    return scale * F.cross_entropy(logits, labels.flatten(), reduction="sum")
+
+
+PLAIN = {
+    "rms_norm": lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps),
+    "swiglu": lambda gate, up: F.silu(gate) * up,
+    "rotary_embedding": plain_rotary_embedding,
+    "linear": F.linear,
+    "product": lambda left, right, bias=None: F.linear(left, right.t(), bias),
+    "linear_cross_entropy": plain_loss,
+}
+
+
+def examples(**options):
+    """The arguments of one call of each operator."""
+    r, c = functools.partial(random, **options), functools.partial(constant, **options)
+    labels = torch.tensor([[4, -100, 0], [6, 6, 1]]).to(options.get("device", "cpu"))
+    return {
+        "rms_norm": (r(2, 3, 5), r(5), 1e-3),
+        "rms_norm_backward": (c(2, 3, 5), c(2, 3, 5), c(5), 1e-3),
+        "swiglu": (r(3, 5), r(3, 5)),
+        "swiglu_backward": (c(3, 5), c(3, 5), c(3, 5)),
+        "rotary_embedding": (r(2, 3, 5, 4), c(1, 5, 4), c(1, 5, 4)),
+        "linear": (r(2, 3, 5), r(7, 5), r(7)),
+        "product": (r(3, 5), r(5, 7), r(7)),
+        "add_product_": (c(3, 7), c(3, 5), c(5, 7)),
+        "linear_cross_entropy": (r(2, 3, 5), r(7, 5), r(7), labels, 0.3, 14),
+        "linear_cross_entropy_with_gradients": (
+            *(c(2, 3, 5), c(7, 5), None, labels, 0.3, 14),
+            [True, True, False],
+        ),
+    }
+
+
+def results_of(function, inputs, gradient):
+    """The output, and the gradient of each input that requires one."""
+    output = function(*inputs)
+    wanted = [x for x in inputs if getattr(x, "requires_grad", False)]
+    return [output, *torch.autograd.grad(output, wanted, gradient.to(output.device, output.dtype))]
+
+
+def exact(x):
+    if not isinstance(x, torch.Tensor):
+        return x
+    x = x.cpu()
+    return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+
+def assert_as_plain(name, *inputs, **options):
+    """Plain PyTorch runs in fp64."""
+    dtype, wide = inputs[0].dtype, [exact(x) for x in inputs]
+    gradient = torch.randn(PLAIN[name](*wide).shape).to(dtype)
+    ours = results_of(functools.partial(getattr(ops, name), **options), inputs, gradient)
+    for got, wanted in zip(ours, results_of(PLAIN[name], wide, gradient), strict=True):
+        assert got.shape == wanted.shape
+        assert (exact(got) - wanted).norm() <= TOLERANCES[dtype] * wanted.norm()
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=TOLERANCES, ids=str)
+def dtype(request):
+    return request.param
+
+
+def test_every_operator_has_an_example():
+    names = torch._C._dispatch_get_all_op_names()
+    defined = {name for name in names if name.startswith("shardwise::")}
+    assert defined == {f"shardwise::{name}" for name in examples()}
+
+
+@pytest.mark.parametrize("name", examples())
+def test_opcheck(name):
+    outcomes = torch.library.opcheck(getattr(ops, name).default, examples()[name])
+    assert set(outcomes.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("shape", [(3, 47, 71), (5,), (0, 4), (129, 64)], ids=str)
+def test_rms_norm_and_swiglu(dtype, shape):
+    assert_as_plain("rms_norm", random(*shape, dtype=dtype), random(shape[-1], dtype=dtype), 1e-3)
+    gate, up = (random(*shape, dtype=dtype).transpose(0, -1) for _ in range(2))
+    assert_as_plain("swiglu", 64 * gate, up)
+
+
+@pytest.mark.parametrize(("samples", "heads"), [(1, 5), (3, 5), (3, 0)])
+def test_rotary_embedding(dtype, samples, heads):
+    angles = [constant(samples, 43, 22, dtype=dtype) for _ in range(2)]
+    assert_as_plain("rotary_embedding", random(3, heads, 43, 22, dtype=dtype), *angles)
+
+
+@pytest.mark.parametrize("shape", [(71,), (5, 71), (2, 3, 5, 71), (2, 0, 71), (3, 2, 0)], ids=str)
+def test_linear(dtype, shape):
+    r = functools.partial(random, dtype=dtype)
+    assert_as_plain("linear", r(*shape), r(13, shape[-1]), r(13))
+    assert_as_plain(
+        "linear", r(*shape[::-1]).permute(*range(len(shape))[::-1]), r(shape[-1], 13).t()
+    )
+
+
+def test_a_weight_gradient_lies_in_memory_as_its_weight():
+    for weight in random(7, 5), random(5, 7).t():
+        [gradient] = torch.autograd.grad(ops.linear(random(3, 5), weight).sum(), weight)
+        assert gradient.stride() == weight.stride()
+
+
+def test_a_frozen_layer_does_not_save_its_input():
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape), lambda x: x):
+        ops.linear(random(3, 5), constant(7, 5))
+    assert saved == [(5, 7)]
+
+
+def test_linear_under_autocast():
+    inputs = examples()["linear"]
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, theirs = (results_of(f, inputs, torch.ones(2, 3, 7)) for f in (ops.linear, F.linear))
+    assert ours[0].dtype == torch.bfloat16
+    torch.testing.assert_close(ours, theirs, atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "swiglu", "rotary_embedding", "linear"])
+def test_second_derivatives(name):
+    inputs = examples(dtype=torch.float64)[name]
+    assert torch.autograd.gradgradcheck(getattr(ops, name), inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("chunk_logits", [1, 1000, 10**6])
+@pytest.mark.parametrize("labelled", [0.0, 0.7])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_linear_cross_entropy(dtype, chunk_logits, labelled, is_frozen):
+    labels = torch.randint(101, (3, 13)).masked_fill(torch.rand(3, 13) >= labelled, -100)
+    inputs = [random(*shape, dtype=dtype) for shape in [(3, 13, 5), (101, 5), (101,)]]
+    inputs[1].requires_grad_(not is_frozen)
+    assert_as_plain("linear_cross_entropy", *inputs, labels, 0.3, chunk_logits)
+
+
+def test_the_loss_never_makes_all_logits():
+    hidden, weight, labels = random(500, 2), random(300, 2), torch.randint(300, (500,))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        ops.linear_cross_entropy(hidden, weight, None, labels, 1, 3000).backward()
+    assert max(event.self_cpu_memory_usage for event in profile.events()) == 3000 * 4
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_the_loss_passes_on_what_is_not_finite(poison):
+    hidden, weight = torch.ones(2, 3, requires_grad=True), torch.ones(40, 3)
+    weight[7] = poison
+    loss = ops.linear_cross_entropy(hidden, weight, None, torch.tensor([1, 2]), 1)
+    loss.backward()
+    assert loss.isnan()
+    assert hidden.grad.isnan().all()
+
+
+def test_bad_arguments_are_refused():
+    x, weight = random(2, 3), constant(4, 3)
+    with pytest.raises(IndexError, match="from 0 to 3 or -100, got 1 to 4"):
+        ops.linear_cross_entropy(x, weight, None, torch.tensor([1, 4]), 1)
+    loss = ops.linear_cross_entropy(x, weight, None, torch.tensor([1, 2]), 1)
+    loss.backward(retain_graph=True)
+    with pytest.raises(NotImplementedError, match="one backward"):
+        loss.backward()
+    with pytest.raises(ValueError, match=r"got \[2, 3\] and \[4\]"):
+        ops.rms_norm(x, torch.ones(4), 1e-6)
+    with pytest.raises(TypeError, match="one dtype"):
+        ops.swiglu(x, x.double())
+    with pytest.raises(ValueError, match="detach them"):
+        ops.rotary_embedding(random(1, 1, 3, 2), random(1, 3, 2), random(1, 3, 2))
+    with pytest.raises(ValueError, match="samples or 1"):
+        ops.rotary_embedding(random(3, 1, 3, 2), constant(2, 3, 2), constant(2, 3, 2))
+    with pytest.raises(ValueError, match=r"got \[2, 3\] and \[3, 4\]"):
+        ops.linear(x, weight.t())
+    with pytest.raises(ValueError, match=r"a bias of \[4\]"):
+        ops.linear(x, weight, torch.ones(3))
+    with pytest.raises(ValueError, match="got 'mkl'"):
+        ops.product(x, weight.t(), route="mkl")
+    with pytest.raises(NotImplementedError, match="no derivative"):
+        ops.add_product_(constant(2, 4), x, weight.t())
+
+
+@pytest.fixture(params=["aten", "widened", "onednn"])
+def route(request):
+    if request.param == "onednn" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("this route needs AVX-512")
+    return request.param
+
+
+@pytest.mark.parametrize("rows", [0, 1, 5, 64, 301])
+def test_a_product_on_each_route(route, rows):
+    assert_as_plain("product", random(rows, 1031), random(1203, 1031).t(), route=route)
+    assert_as_plain("product", random(rows, 259), random(259, 203), random(203), route=route)
+    narrow = [random(*shape, dtype=torch.bfloat16) for shape in [(rows, 19), (19, 7), (7,)]]
+    assert_as_plain("product", *narrow, route=route)
+
+
+@pytest.mark.parametrize(("beta", "alpha"), [(0, 1), (1, 1), (0, 3), (2, 3)])
+def test_a_product_in_place_on_each_route(route, beta, alpha):
+    a, b, c = constant(259, 301), constant(259, 203), constant(301, 203)
+    narrow = a[:19, :7].t().bfloat16(), b[:19, :5].bfloat16()
+    for start, left, right in [
+        (c, a.t(), b),
+        (c, a.t().contiguous(), b),
+        (c.t().contiguous().t(), a.t(), b),
+        (c[::2, 1:], a[:, ::2].t(), b[:, 1:]),
+        (c, a[:1].expand_as(a).t(), b),
+        (torch.stack([c, -c]), torch.stack([a, 2 * a]).mT, torch.stack([b, b])),
+        (c[:7, :5], *narrow),
+        (c[:7, :5].bfloat16(), *narrow),
+    ]:
+        wanted = beta * start.double() + alpha * left.double() @ right.double()
+        total = start.clone() if beta else torch.full_like(start, torch.nan)
+        ops.add_product_(total, left, right, beta=beta, alpha=alpha, route=route)
+        assert (total - wanted).norm() <= TOLERANCES[left.dtype] * wanted.norm()
+        assert total._version > 0
+
+
+def kernels_under(function):
+    with torch.profiler.profile(record_shapes=True) as profile:
+        function()
+    return {(event.name, *event.input_dtypes[:1]) for event in profile.events()}
+
+
+def test_widened_products_run_in_fp32_and_round_once():
+    inputs = [constant(*shape, dtype=torch.bfloat16) for shape in [(5, 70), (70, 3), (3,)]]
+    left, right, bias = (x.float() for x in inputs)
+    assert torch.equal(ops.product(*inputs, route="widened"), bias.addmm(left, right).bfloat16())
+    in_fp32 = "aten::addmm", "float"
+    assert in_fp32 in kernels_under(lambda: ops.product(*inputs, route="widened"))
+    assert in_fp32 not in kernels_under(lambda: ops.product(*inputs, route="aten"))
+
+
+@pytest.mark.parametrize("route", ["onednn"], indirect=True)
+def test_onednn_gets_a_round_number_of_tokens(route, capfd):
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        ops.product(constant(259, 301).t(), constant(259, 203), route=route)
+    assert "301x288:288x203" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_on_meta_tensors(name):
+    def described(device):
+        inputs = examples(dtype=torch.bfloat16, device=device)[name]
+        results = results_of(
+            getattr(ops, name), inputs, torch.ones(getattr(ops, name)(*inputs).shape)
+        )
+        return [(x.shape, x.dtype, x.stride()) for x in results]
+
+    assert described("meta") == described("cpu")
+
+
+def check_on_accelerator(device_type):
+    for dtype, name in itertools.product([torch.float32, torch.float16], PLAIN):
+        assert_as_plain(name, *examples(dtype=dtype, device=device_type)[name])
+
+
+def test_on_accelerator(on_device, device_type):
+    on_device(check_on_accelerator, device_type)
+
+
+def test_a_block_compiles_into_one_graph():
+    def block(x, norm, weight, head, cos, sin, labels):
+        x = ops.swiglu(*ops.linear(ops.rms_norm(x, norm, 1e-6), weight).chunk(2, -1))
+        x = ops.rotary_embedding(x.unsqueeze(1), cos, sin).squeeze(1)
+        return ops.linear_cross_entropy(x, head, None, labels, 0.5)
+
+    inputs = [random(2, 3, 5), random(5), random(8, 5), random(7, 4)]
+    inputs += [constant(1, 3, 4), constant(1, 3, 4), torch.randint(7, (2, 3))]
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(*(results_of(f, inputs, torch.tensor(3)) for f in (compiled, block)))
+
+
+def run_on_shards(function, inputs, placements, mesh):
+    """Compares with the whole call. Returns the results' placements and the bytes received.
+
+    An input without a placement stays a plain tensor. The output's gradient is split as the output.
+    """
+    spread = [
+        x if placement is None else sw.distribute_tensor(x, mesh, [placement])
+        for x, placement in itertools.zip_longest(inputs, placements)
+    ]
+    [placement] = function(*spread).placements
+    gradient = torch.randn(function(*inputs).shape)
+    split = Replicate() if isinstance(placement, Partial) else placement
+    explanation = sw.debug.explain(
+        results_of, function, spread, sw.distribute_tensor(gradient, mesh, [split])
+    )
+    assert explanation.fallbacks == []
+    results = explanation.result
+    whole = [x.full_tensor() if isinstance(x, sw.DTensor) else x for x in results]
+    torch.testing.assert_close(whole, results_of(function, inputs, gradient))
+    found = [x.placements[0] if isinstance(x, sw.DTensor) else None for x in results]
+    return found, sum(op.bytes_received for op in explanation.ops)
+
+
+def check_linear_on_shards():
+    mesh = sw.init_device_mesh("cpu", (3,))
+    inputs = random(2, 5, 8), random(10, 8), random(10)
+    for x, weight, bias in itertools.product(
+        [None, Replicate(), Shard(0), Shard(1), Shard(2), StridedShard(1, 2)],
+        [None, Replicate(), Shard(0), Shard(1), StridedShard(0, 2)],
+        [[], [Replicate()], [Shard(0)]],
+    ):
+        if x or weight:
+            arguments = inputs[: 2 + len(bias)], [x, weight, *bias], mesh
+            assert run_on_shards(ops.linear, *arguments) == run_on_shards(F.linear, *arguments)
+
+
+def test_linear_communicates_as_pytorchs_does(ranks):
+    ranks.run(3, check_linear_on_shards)
+
+
+def check_nothing_moves():
+    mesh = sw.init_device_mesh("cpu", (3,))
+    calls = examples()
+
+    def check(name, placements, wanted):
+        assert run_on_shards(getattr(ops, name), calls[name], placements, mesh) == (wanted, 0)
+
+    for split in Shard(0), Shard(1), StridedShard(1, 2):
+        check("rms_norm", [split, Replicate()], [split, split, Partial()])
+        check("rms_norm", [split], [split, split, None])
+        check("swiglu", [split, split], [split, split, split])
+        check("swiglu", [None, split], [split, None, split])
+        check("rotary_embedding", [split], [split, split])
+        whole, summed = [Replicate()] * 2, [Partial()] * 2
+        check("linear_cross_entropy", [split, *whole], [Partial(), split, *summed])
+    check("rotary_embedding", [Shard(2)], [Shard(2)] * 2)
+    check("rotary_embedding", [Shard(2), Shard(1), Shard(1)], [Shard(2)] * 2)
+
+
+def test_the_layers_run_on_their_shards(ranks):
+    ranks.run(3, check_nothing_moves)
+
+
+class Linear(nn.Linear):
+    def forward(self, x):
+        return ops.linear(x, self.weight, self.bias)
+
+
+class ProductLog(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.entries = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "shardwise":
+            left, right = args[:2] if op is ops.product.default else args[1:3]
+            self.entries.append((op._opname, len(left), right.shape[1]))
+        return op(*args, **kwargs or {})
+
+
+def check_deferral():
+    layers = [Linear(4, 5), Linear(5, 7)]
+    x, y = torch.randn(2, 3, 4), torch.randn(2, 3, 7)
+    model = nn.Sequential(*layers)
+    wanted = torch.autograd.grad(F.mse_loss(model(x), y), list(model.parameters()))
+    plan = Plan(["0F0 1F0 0F1 1F1 1I0 1I1 0B0 0B1 1W0 1W1"])
+    stages = [Stage(layer, index) for index, layer in enumerate(layers)]
+    with ProductLog() as log:
+        Schedule(stages, plan, loss_fn=F.mse_loss).step(x, target=y)
+    torch.testing.assert_close(tuple(weight.grad for weight in model.parameters()), wanted)
+    return log.entries[4:]
+
+
+def test_a_zero_bubble_schedule_defers_weight_gradients_and_adds_them_in_place(ranks):
+    [backward] = ranks.run(1, check_deferral)
+    assert backward == [
+        *[("product", 3, 5)] * 2,  # The second stage's input.
+        ("product", 5, 4),  # The first stage's weight.
+        ("add_product_", 4, 5),
+        ("product", 7, 5),  # The second stage's weight.
+        ("add_product_", 5, 7),
+    ]
