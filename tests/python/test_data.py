@@ -22,7 +22,7 @@ from transformers import LlamaTokenizer
 
 from shardwise._C import ID_BITS, LABELLED, shuffled
 from shardwise._data import cache, json_files
-from shardwise._data.files import passed_over
+from shardwise._data.files import skipped_files
 from shardwise._data.settings import Data
 from shardwise.errors import InputError
 from training import corpus_of, documents_in, rows_of, small_tokenizer
@@ -117,7 +117,7 @@ def test_so_do_columns_folders_globs_the_hub_and_a_named_encoding(tmp_path, toke
     (root / "parts" / "more" / "b.jsonl").write_text(lines(texts=TEXTS[3:]))
     for other in ("README.md", "._a.parquet", "picture.png"):
         (root / "parts" / other).write_text("not data")
-    assert passed_over(root / "parts", lambda _file: False) == [root / "parts" / "picture.png"]
+    assert skipped_files(root / "parts", lambda _file: False) == [root / "parts" / "picture.png"]
     (root / "ansi.csv").write_bytes(table().encode("cp1252"))
 
     with mock.patch("datasets.load_dataset", return_value=dataset.to_iterable_dataset()) as hub:

@@ -12,7 +12,7 @@ import torch
 
 from family_sweep import differences, reopened, stock_metrics, write_project
 from shardwise._C import ID_BITS, LABELLED, OPENS, PADDING
-from shardwise._data.batches import Batching, share_of
+from shardwise._data.batches import Batching, microbatches_for_rank
 from shardwise._parallelize.layout import apply_layout
 from shardwise._parallelize.settings import Parallel
 from shardwise._train import run
@@ -176,7 +176,10 @@ def test_every_document_is_dealt_once_and_no_row_is_padded_to_a_long_one(batchin
             marks = [LABELLED if at else OPENS for length in lengths for at in range(length)]
             row[: len(marks)] = torch.tensor([next(ids) | mark for mark in marks])
 
-        shares = [share_of(batch, batching, seq_len, size, rank, ranks) for rank in range(ranks)]
+        shares = [
+            microbatches_for_rank(batch, batching, seq_len, size, rank, ranks)
+            for rank in range(ranks)
+        ]
         assert len({len(share) for share in shares}) == 1
         pieces = [piece for share in shares for piece in share if (piece >= 0).any()]
         dealt = torch.cat([piece[piece >= 0] for piece in pieces]) & ID_BITS

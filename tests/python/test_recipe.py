@@ -33,7 +33,7 @@ def test_defaults_paths_and_overrides(tmp_path, monkeypatch, encoding):
         ("train: {step: 3}", "unknown key train.step; did you mean train.steps?"),
         ("train: {lr: 3}", "did you mean optimizer.lr?"),
         ("optimiser: {lr: 3}", "did you mean optimizer.lr?"),
-        ("train: {steps: 0}", "train.steps should be greater than or equal to 1, got '0'"),
+        ("train: {steps: 0}", "train.steps should be greater than or equal to 1, got 0"),
         ("train: {steps: yes}", "train.steps should be a valid integer"),
         ("train: {steps: 2.5}", "train.steps should be a valid integer"),
         ("optimizer: {lr: .inf}", "optimizer.lr should be a valid number"),
@@ -47,7 +47,7 @@ def test_defaults_paths_and_overrides(tmp_path, monkeypatch, encoding):
         ),
         ("train: {steps: 5, epochs: 2}", "train.epochs or train.steps, not both"),
         ("train: {epochs: 0}", "train.epochs should be greater than 0"),
-        ("train: {global_batch: 1000000000}", "less than or equal to 65536, got '1000000000'"),
+        ("train: {global_batch: 1000000000}", "less than or equal to 65536, got 1000000000"),
         ("train: {global_batch: 9999}\ndata.seq_len: 99999", "must be at most 268,435,456"),
         ("data.columns: {promt: a}", "data.columns should give the file's name for text or"),
         ("data.seq_len: Auto", "got 'Auto'; it may also be 'auto'"),
@@ -101,6 +101,13 @@ def test_numbers_keep_their_values(tmp_path):
     recipe = load(tmp_path, MINIMAL + text + "data.seq_len: 64\nmemory: {recompute: yes}")
     assert (recipe.train.seed, recipe.train.steps, recipe.train.clip) == (2**53 + 1, 1000, None)
     assert (recipe.optimizer.lr, recipe.data.seq_len, recipe.memory.recompute) == (3.3e-5, 64, True)
+
+
+def test_merged_keys_and_other_spellings_of_numbers(tmp_path):
+    text = "train: {<<: [{steps: 3, seed: 0x10}, {seed: 1}], steps: 1.0e+3}\n"
+    recipe = load(tmp_path, MINIMAL + text + "memory: {activation_budget: 1_000}")
+    assert (recipe.train.steps, recipe.train.seed) == (1000, 16)
+    assert recipe.memory.activation_budget == 1000
 
 
 @pytest.mark.parametrize("text", ["", "words", "[a]", "{}"])

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
 import shardwise as sw
 from models import language_model, relative_error
 from shardwise._C import ID_BITS, LABELLED, OPENS, shuffled
-from shardwise._data.cache import Reading, open_corpus
+from shardwise._data.cache import Tokenization, open_corpus
 from shardwise._data.files import origins_of
 from shardwise._train import run
 from shardwise.errors import InputError
@@ -81,7 +81,7 @@ def corpus_of(path, settings, tokenizer, stop_ids=()):
     if settings.max_len == "auto":
         settings = settings.model_copy(update={"max_len": 8192})
     origin, _ = origins_of(path, None, skip=lambda _file: False)
-    return open_corpus(origin, Reading(settings, tokenizer, stop_ids, datetime.date.today()))
+    return open_corpus(origin, Tokenization(settings, tokenizer, stop_ids, datetime.date.today()))
 
 
 def rows_of(path, settings, tokenizer):

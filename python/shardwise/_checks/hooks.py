@@ -29,12 +29,12 @@ def watch(model: nn.Module, patch: Patch) -> None:
     if model not in parallel_models:
         patch.hold(model, model.register_load_state_dict_pre_hook(_note_loading))
         patch.on_undo(model, _stop_watching)
-        parallel_models.add(model)
+        parallel_models[model] = None
     note_parameters(model)
 
 
 def _stop_watching(model: nn.Module) -> None:
-    parallel_models.discard(model)
+    parallel_models.pop(model, None)
     note_parameters(model, "undo")
 
 

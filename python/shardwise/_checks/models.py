@@ -22,7 +22,8 @@ from shardwise._dtensor.tensor import DTensor
 from shardwise._nn.changes import Change, Patch, changes_of
 from shardwise.errors import Error
 
-parallel_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# Unlike a set, this has the same order on all ranks, and their collectives follow that.
+parallel_models: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
 # Those of them into which this rank has since loaded shards.
 loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 # What `fully_shard` has done with each module's own parameters. None stands for an ignored one.

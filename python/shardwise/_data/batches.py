@@ -53,7 +53,7 @@ def count_microbatches(rows: int, size: int, ranks: int) -> int:
     return math.ceil(rows / (size * ranks))
 
 
-def share_of(
+def microbatches_for_rank(
     batch: torch.Tensor, batching: Batching, seq_len: int, size: int, rank: int, ranks: int
 ) -> list[torch.Tensor]:
     """This rank's microbatches of a global batch, each with the documents of up to `size` rows.

@@ -19,7 +19,7 @@ from shardwise._data import corpus, documents, packing, records
 from shardwise._data.columns import Columns
 from shardwise._data.corpus import Corpus, Summary
 from shardwise._data.errors import located
-from shardwise._data.files import Origin
+from shardwise._data.files import DataSource
 from shardwise._data.segments import Document
 from shardwise._data.settings import Data
 from shardwise._data.template import Template, shows_date
@@ -32,7 +32,7 @@ _VERSION = 2  # Raise it when the file's layout changes, or how records become r
 
 
 @dataclass(frozen=True)
-class Reading:
+class Tokenization:
     """All that decides a corpus's rows, besides its records."""
 
     settings: Data  # Its `max_len` is a number.
@@ -43,7 +43,7 @@ class Reading:
     def template(self) -> Template:
         return Template(self.tokenizer, self.stop_ids, self.today, self.settings.special_tokens)
 
-    def digest(self, origin: Origin, seq_len: int | str) -> str:
+    def digest(self, origin: DataSource, seq_len: int | str) -> str:
         tokenizer: Any = self.tokenizer
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
         return _digest(
@@ -54,7 +54,7 @@ class Reading:
         )
 
 
-def open_corpus(origin: Origin, reading: Reading) -> Corpus:
+def open_corpus(origin: DataSource, reading: Tokenization) -> Corpus:
     """Of the ranks that share a cache, one tokenises while the others wait."""
     stats = ((file, file.stat()) for file in origin.files)
     inputs = _digest(*((f, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats))
@@ -106,7 +106,7 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def _write(file: Path, origin: Origin, reading: Reading, inputs: str) -> None:
+def _write(file: Path, origin: DataSource, reading: Tokenization, inputs: str) -> None:
     settings, draft = reading.settings, disk.draft_of(file)
     max_len = int(settings.max_len)
     encoder = Encoder(reading.tokenizer, max_len, settings.overlong)
@@ -130,7 +130,7 @@ def _write(file: Path, origin: Origin, reading: Reading, inputs: str) -> None:
         disk.publish(draft, file)
 
 
-def _documents(origin: Origin, reading: Reading) -> Generator[Document, None, None]:
+def _documents(origin: DataSource, reading: Tokenization) -> Generator[Document, None, None]:
     columns, template = Columns(reading.settings.columns), reading.template()
     console = Console(highlight=False, soft_wrap=True)
     if not console.is_terminal:

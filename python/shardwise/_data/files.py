@@ -24,7 +24,7 @@ _NOTES = re.compile(r"(readme|licen[cs]e)(\.(md|rst|txt))?|dataset_infos?\.json"
 Skip = Callable[[Path], bool]
 
 
-class Origin(NamedTuple):
+class DataSource(NamedTuple):
     """Where a corpus's records are."""
 
     path: Path  # A relative path is a name on the hub.
@@ -33,11 +33,13 @@ class Origin(NamedTuple):
     left_out: list[Path]  # The path matches these too, but they belong to the other corpus.
 
 
-def origins_of(path: Path, eval_path: Path | None, skip: Skip) -> tuple[Origin, Origin | None]:
+def origins_of(
+    path: Path, eval_path: Path | None, skip: Skip
+) -> tuple[DataSource, DataSource | None]:
     """Finds the training and the evaluation data. They share no file, unless both have one path."""
 
-    def origin(path: Path, key: str, split: str) -> Origin:
-        return Origin(path, split, _files_of(path, key, skip) if path.is_absolute() else [], [])
+    def origin(path: Path, key: str, split: str) -> DataSource:
+        return DataSource(path, split, _files_of(path, key, skip) if path.is_absolute() else [], [])
 
     trained = origin(path, "data.path", "train")
     if eval_path is None:
@@ -54,7 +56,7 @@ def origins_of(path: Path, eval_path: Path | None, skip: Skip) -> tuple[Origin, 
     return trained, held_out
 
 
-def _without(origin: Origin, other: Origin) -> Origin:
+def _without(origin: DataSource, other: DataSource) -> DataSource:
     theirs = set(map(_inode, other.files))
     own = [file for file in origin.files if _inode(file) not in theirs]
     shared = [file for file in origin.files if _inode(file) in theirs]
@@ -114,7 +116,7 @@ def _files_of(path: Path, key: str, skip: Skip) -> list[Path]:
     return found
 
 
-def passed_over(path: Path, skip: Skip) -> list[Path]:
+def skipped_files(path: Path, skip: Skip) -> list[Path]:
     """The files of a folder that are not read because of their suffixes."""
     files = _matches(path, "**/*") if path.is_absolute() and path.is_dir() else []
     return [file for file in files if not (_has_known_suffix(file) or skip(file))]

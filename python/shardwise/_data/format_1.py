@@ -16,10 +16,10 @@ import numpy as np
 
 from shardwise._C import ID_BITS, LABELLED, OPENS
 from shardwise._data import packing, records
-from shardwise._data.cache import Reading
+from shardwise._data.cache import Tokenization
 from shardwise._data.columns import Columns
 from shardwise._data.errors import located
-from shardwise._data.files import Origin
+from shardwise._data.files import DataSource
 from shardwise._data.messages import Message, is_chat, messages_in
 from shardwise._data.segments import in_parts, without_blank_ends
 from shardwise._data.tokenizing import Chunk, special_tokens_around
@@ -27,7 +27,7 @@ from shardwise._data.tokenizing import Chunk, special_tokens_around
 _STAND_IN = "\ufdd0"
 
 
-def fingerprint_of(origin: Origin, reading: Reading, template: str | None) -> str:
+def fingerprint_of(origin: DataSource, reading: Tokenization, template: str | None) -> str:
     """`template` is the run's own, since one that drops a part of a chat has to be replaced."""
     if template is not None and isinstance(reading.tokenizer.chat_template, str):
         reading = replace(reading, tokenizer=copy.copy(reading.tokenizer))
@@ -46,7 +46,7 @@ def fingerprint_of(origin: Origin, reading: Reading, template: str | None) -> st
 
 
 class _Reader:
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: Tokenization) -> None:
         self._tokenizer = reading.tokenizer
         self._template = reading.template()
         self._seq_len = int(reading.settings.seq_len)

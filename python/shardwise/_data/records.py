@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shardwise._data import csv_files, json_files, text_files
 from shardwise._data.columns import Columns
-from shardwise._data.files import Origin, kind_of
+from shardwise._data.files import DataSource, kind_of
 
 Records = Iterator[tuple[str, Any]]  # Each record comes with its location.
 
@@ -18,7 +18,7 @@ class TextFile(NamedTuple):
 
 
 def of(
-    origin: Origin, encoding: str, columns: Columns, advance: Callable[[int], object]
+    origin: DataSource, encoding: str, columns: Columns, advance: Callable[[int], object]
 ) -> Records:
     """Yields all the records of `origin`, and calls `advance` with each count of bytes read."""
     if not origin.files:

@@ -281,7 +281,7 @@ def _float32_weights_of(model: nn.Module) -> list[str]:
 
 def _context_obstacle(backbone: Any) -> str | None:
     if backbone is None:
-        return "is no model of transformers with blocks"
+        return "is not a model of transformers with blocks"
     if not _compat.uses_attention_interface(backbone):
         return (
             "computes attention itself and not through transformers' AttentionInterface, so its "

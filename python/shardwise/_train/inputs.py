@@ -12,9 +12,9 @@ import torch.distributed as dist
 from shardwise import _C
 from shardwise._data import format_1
 from shardwise._data.batches import count_microbatches
-from shardwise._data.cache import Reading, open_corpus
+from shardwise._data.cache import Tokenization, open_corpus
 from shardwise._data.corpus import Corpus
-from shardwise._data.files import Origin
+from shardwise._data.files import DataSource
 from shardwise._data.settings import Data
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._distributed.devices import fastest_dtype
@@ -42,8 +42,8 @@ class Inputs:
     source: Source
     model: Any  # On the meta device at first.
     dtype: torch.dtype  # What it computes in.
-    origins: tuple[Origin, Origin | None]
-    reading: Reading
+    origins: tuple[DataSource, DataSource | None]
+    reading: Tokenization
     corpus: Corpus
     eval_corpus: Corpus | None
     stages: list[range]  # The blocks of each, if there is a pipeline.
@@ -69,7 +69,7 @@ class Inputs:
         vocabulary = len(model.get_parameter(f"{found.token_embedding}.weight"))
 
         origins = recipe.origins()
-        reading = Reading(recipe.data, source.tokenizer, tuple(stop_ids_of(model)), today)
+        reading = Tokenization(recipe.data, source.tokenizer, tuple(stop_ids_of(model)), today)
         corpus = _checked_corpus(origins[0], reading, vocabulary)
         recipe = recipe.with_values({"data.seq_len": corpus.summary.seq_len})
         reading = replace(reading, settings=recipe.data)
@@ -112,7 +112,7 @@ def _max_len(settings: Data, model: Description, name: str) -> int:
     return min(usual, context or usual)
 
 
-def _checked_corpus(origin: Origin, reading: Reading, vocabulary: int) -> Corpus:
+def _checked_corpus(origin: DataSource, reading: Tokenization, vocabulary: int) -> Corpus:
     corpus = open_corpus(origin, reading)
     summary = corpus.summary
     if len(corpus) == 0:

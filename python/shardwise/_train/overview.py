@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from shardwise._C import ID_BITS, LABELLED
 from shardwise._data.batches import documents_in
 from shardwise._data.corpus import Corpus
-from shardwise._data.files import Origin, passed_over
+from shardwise._data.files import DataSource, skipped_files
 from shardwise._models.adapters import lora
 from shardwise._train.inputs import Inputs
 from shardwise._train.progress import Progress
@@ -69,7 +69,7 @@ def _counts(corpus: Corpus) -> str:
     )
 
 
-def _what_is_left_out(inputs: Inputs, origin: Origin, corpus: Corpus) -> Iterator[str]:
+def _what_is_left_out(inputs: Inputs, origin: DataSource, corpus: Corpus) -> Iterator[str]:
     path, summary = origin.path, corpus.summary
     for count, fate in ((summary.dropped, "dropped"), (summary.truncated, "truncated")):
         if count:
@@ -77,6 +77,6 @@ def _what_is_left_out(inputs: Inputs, origin: Origin, corpus: Corpus) -> Iterato
             yield f"note    {count:,} record(s) of {path} over {limit:,} tokens are {fate}"
     if names := listed(file.name for file in origin.left_out):
         yield f"note    training and evaluation share no file, so {path} is read without {names}"
-    others = passed_over(path, inputs.recipe.is_written_by_run)
+    others = skipped_files(path, inputs.recipe.is_written_by_run)
     if names := listed(str(file.relative_to(path)) for file in others):
         yield f"warning files of no known kind in {path} are not read: {names}"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from shardwise._data.files import Origin, origins_of
+from shardwise._data.files import DataSource, origins_of
 from shardwise._data.settings import Data
 from shardwise._models.adapters.settings import Lora
 from shardwise._parallelize.settings import Parallel
@@ -94,7 +94,7 @@ class Recipe(Section):
             )
         return self
 
-    def origins(self) -> tuple[Origin, Origin | None]:
+    def origins(self) -> tuple[DataSource, DataSource | None]:
         """Where the records for training and for evaluation are."""
         return origins_of(self.data.path, self.data.eval_path, self.is_written_by_run)
 

@@ -19,7 +19,7 @@ from shardwise._data.batches import (
     Microbatch,
     count_labels,
     count_microbatches,
-    share_of,
+    microbatches_for_rank,
 )
 from shardwise._data.corpus import Corpus
 from shardwise._models.structure import describe
@@ -240,7 +240,7 @@ class Trainer:
 
     def _share_of(self, batch: torch.Tensor) -> list[Microbatch]:
         size, ranks = self._settings.micro_batch, self._data_mesh.size()
-        share = share_of(batch, self.batching, self._seq_len, size, self._place, ranks)
+        share = microbatches_for_rank(batch, self.batching, self._seq_len, size, self._place, ranks)
         return [Microbatch.of(rows).to(self.device) for rows in share]
 
     def _summed_over_ranks(self, total: torch.Tensor) -> float:

@@ -18,6 +18,7 @@ DEEPEST = 16
 MOST_VALUES = 10_000  # An alias counts as all the values that it stands for.
 
 _TAG = "tag:yaml.org,2002:"
+_MERGE = f"{_TAG}merge"
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
@@ -41,7 +42,7 @@ def parse(text: str, root: str = "") -> tuple[dict[str, Any], dict[str, int]]:
     lines: dict[str, int] = {}
     count = 0
 
-    def add(key: str, node: yaml.Node, depth: int) -> None:
+    def add(key: str, node: yaml.Node, depth: int, is_merged: bool = False) -> None:
         nonlocal count
         count += 1 + len(node.value) * isinstance(node, yaml.SequenceNode)
         if count > MOST_VALUES or depth > DEEPEST:
@@ -53,12 +54,18 @@ def parse(text: str, root: str = "") -> tuple[dict[str, Any], dict[str, int]]:
         elif not node.value:
             values[key] = {}
         else:
-            for name, value in node.value:
+            # A mapping's own keys come first, since they overrule those that `<<` merges in.
+            for name, value in sorted(node.value, key=lambda pair: pair[0].tag == _MERGE):
+                if name.tag == _MERGE:
+                    for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                        add(key, source, depth + 1, is_merged=True)
+                    continue
                 inner = f"{key}.{str(_scalar(name)).strip().lower()}".removeprefix(".")
-                if inner in lines:  # YAML would silently keep the last.
+                if inner not in lines:
+                    lines[inner] = name.start_mark.line + 1
+                    add(inner, value, depth + 1)
+                elif not is_merged:  # YAML would silently keep the last.
                     raise _refusal(f"'{inner}' is given twice", name)
-                lines[inner] = name.start_mark.line + 1
-                add(inner, value, depth + 1)
 
     if (document := yaml.compose(text, yaml.SafeLoader)) is None:
         return {root: None}, {}

@@ -1,19 +1,23 @@
 """What the sections of a recipe are built from. Needs the `train` extra."""
 
+import contextlib
+from functools import partial
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
-def _not_bool(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number")
+def _number(value: object) -> object:
+    """Text is read as Python reads a literal, so `1.0e+3` is a count too."""
+    for parse in (partial(int, base=0), float) if isinstance(value, str) else ():
+        with contextlib.suppress(ValueError):
+            return parse(value)
     return value
 
 
-Count = Annotated[int, BeforeValidator(_not_bool), Field(ge=1)]
-Natural = Annotated[int, BeforeValidator(_not_bool), Field(ge=0, lt=2**63)]
-Amount = Annotated[float, BeforeValidator(_not_bool), Field(ge=0, allow_inf_nan=False)]
+Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
+Natural = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**63)]
+Amount = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
 
 
 class Section(BaseModel):

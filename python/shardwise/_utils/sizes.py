@@ -18,7 +18,7 @@ def parse_size(size: object) -> int:
     count: float | Fraction = math.nan
     if not isinstance(size, str):
         count = int(size) if isinstance(size, numbers.Integral) else float(size)
-    elif match := _SIZE.fullmatch(" ".join(size.lower().split())):
+    elif match := _SIZE.fullmatch(" ".join(size.lower().replace("_", "").split())):
         count = Fraction(match["number"])
         if unit := match["unit"]:
             count *= (1024 if unit.endswith("i") else 1000) ** (_PREFIXES.index(unit[0]) + 1)
