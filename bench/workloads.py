@@ -134,7 +134,7 @@ def trainer() -> Step:
     from shardwise._C import LABELLED, OPENS
     from shardwise._parallelize.layout import apply_layout
     from shardwise._train.recipe import Recipe
-    from shardwise._train.steps import Trainer
+    from shardwise._train.trainer import Trainer
 
     dist.init_process_group("shardwise")
     data = {"path": "-", "seq_len": TOKENS_PER_RANK}

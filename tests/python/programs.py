@@ -62,7 +62,7 @@ def is_tame(x, bound):
     return x is None or x.dtype == torch.bool or bool((x.detach().abs() <= bound).all())
 
 
-class Draft:
+class StagedSave:
     """A program so far, and its variables on plain tensors."""
 
     def __init__(self, rng, mesh_shape):
@@ -298,7 +298,7 @@ class Blanks(dict):
 def draw_program(seed, mesh_shape):
     rng = random.Random(seed)
     while True:
-        draft = Draft(rng, mesh_shape)
+        draft = StagedSave(rng, mesh_shape)
         shape = rng.choices(SIZES, k=rng.choice([1, 2, 2, 2, 3, 3, 4]))
         if math.prod(shape) > MOST_ELEMENTS / 4:
             continue

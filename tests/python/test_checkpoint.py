@@ -296,8 +296,10 @@ def test_a_full_disk_on_one_rank_fails_all_and_keeps_the_old(ranks, tmp_path, wa
 
 def save_and_leave(path):
     may_commit = threading.Event()
-    commit = folder.Draft.commit
-    with mock.patch.object(folder.Draft, "commit", lambda *a: may_commit.wait() and commit(*a)):
+    commit = folder.StagedSave.commit
+    with mock.patch.object(
+        folder.StagedSave, "commit", lambda *a: may_commit.wait() and commit(*a)
+    ):
         pending = save(path, *trainee(), extra=7, wait=False)
         dist.barrier()
         assert not pending.done()
@@ -319,7 +321,7 @@ def test_a_save_harms_nothing_else_in_its_folder(tmp_path):
         save(tmp_path, nn.Linear(2, 2))
     assert len(list(tmp_path.iterdir())) == 3
 
-    draft = folder.Draft(tmp_path)
+    draft = folder.StagedSave(tmp_path)
     with pytest.raises(sw.CheckpointError, match="another job is saving"):
         save(tmp_path)
     draft.close()

@@ -17,7 +17,7 @@ from families import FAMILIES, model_of
 from models import relative_error
 from shardwise._train import run
 from shardwise._train.recipe import Recipe
-from shardwise._train.stopping import StoppedError, StopRequest
+from shardwise._train.signals import StoppedError, StopRequest
 from training import TEXTS, metrics_of, small_tokenizer, train
 
 STEPS = 3

@@ -20,7 +20,7 @@ from shardwise._train.output import is_written_by_run
 from shardwise._train.progress import Progress, Sampler
 from shardwise._train.recipe import Train
 from shardwise._train.recipe_file import load_recipe
-from shardwise._train.steps import Trainer
+from shardwise._train.trainer import Trainer
 from shardwise.errors import InputError
 from training import corpus_of, documents_in, metrics_of, printed_by, refusal, train
 

@@ -18,7 +18,7 @@ from shardwise._parallelize.settings import Parallel
 from shardwise._train import run
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
-from shardwise._train.steps import Trainer
+from shardwise._train.trainer import Trainer
 from tiny_models import VOCABULARY, tiny_model
 from training import RECIPE, refusal, train
 

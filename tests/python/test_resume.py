@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -17,10 +18,10 @@ import torch.distributed as dist
 import yaml
 
 from checkpoints import flip_bit
-from shardwise._train import identity, output
+from shardwise._train import output
 from shardwise._train.recipe_file import load_recipe
-from shardwise._train.steps import Trainer
-from shardwise._train.stopping import StoppedError
+from shardwise._train.signals import StoppedError
+from shardwise._train.trainer import Trainer
 from training import RECIPE, SHARDWISE, TORCHRUN, metrics_of, printed_by, refusal, train
 
 
@@ -172,7 +173,7 @@ def test_a_finished_run_refuses_a_change_that_would_do_nothing(ranks, project):
 
 
 def train_on(day, recipe):
-    with mock.patch.object(identity, "datetime", wraps=datetime) as calendar:
+    with mock.patch.object(run_record, "datetime", wraps=datetime) as calendar:
         calendar.date.today.return_value = day
         return printed_by(recipe)
 
@@ -292,3 +293,23 @@ def test_a_lost_rank_is_restarted(ranks, project, launcher):
     whole = load_recipe(project, [*options, f"--output={project.parent / 'whole'}"])
     ranks.run(2, train, whole)
     assert results_of(project.parent / "out") == results_of(whole.output)
+
+
+def train_with_other_roles(recipe):
+    """As a later release might, whose description gives Muon other weights."""
+    with mock.patch("shardwise._parallelize.muon.EMBEDDING", re.compile("weight")):
+        train(recipe)
+
+
+def test_a_run_keeps_each_weight_with_its_optimizer(ranks, project):
+    def recipe(output, steps):
+        return load_recipe(
+            project, ["--optimizer.name=muon", f"--train.steps={steps}", f"--output={output}"]
+        )
+
+    whole, resumed, anew = (project.parent / name for name in ("whole", "resumed", "anew"))
+    ranks.run(1, train, recipe(whole, 3))
+    ranks.run(1, train, recipe(resumed, 2))
+    ranks.run(1, train_with_other_roles, recipe(resumed, 3))
+    ranks.run(1, train_with_other_roles, recipe(anew, 3))
+    assert results_of(resumed) == results_of(whole) != results_of(anew)

@@ -23,7 +23,7 @@ from shardwise._parallelize.layout import Layout
 from shardwise._train import run
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
-from shardwise._train.steps import Trainer
+from shardwise._train.trainer import Trainer
 from shardwise.errors import InputError
 from training import (
     RECIPE,

@@ -36,14 +36,14 @@ class PendingSave:
     A failure that `wait` has not raised comes from the next `save` or `load`, or from teardown.
     """
 
-    _unsettled: "PendingSave | None" = None
+    _current: "PendingSave | None" = None
 
     def __init__(self, write: Write) -> None:
         self._failure: Exception | None = None
         self._thread = threading.Thread(target=self._run, args=(write, _own_group()), name="save")
         self._registration = lifecycle.register(self.wait)
         self._thread.start()
-        PendingSave._unsettled = self
+        PendingSave._current = self
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once, on this rank."""
@@ -52,8 +52,8 @@ class PendingSave:
     def wait(self) -> None:
         """Returns once the checkpoint is on the disk, or raises what all ranks do."""
         self._thread.join()
-        if PendingSave._unsettled is self:
-            PendingSave._unsettled = None
+        if PendingSave._current is self:
+            PendingSave._current = None
             self._registration.remove()
         if self._failure is not None:
             raise self._failure
@@ -66,5 +66,5 @@ class PendingSave:
 
 
 def finish_pending_save() -> None:
-    if PendingSave._unsettled is not None:
-        PendingSave._unsettled.wait()
+    if PendingSave._current is not None:
+        PendingSave._current.wait()

@@ -8,15 +8,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._checkpoint import encoding, naming
-from shardwise._checkpoint.manifest_file import Group, OptimizerState, Outline
-from shardwise._checkpoint.shards import Shard, settled, shard_of
+from shardwise._checkpoint.manifest_file import Group, Metadata, OptimizerState
+from shardwise._checkpoint.shards import Shard, materialized, shard_of
 from shardwise._distributed.agreement import rank
-from shardwise._dtensor.interop import Adopter
+from shardwise._dtensor.interop import TorchDTensorConverter
 from shardwise._dtensor.tensor import is_dtensor
 
 # The attribute in which rank 0's model may have a value for the manifest's `carried`. Its tensors
 # never change, so a save in the background needs no copy of them.
-CARRIED = "_shardwise_carried"
+PASSTHROUGH = "_shardwise_carried"
 
 
 class Contents:
@@ -25,19 +25,19 @@ class Contents:
         self.shards: dict[str, Shard] = {}
         # Plain tensors that ranks may not agree on, such as running statistics.
         self.unshared: set[str] = set()
-        self._adopt = Adopter()
+        self._convert = TorchDTensorConverter()
         self._seen: dict[torch.Tensor, str] = {}
 
         bare = None if model is None else naming.unwrapped(model)
-        self.outline = Outline(
+        self.metadata = Metadata(
             model=None if bare is None else self._of_model(bare),
             optimizer=None if optimizer is None else self._of_optimizer(optimizer, model),
             extra=encoding.encode(extra, "extra", self._store_extra),
             transformers=naming.transformers_description(bare) if rank() == 0 else None,
         )
         self._changing = list(self.shards)
-        if (carried := getattr(bare, CARRIED, None)) is not None:
-            self.outline["carried"] = encoding.encode(carried, "carried", self._store)
+        if (passthrough := getattr(bare, PASSTHROUGH, None)) is not None:
+            self.metadata["carried"] = encoding.encode(passthrough, "carried", self._store)
         self._seen.clear()
 
     def snapshot(self) -> None:
@@ -54,7 +54,7 @@ class Contents:
         while name in self.shards:
             name += "'"
         self._seen[tensor] = name
-        self.shards[name] = shard_of(settled(tensor, place), self._adopt)
+        self.shards[name] = shard_of(materialized(tensor, place), self._convert)
         if not (is_shared or is_dtensor(tensor) or isinstance(tensor, nn.Parameter)):
             self.unshared.add(name)
         return name
@@ -91,9 +91,9 @@ class Contents:
         return saved
 
 
-def merged(outlines: list[Outline]) -> Outline:
+def merged(parts: list[Metadata]) -> Metadata:
     """Ranks may have different parts of a model. Of what several have, the first one's counts."""
-    whole, *others = outlines
+    whole, *others = parts
     for other in others:
         if other["model"] is not None:
             ours = whole["model"] = whole["model"] or {}

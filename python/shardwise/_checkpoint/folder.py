@@ -28,7 +28,7 @@ def is_checkpoint_file(path: Path) -> bool:
     return path.name in (manifest_file.NAME, _LOCK) or bool(_SHARD_FILE.fullmatch(path.name))
 
 
-class Draft:
+class StagedSave:
     """A save that is under way. Only rank 0 has one."""
 
     def __init__(self, path: Path) -> None:
@@ -36,7 +36,7 @@ class Draft:
         self.save = secrets.token_hex(6)
         with explained(f"save a checkpoint at {path}"):
             self.is_new = not path.exists()
-            self._folder = disk.draft_of(path) if self.is_new else path
+            self._folder = disk.staging_path(path) if self.is_new else path
             self._folder.mkdir(parents=True, exist_ok=True)
             self._check_is_ours()
             # A background save may end in another thread than the one that began it.
@@ -46,7 +46,7 @@ class Draft:
             except Timeout:
                 problem = f"another job is saving to {path}; choose another path"
                 raise CheckpointError(problem) from None
-        self._sweep()
+        self._remove_stale_files()
 
     def commit(self, manifest: manifest_file.Manifest) -> None:
         with explained(f"write {self._path / manifest_file.NAME}"):
@@ -63,7 +63,7 @@ class Draft:
 
     def close(self) -> None:
         """Leaves whichever save is visible, and nothing of the other."""
-        self._sweep()
+        self._remove_stale_files()
         with contextlib.suppress(OSError):
             # The lock's file has moved with a new folder if that was published.
             (self._folder if self._folder.exists() else self._path).joinpath(_LOCK).unlink()
@@ -78,10 +78,10 @@ class Draft:
             if b"crc32c" not in text and json.loads(text) is not None:
                 raise CheckpointError(f"{path} is not a checkpoint's; save to another folder")
 
-    def _sweep(self) -> None:
+    def _remove_stale_files(self) -> None:
         manifest = self._folder / manifest_file.NAME
         with contextlib.suppress(OSError):  # What stays goes with the next save.
-            disk.draft_of(manifest).unlink(missing_ok=True)
+            disk.staging_path(manifest).unlink(missing_ok=True)
             if self.is_new:
                 manifest.unlink(missing_ok=True)
             # As text, since it may be damaged or of a newer version.

@@ -13,9 +13,9 @@ from shardwise._checkpoint.background import finish_pending_save
 from shardwise._checkpoint.failures import checkpoint_step, gather_results
 from shardwise._checkpoint.manifest_file import OptimizerState
 from shardwise._checkpoint.reader import Reader
-from shardwise._checkpoint.shards import settled, shard_of
+from shardwise._checkpoint.shards import materialized, shard_of
 from shardwise._compat import EXTRA_STATE
-from shardwise._dtensor.interop import Adopter
+from shardwise._dtensor.interop import TorchDTensorConverter
 from shardwise._utils.text import listed
 from shardwise.errors import CheckpointError
 
@@ -34,7 +34,7 @@ def load(
     with torch.no_grad():
         with checkpoint_step():
             loader = _Loader(Reader(Path(path)), model, optimizer)
-        loader.check_fit(gather_results(loader.survey))
+        loader.check_fit(gather_results(loader.local_plan))
         for step in (loader.read, loader.apply):
             with checkpoint_step():
                 step()
@@ -61,7 +61,7 @@ class _Loader:
         self._reader = reader
         self._model = None if model is None else naming.unwrapped(model)
         self._optimizer = optimizer
-        self._adopt = Adopter()
+        self._convert = TorchDTensorConverter()
         for part, given in (("model", model), ("optimizer", optimizer)):
             if given is not None and dict(reader.manifest)[part] is None:
                 raise CheckpointError(f"{reader.folder} has no {part}; leave {part}= out")
@@ -77,7 +77,7 @@ class _Loader:
             self._groups = stored_groups
         self.extra: Any = None
 
-    def survey(self) -> dict[str, Any]:
+    def local_plan(self) -> dict[str, Any]:
         return {
             "checksum": self._reader.checksum,
             "keys": list(map(naming.plain_name, self._model_state)),
@@ -85,20 +85,20 @@ class _Loader:
             "problems": [*self._wrong_shapes(), *self._wrong_optimizer()],
         }
 
-    def check_fit(self, surveys: list[dict[str, Any]]) -> None:
+    def check_fit(self, plans: list[dict[str, Any]]) -> None:
         """Ranks may have different parts of the model."""
         folder = self._reader.folder
-        if len({survey["checksum"] for survey in surveys}) > 1:
+        if len({plan["checksum"] for plan in plans}) > 1:
             raise CheckpointError(f"the ranks see different checkpoints at {folder}")
         problems: list[str] = []
         if self._model is not None:
-            keys = (key for survey in surveys for key in survey["keys"])
+            keys = (key for plan in plans for key in plan["keys"])
             problems += _differences("the model", keys, self._stored)
-        if all(len(survey["groups"]) == len(self._saved["groups"]) for survey in surveys):
+        if all(len(plan["groups"]) == len(self._saved["groups"]) for plan in plans):
             for index, group in enumerate(self._saved["groups"]):
-                names = (name for survey in surveys for name in survey["groups"][index])
+                names = (name for plan in plans for name in plan["groups"][index])
                 problems += _differences(f"optimizer group {index}", names, group["parameters"])
-        problems += dict.fromkeys(one for survey in surveys for one in survey["problems"])
+        problems += dict.fromkeys(one for plan in plans for one in plan["problems"])
         if problems:
             lead = f"the checkpoint {folder} does not fit, so nothing was loaded:"
             raise CheckpointError("\n  ".join([lead, *problems]))
@@ -136,7 +136,7 @@ class _Loader:
     def _check_tie(self, first: str, second: str) -> None:
         values = self._model_state[first], self._model_state[second]
         if values[0] is not values[1] and not torch.equal(
-            *(shard_of(value, self._adopt).local for value in values)
+            *(shard_of(value, self._convert).local for value in values)
         ):
             raise CheckpointError(
                 f"{first} and {second} are tied here, but differ in the checkpoint "
@@ -149,8 +149,8 @@ class _Loader:
             yield from zip(group["params"], names, strict=True)
 
     def _read_like(self, template: torch.Tensor, name: str) -> torch.Tensor:
-        tensor = torch.empty_like(settled(template, name), dtype=self._reader.dtype_of(name))
-        self._reader.fill(shard_of(tensor, self._adopt), name)
+        tensor = torch.empty_like(materialized(template, name), dtype=self._reader.dtype_of(name))
+        self._reader.fill(shard_of(tensor, self._convert), name)
         return tensor
 
     def _read_state(self, parameter: torch.Tensor, key: str, encoded: Any) -> Any:

@@ -47,7 +47,7 @@ class OptimizerState(TypedDict):
     state: dict[str, dict[str, Any]]
 
 
-class Outline(TypedDict):
+class Metadata(TypedDict):
     """What was saved, as encoded values that name their tensors."""
 
     model: dict[str, Any] | None
@@ -57,7 +57,7 @@ class Outline(TypedDict):
     carried: NotRequired[Any]  # What an export needs of the model's files, and `load` never reads.
 
 
-class Manifest(Outline):
+class Manifest(Metadata):
     files: dict[str, File]
     tensors: dict[str, Stored]
 

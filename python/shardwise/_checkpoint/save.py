@@ -12,7 +12,7 @@ from shardwise._checkpoint import encoding
 from shardwise._checkpoint.background import PendingSave, finish_pending_save
 from shardwise._checkpoint.contents import Contents, merged
 from shardwise._checkpoint.failures import checkpoint_step, explained, gather_results
-from shardwise._checkpoint.folder import Draft, shard_file
+from shardwise._checkpoint.folder import StagedSave, shard_file
 from shardwise._checkpoint.manifest_file import File, Manifest, Piece, Stored, crc32c
 from shardwise._distributed.agreement import rank
 from shardwise._utils import disk, safetensors_file
@@ -76,34 +76,34 @@ class _Saver:
         self._path = path
         self._contents = contents
         self._rank = rank()
-        self._draft: Draft | None = None
+        self._staged: StagedSave | None = None
 
     def run(self, group: dist.ProcessGroup | None) -> None:
         try:
-            offers = gather_results(self._offer, group)
+            plans = gather_results(self._local_plan, group)
             if os.environ.get("SHARDWISE_CHECK", "") not in ("", "0"):
                 _check_replicas(gather_results(self._checksums, group))
-            written = gather_results(lambda: self._write(offers), group)
+            written = gather_results(lambda: self._write(plans), group)
             with checkpoint_step(group):
-                self._commit(offers, written)
+                self._commit(plans, written)
         finally:
             self._contents.shards.clear()
             self._close()
 
     def _close(self) -> None:
-        draft, self._draft = self._draft, None
-        if draft is not None:
-            draft.close()
+        staged, self._staged = self._staged, None
+        if staged is not None:
+            staged.close()
 
-    def _offer(self) -> dict[str, Any]:
-        offer: dict[str, Any] = {"outline": self._contents.outline, "tensors": {}}
+    def _local_plan(self) -> dict[str, Any]:
+        plan: dict[str, Any] = {"metadata": self._contents.metadata, "tensors": {}}
         for name, (local, shape, region) in self._contents.shards.items():
             is_shared = name not in self._contents.unshared
-            offer["tensors"][name] = encoding.dtype_name(local.dtype), shape, region, is_shared
+            plan["tensors"][name] = encoding.dtype_name(local.dtype), shape, region, is_shared
         if self._rank == 0:
-            self._draft = Draft(self._path)
-            offer |= {"save": self._draft.save, "is_new": self._draft.is_new}
-        return offer
+            self._staged = StagedSave(self._path)
+            plan |= {"save": self._staged.save, "is_new": self._staged.is_new}
+        return plan
 
     def _checksums(self) -> list[tuple[str, str, int]]:
         return [
@@ -112,12 +112,12 @@ class _Saver:
             if name not in self._contents.unshared and shard.local.numel() > 0
         ]
 
-    def _write(self, offers: list[Any]) -> dict[str, Any] | None:
-        own = {name: self._contents.shards[name] for name in _names_to_write(offers, self._rank)}
+    def _write(self, plans: list[Any]) -> dict[str, Any] | None:
+        own = {name: self._contents.shards[name] for name in _names_to_write(plans, self._rank)}
         if not own:
             return None
-        folder = disk.draft_of(self._path) if offers[0]["is_new"] else self._path
-        path = folder / shard_file(self._rank, offers[0]["save"])
+        folder = disk.staging_path(self._path) if plans[0]["is_new"] else self._path
+        path = folder / shard_file(self._rank, plans[0]["save"])
         layout = {name: (shard.local.dtype, shard.local.shape) for name, shard in own.items()}
         pieces = {}
         with explained(f"write {path}"), safetensors_file.Writer(path, layout) as writer:
@@ -136,13 +136,13 @@ class _Saver:
         file = File(bytes=writer.size, header_bytes=len(header), header_crc32c=crc32c(header))
         return {"files": {path.name: file}, "pieces": pieces}
 
-    def _commit(self, offers: list[Any], written: list[Any]) -> None:
-        if self._draft is None:
+    def _commit(self, plans: list[Any], written: list[Any]) -> None:
+        if self._staged is None:
             return
-        manifest = Manifest(**merged([offer["outline"] for offer in offers]), files={}, tensors={})
+        manifest = Manifest(**merged([plan["metadata"] for plan in plans]), files={}, tensors={})
         tensors = manifest["tensors"]
-        for offer in offers:
-            for name, (dtype, shape, *_) in offer["tensors"].items():
+        for plan in plans:
+            for name, (dtype, shape, *_) in plan["tensors"].items():
                 tensors.setdefault(name, Stored(dtype=dtype, shape=shape, pieces=[]))
         for part in filter(None, written):
             manifest["files"] |= part["files"]
@@ -154,7 +154,7 @@ class _Saver:
                     f"the ranks' shards of {name} do not make up one tensor; all ranks that have "
                     "it must save it, with the same placements"
                 )
-        self._draft.commit(manifest)
+        self._staged.commit(manifest)
         self._close()  # Before the others go on, and perhaps look at the folder.
 
 
@@ -170,11 +170,11 @@ def _check_replicas(checksums: list[list[tuple[str, str, int]]]) -> None:
                 )
 
 
-def _names_to_write(offers: list[Any], own_rank: int) -> list[str]:
+def _names_to_write(plans: list[Any], own_rank: int) -> list[str]:
     kinds: dict[str, tuple[int, str, list[int]]] = {}
     holdings: dict[str, list[tuple[int, Any]]] = {}
-    for holder, offer in enumerate(offers):
-        for name, (dtype, shape, region, is_shared) in offer["tensors"].items():
+    for holder, plan in enumerate(plans):
+        for name, (dtype, shape, region, is_shared) in plan["tensors"].items():
             first, *kind = kinds.setdefault(name, (holder, dtype, shape))
             if is_shared and kind != [dtype, shape]:
                 raise ValueError(

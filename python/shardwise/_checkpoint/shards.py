@@ -6,7 +6,7 @@ import torch
 
 from shardwise import _C
 from shardwise._distributed.agreement import rank
-from shardwise._dtensor.interop import Adopter
+from shardwise._dtensor.interop import TorchDTensorConverter
 from shardwise._dtensor.tensor import DTensor, is_dtensor
 
 
@@ -20,14 +20,14 @@ def whole_shard(tensor: torch.Tensor) -> Shard:
     return Shard(tensor, list(tensor.shape), [[(0, size)] for size in tensor.shape])
 
 
-def shard_of(tensor: torch.Tensor, adopt: Adopter) -> Shard:
+def shard_of(tensor: torch.Tensor, convert: TorchDTensorConverter) -> Shard:
     if not is_dtensor(tensor):
         return whole_shard(tensor)
-    ours: Any = adopt(tensor)
+    ours: Any = convert(tensor)
     return Shard(ours.to_local(), list(tensor.shape), _C.region_of(ours, rank()))
 
 
-def settled(tensor: Any, name: str) -> torch.Tensor:
+def materialized(tensor: Any, name: str) -> torch.Tensor:
     """`tensor` with values of its own. Collective for one that is partial."""
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device; call to_empty(device=...) first")

@@ -36,10 +36,10 @@ def _plain_tensors(name: str, value: object) -> Iterator[tuple[str, torch.Tensor
 
 
 def check_batch(
-    inputs: Mapping[str, torch.Tensor], line: DeviceMesh, call: str, groups: Iterable[AnyGroup]
+    inputs: Mapping[str, torch.Tensor], mesh: DeviceMesh, call: str, groups: Iterable[AnyGroup]
 ) -> None:
-    """Raises on all ranks of `groups` if an input differs between ranks of `line`. Collective."""
-    found = differences(line, inputs, allow_rounding=True)
+    """Raises on all ranks of `groups` if an input differs between ranks of `mesh`. Collective."""
+    found = differences(mesh, inputs, allow_rounding=True)
     with on_every_rank(Error, groups):
         for name, how in found.items():
             raise Error(
@@ -51,9 +51,9 @@ def check_batch(
 
 
 def check_same_inputs(
-    inputs: Mapping[str, torch.Tensor], line: DeviceMesh, call: str, meshes: Sequence[DeviceMesh]
+    inputs: Mapping[str, torch.Tensor], mesh: DeviceMesh, call: str, meshes: Sequence[DeviceMesh]
 ) -> None:
-    """The same, where every rank of `line` must pass every input."""
-    if inputs and line.size() > 1:
+    """The same, where every rank of `mesh` must pass every input."""
+    if inputs and mesh.size() > 1:
         count = {"the number of tensors passed": torch.tensor(len(inputs), device="cpu")}
-        check_batch({**inputs, **count}, line, call, groups_of(meshes))
+        check_batch({**inputs, **count}, mesh, call, groups_of(meshes))

@@ -17,20 +17,20 @@ def is_comparable(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, nn.Parameter, DTensor) and is_dense and not tensor.is_meta
 
 
-def lines_of(mesh: DeviceMesh) -> Iterator[DeviceMesh]:
+def submeshes_of(mesh: DeviceMesh) -> Iterator[DeviceMesh]:
     """The 1-D meshes through this rank, one for each dimension that has other ranks too."""
     for dim, size in enumerate(mesh.shape):
         if size > 1:
             yield DeviceMesh._wrap(mesh._native.slice([dim]))
 
 
-def may_have_replicas(tensor: torch.Tensor, line: DeviceMesh) -> bool:
-    """False if each rank of `line` has another shard of it. They all give the same answer."""
+def may_have_replicas(tensor: torch.Tensor, submesh: DeviceMesh) -> bool:
+    """False if each rank of `submesh` has another shard of it. They all give the same answer."""
     if not isinstance(tensor, DTensor):
         return True
     mesh = _C.device_mesh_of(tensor)
     return not any(
-        set(line._native.ranks) <= set(mesh.slice([dim]).ranks) for dim in _split_dims(tensor)
+        set(submesh._native.ranks) <= set(mesh.slice([dim]).ranks) for dim in _split_dims(tensor)
     )
 
 
@@ -56,17 +56,17 @@ def labelled_shards(
 
 
 def differences(
-    line: DeviceMesh,
+    mesh: DeviceMesh,
     tensors: Mapping[str, torch.Tensor],
     *,
     allow_rounding: bool,
     apart: Sequence[DeviceMesh] = (),
 ) -> dict[str, str]:
-    """By name, how the tensors differ between ranks of `line` that have the same part of them.
+    """By name, how the tensors differ between ranks of `mesh` that have the same part of them.
 
     Collective, and the same on all those ranks.
     """
-    found = _C.find_differences(line._native, labelled_shards(tensors, apart), allow_rounding)
+    found = _C.find_differences(mesh._native, labelled_shards(tensors, apart), allow_rounding)
     return {label.rpartition("@")[0]: how for label, how in found.items()}
 
 

@@ -12,10 +12,10 @@ from shardwise._checks.models import (
     how_to_reduce,
     ignored_parameters,
     is_left_to_the_user,
-    lines_with_calls,
     meshes_of,
     parallel_models,
     parameters_of,
+    submeshes_with_changes,
 )
 from shardwise._distributed.agreement import on_every_rank
 from shardwise._dtensor.tensor import DTensor
@@ -59,21 +59,21 @@ class GradientCheck:
             if is_comparable(weight) and weight not in ignored
         }
         self._due = []
-        for line, change in lines_with_calls(p for p in changes if not p.shares_batch):
-            due = {name: w for name, w in weights.items() if is_left_to_the_user(w, line)}
+        for submesh, change in submeshes_with_changes(p for p in changes if not p.shares_batch):
+            due = {name: w for name, w in weights.items() if is_left_to_the_user(w, submesh)}
             if not due:
                 continue
             # A weight outside of the models is a replica only if the ranks have it alike.
             if outside := {name: weight for name, weight in due.items() if weight not in names}:
-                own = differences(line, outside, allow_rounding=False, apart=self._shared)
+                own = differences(submesh, outside, allow_rounding=False, apart=self._shared)
                 due = {name: weight for name, weight in due.items() if name not in own}
-            self._due.append((line, change, due))
+            self._due.append((submesh, change, due))
 
     def __call__(self) -> None:
         problems = []
-        for line, change, weights in self._due:
+        for mesh, change, weights in self._due:
             gradients = {name: _gradient_of(weight) for name, weight in weights.items()}
-            found = differences(line, gradients, allow_rounding=True, apart=self._shared)
+            found = differences(mesh, gradients, allow_rounding=True, apart=self._shared)
             problems += [
                 f"the gradient of {name} {how}; {how_to_reduce(change)}"
                 for name, how in found.items()

@@ -12,8 +12,8 @@ from shardwise._checks.comparison import (
     differences,
     groups_of,
     is_comparable,
-    lines_of,
     may_have_replicas,
+    submeshes_of,
 )
 from shardwise._compat import parameter_table
 from shardwise._distributed.agreement import on_every_rank
@@ -30,17 +30,17 @@ loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _slots: weakref.WeakKeyDictionary[nn.Module, dict[str, weakref.ref[_C.FsdpParameter] | None]] = (
     weakref.WeakKeyDictionary()
 )
-# For each parameter, the lines along which it has been found equal.
+# For each parameter, the 1-D meshes along which it has been found equal.
 _found_equal = WeakIdKeyDictionary()
 # For each parameter of a pipeline's stage: the pipeline's ranks, and whether another counts it.
 in_pipeline = WeakIdKeyDictionary()
 
 
 def note_pipeline(
-    line: _C.DeviceMesh, parameters: Iterable[torch.Tensor], copies: Collection[torch.Tensor]
+    mesh: _C.DeviceMesh, parameters: Iterable[torch.Tensor], copies: Collection[torch.Tensor]
 ) -> None:
     for parameter in parameters:
-        in_pipeline[parameter] = line, parameter in copies
+        in_pipeline[parameter] = mesh, parameter in copies
 
 
 def note_slot(
@@ -77,21 +77,21 @@ def meshes_of(model: nn.Module) -> list[DeviceMesh]:
     return [change.mesh for change in changes_of(model) if change.mesh]
 
 
-def lines_with_calls(
+def submeshes_with_changes(
     changes: Iterable[Change],
 ) -> Iterator[tuple[DeviceMesh, Change]]:
-    """Each line once, with the last of the calls that use it."""
-    yield from {line: one for one in changes if one.mesh for line in lines_of(one.mesh)}.items()
+    """Each mesh once, with the last of the calls that use it."""
+    yield from {mesh: one for one in changes if one.mesh for mesh in submeshes_of(one.mesh)}.items()
 
 
-def is_left_to_the_user(weight: torch.Tensor, line: DeviceMesh) -> bool:
-    """Whether it is trained on several ranks of `line`, and `fully_shard` does not reduce it."""
+def is_left_to_the_user(weight: torch.Tensor, mesh: DeviceMesh) -> bool:
+    """Whether it is trained on several ranks of `mesh`, and `fully_shard` does not reduce it."""
     is_reduced = (
         isinstance(weight, DTensor)
         and _C.is_data_parallel(weight)
-        and set(line._native.ranks) <= set(_C.device_mesh_of(weight).ranks)
+        and set(mesh._native.ranks) <= set(_C.device_mesh_of(weight).ranks)
     )
-    return weight.requires_grad and may_have_replicas(weight, line) and not is_reduced
+    return weight.requires_grad and may_have_replicas(weight, mesh) and not is_reduced
 
 
 def check_weights(model: nn.Module) -> None:
@@ -105,31 +105,31 @@ def check_weights(model: nn.Module) -> None:
     may_drift = any(one.shares_batch for one in changes) or not torch.is_grad_enabled()
     weights = {name: p for name, p in parameters_of(model).items() if is_comparable(p)}
     problems: list[str | None] = []
-    for line, change in lines_with_calls(changes):
+    for mesh, change in submeshes_with_changes(changes):
         due = {
             name: weight
             for name, weight in weights.items()
-            if may_have_replicas(weight, line)
-            and (is_new(weight, line) or (not may_drift and is_left_to_the_user(weight, line)))
+            if may_have_replicas(weight, mesh)
+            and (is_new(weight, mesh) or (not may_drift and is_left_to_the_user(weight, mesh)))
         }
         if due:
-            problems.append(_problem_with(due, line, change))
+            problems.append(_problem_with(due, mesh, change))
     if problems:
         with on_every_rank(Error, groups_of(meshes_of(model))):
             for problem in filter(None, problems):
                 raise Error(problem)
-        for line, _ in lines_with_calls(changes):
+        for mesh, _ in submeshes_with_changes(changes):
             for weight in weights.values():
-                _found_equal.setdefault(weight, set()).add(tuple(line._native.ranks))
+                _found_equal.setdefault(weight, set()).add(tuple(mesh._native.ranks))
 
 
-def is_new(weight: torch.Tensor, line: DeviceMesh) -> bool:
-    return tuple(line._native.ranks) not in _found_equal.get(weight, ())
+def is_new(weight: torch.Tensor, mesh: DeviceMesh) -> bool:
+    return tuple(mesh._native.ranks) not in _found_equal.get(weight, ())
 
 
-def _problem_with(weights: dict[str, torch.Tensor], line: DeviceMesh, change: Change) -> str | None:
-    for name, how in differences(line, weights, allow_rounding=False).items():
-        if name in weights and not is_new(weights[name], line):
+def _problem_with(weights: dict[str, torch.Tensor], mesh: DeviceMesh, change: Change) -> str | None:
+    for name, how in differences(mesh, weights, allow_rounding=False).items():
+        if name in weights and not is_new(weights[name], mesh):
             return f"after an update, the weight {name!r} {how}; {how_to_reduce(change)}"
         return (
             f"the weight {name!r} {how}, but {change.name} takes it to be the same on both. "

@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._checks.comparison import differences, groups_of, lines_of
+from shardwise._checks.comparison import differences, groups_of, submeshes_of
 from shardwise._checks.first_steps import FIRST_STEPS
 from shardwise._checks.gradients import GradientCheck, models_with
 from shardwise._checks.models import check_weights, loaded, meshes_of, parameters_of
@@ -26,7 +26,7 @@ from shardwise._nn.changes import Patch
 from shardwise.errors import Error
 
 # For each parameter that a parallel model has had: the model, its name, and what may replace it.
-_origins = WeakIdKeyDictionary()
+_former_places = WeakIdKeyDictionary()
 
 
 class _Step(NamedTuple):
@@ -94,7 +94,7 @@ def note_parameters(
     """From now on, an optimizer that has one of these after it has left `model` is refused."""
     for name, weight in parameters_of(model).items():
         if type(weight) in (nn.Parameter, DTensor):
-            _origins[weight] = weakref.ref(model), name, replaced_by
+            _former_places[weight] = weakref.ref(model), name, replaced_by
     _hooks().up_to_date.clear()
 
 
@@ -111,8 +111,8 @@ def _refuse_replaced(parameters: Sequence[torch.Tensor]) -> None:
             "this optimizer has the copies that unshard() shows, so its steps would not change the "
             "model. Create the optimizer after reshard(), from model.parameters() as they are then."
         )
-    for weight in filter(_origins.__contains__, parameters):
-        model, name, replaced_by = _origins[weight]
+    for weight in filter(_former_places.__contains__, parameters):
+        model, name, replaced_by = _former_places[weight]
         successor = None if model() is None else current(model()).get(name)
         if successor is None or successor in trained or not weight.requires_grad:
             continue
@@ -139,8 +139,8 @@ def _check_same_setup(
     tensors = {name: torch.tensor(fact, device="cpu") for name, fact in facts.items()}
     meshes = [mesh for model in models for mesh in meshes_of(model)]
     found: dict[str, str] = {}
-    for line in dict.fromkeys(line for mesh in meshes for line in lines_of(mesh)):
-        found |= differences(line, tensors, allow_rounding=True)
+    for submesh in dict.fromkeys(submesh for mesh in meshes for submesh in submeshes_of(mesh)):
+        found |= differences(submesh, tensors, allow_rounding=True)
     with on_every_rank(Error, groups_of(meshes)):
         if "loaded" in found:
             raise Error(

@@ -15,7 +15,7 @@ from shardwise._distributed import backend
 from shardwise._distributed.agreement import on_every_rank
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
-from shardwise._train.stopping import StoppedError
+from shardwise._train.signals import StoppedError
 from shardwise._utils.text import printable
 from shardwise.errors import CheckpointError, Error, InputError, RankFailedError
 

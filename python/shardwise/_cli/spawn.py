@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from shardwise._train.stopping import stop_signals
+from shardwise._train.signals import stop_signals
 from shardwise._utils.text import printable
 
 

@@ -107,11 +107,11 @@ def _private(path: str, flags: int) -> int:
 
 
 def _write(file: Path, origin: DataSource, reading: Tokenization, inputs: str) -> None:
-    settings, draft = reading.settings, disk.draft_of(file)
+    settings, staging = reading.settings, disk.staging_path(file)
     max_len = int(settings.max_len)
     encoder = Encoder(reading.tokenizer, max_len, settings.overlong)
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(draft.unlink, missing_ok=True)
+        cleanup.callback(staging.unlink, missing_ok=True)
         scratch = cleanup.enter_context(tempfile.TemporaryFile(dir=file.parent))
         with contextlib.closing(_documents(origin, reading)) as read:
             spool = packing.Spool(encoder.chunks_of(read), scratch)
@@ -125,9 +125,9 @@ def _write(file: Path, origin: DataSource, reading: Tokenization, inputs: str) -
             counts.truncated,
             sorted(counts.stop_ids),
         )
-        with open(draft, "wb", opener=_private) as out:
+        with open(staging, "wb", opener=_private) as out:
             corpus.write(out, packing.packed(spool, seq_len), summary)
-        disk.publish(draft, file)
+        disk.publish(staging, file)
 
 
 def _documents(origin: DataSource, reading: Tokenization) -> Generator[Document, None, None]:

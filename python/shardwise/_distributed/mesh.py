@@ -166,8 +166,8 @@ def mesh_or_world(mesh: AnyMesh | None) -> _C.DeviceMesh:
     return native_mesh(world_mesh() if mesh is None else mesh)
 
 
-def line_of(mesh: AnyMesh | None, function: str) -> DeviceMesh:
-    line = DeviceMesh._wrap(mesh_or_world(mesh))
-    if line.ndim != 1:
-        raise ValueError(f"{function} takes a 1-D mesh, got {line}; pass a slice, as in mesh['tp']")
-    return line
+def mesh_1d(mesh: AnyMesh | None, function: str) -> DeviceMesh:
+    mesh = DeviceMesh._wrap(mesh_or_world(mesh))
+    if mesh.ndim != 1:
+        raise ValueError(f"{function} takes a 1-D mesh, got {mesh}; pass a slice, as in mesh['tp']")
+    return mesh

@@ -64,7 +64,7 @@ def from_torch(x: torch.Tensor) -> DTensor:
     return DTensor.from_local(local, x.device_mesh, x.placements, shape=x.shape, stride=x.stride())
 
 
-class Adopter:
+class TorchDTensorConverter:
     """A quick `from_torch` for the many tensors of one optimizer step, unseen by autograd."""
 
     def __init__(self) -> None:

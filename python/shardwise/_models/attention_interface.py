@@ -140,7 +140,7 @@ def _attention(
         scale,
         dropout,
         softcap,
-        context.line._native,
+        context.mesh._native,
         method,
     )
     return output.transpose(1, 2), None

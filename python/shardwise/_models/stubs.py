@@ -1,6 +1,6 @@
 """What a model calls in place of the modules of other stages.
 
-Values that no stage should use are *blanks*: NaN, so that it shows if one does.
+A stub returns placeholders that are NaN, so that it shows if a stage uses one.
 """
 
 import functools
@@ -17,7 +17,7 @@ from shardwise._utils.containers import tensors_in
 from shardwise.errors import Error
 
 
-class StandIn(Proxy):
+class Stub(Proxy):
     def __init__(self, module: nn.Module, behaviour: Callable[..., Any]) -> None:
         super().__init__(module)
         self.hidden = module  # transformers installs its hooks during a forward.
@@ -27,20 +27,20 @@ class StandIn(Proxy):
         return self._behaviour(*args, **kwargs)
 
 
-def blanks_like(value: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
-    def blank(tensor: torch.Tensor) -> torch.Tensor:
+def placeholders_like(value: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+    def placeholder(tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_floating_point():
             return torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)
         return torch.full(tensor.shape, torch.nan, dtype=dtype or tensor.dtype, device=device)
 
-    return pytree.tree_map_only(torch.Tensor, blank, value)
+    return pytree.tree_map_only(torch.Tensor, placeholder, value)
 
 
 @torch.no_grad()
 def shapes_from(on_meta: nn.Module, args: Any, kwargs: Any) -> Any:
     """What a module on the meta device returns for real arguments."""
     meta = torch.device("meta")
-    args, kwargs = blanks_like((args, kwargs), meta, next(on_meta.parameters()).dtype)
+    args, kwargs = placeholders_like((args, kwargs), meta, next(on_meta.parameters()).dtype)
     with meta:
         return on_meta(*args, **kwargs)
 
@@ -50,7 +50,7 @@ def has_nan(value: object) -> bool:
     return any(tensor.is_floating_point() and tensor.isnan().any() for tensor in tensors_in(value))
 
 
-def refuse_blanks(patch: Patch, modules: Mapping[str, nn.Module], given: object) -> None:
+def refuse_placeholders(patch: Patch, modules: Mapping[str, nn.Module], given: object) -> None:
     """Raises if one of `modules` gets a NaN that neither `given` nor one of them has brought."""
     is_explained = has_nan(given)
 

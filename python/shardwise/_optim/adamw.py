@@ -4,7 +4,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from shardwise import _C
-from shardwise._dtensor.interop import Adopter
+from shardwise._dtensor.interop import TorchDTensorConverter
 from shardwise._optim.base import Base, Closure, evaluate
 
 
@@ -42,11 +42,11 @@ class AdamW(Base, torch.optim.AdamW):
     def step(self, closure: Closure = None) -> Any:
         """Updates every parameter that has a gradient, and returns what `closure` does."""
         loss = evaluate(closure)
-        adopt = Adopter()
+        convert = TorchDTensorConverter()
         for group in self.param_groups:
             _C.adamw_step(
                 [(p, self.state[p]) for p in group["params"] if p.grad is not None],
-                adopt,
+                convert,
                 lr=float(group["lr"]),
                 beta1=float(group["betas"][0]),
                 beta2=float(group["betas"][1]),

@@ -5,7 +5,7 @@ import torch
 from shardwise import _C
 from shardwise._checks.gradients import check_before_clipping
 from shardwise._checks.models import in_pipeline
-from shardwise._dtensor.interop import Adopter
+from shardwise._dtensor.interop import TorchDTensorConverter
 
 
 def clip_grad_norm_(
@@ -22,12 +22,18 @@ def clip_grad_norm_(
     """
     tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     check_before_clipping(tensors)
-    line = None
+    mesh = None
     counted: list[torch.Tensor] = []
     copies: list[torch.Tensor] = []
     for tensor in tensors:
-        line, is_copy = in_pipeline.get(tensor, (line, False))
+        mesh, is_copy = in_pipeline.get(tensor, (mesh, False))
         (copies if is_copy else counted).append(tensor)
     return _C.clip_grad_norm_(
-        counted, Adopter(), float(max_norm), float(norm_type), error_if_nonfinite, line, copies
+        counted,
+        TorchDTensorConverter(),
+        float(max_norm),
+        float(norm_type),
+        error_if_nonfinite,
+        mesh,
+        copies,
     )

@@ -10,14 +10,14 @@ from shardwise import _C
 from shardwise._distributed.devices import fastest_dtype
 from shardwise._distributed.groups import group_of_mesh
 from shardwise._distributed.mesh import AnyMesh, native_mesh
-from shardwise._dtensor.interop import Adopter
+from shardwise._dtensor.interop import TorchDTensorConverter
 from shardwise._optim.base import Base, Closure, evaluate
 
 Triple: TypeAlias = Sequence[float]
 Coefficients: TypeAlias = Triple | Sequence[Triple] | Literal["polar_express"]
 
 _STEPS = 5
-_READING = {"flatten": None, "split": 1, "split_dim": 0}
+_MATRIX_SETTINGS = {"flatten": None, "split": 1, "split_dim": 0}
 
 
 class Muon(Base):
@@ -71,7 +71,7 @@ class Muon(Base):
             "adjust_lr_fn": adjust_lr_fn,
             "ns_dtype": ns_dtype,
         }
-        super().__init__(params, defaults | _READING)
+        super().__init__(params, defaults | _MATRIX_SETTINGS)
 
     def step(self, closure: Closure = None) -> Any:
         """Updates every parameter that has a gradient, and returns what `closure` does."""
@@ -83,7 +83,7 @@ class Muon(Base):
                 (p, None if p.grad is None else self.state[p], options_on(p.device.type))
                 for p in group["params"]
             ]
-        self._native.step(items, Adopter())
+        self._native.step(items, TorchDTensorConverter())
         return loss
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class Muon(Base):
         for saved, own in zip(
             state["param_groups"], vars(self).get("param_groups", ()), strict=False
         ):
-            saved |= {key: own[key] for key in ("ns_dtype", *_READING) if key not in saved}
+            saved |= {key: own[key] for key in ("ns_dtype", *_MATRIX_SETTINGS) if key not in saved}
             if missing := sorted(self.defaults.keys() - saved.keys() - {"differentiable"}):
                 raise ValueError(f"this is not a state dict of Muon: its groups lack {missing}")
         super().__setstate__(state)

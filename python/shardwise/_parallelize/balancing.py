@@ -65,5 +65,5 @@ def _mark_logits(backbone: nn.Module, _args: object, output: Any) -> None:
 def _groups_with_batches(layer: FusedExperts) -> list[_C.Group]:
     """Where two overlap, all tokens count equally often, which changes nothing."""
     around = [] if layer._data_mesh is None else layer._data_mesh.get_all_groups()
-    groups = dict.fromkeys([layer._line.get_group(), *around])
+    groups = dict.fromkeys([layer._mesh.get_group(), *around])
     return [_C.Group(group) for group in groups if group.size() > 1]

@@ -12,7 +12,7 @@ from shardwise._checks.batches import inputs_of
 from shardwise._checks.hooks import forward_check, watch
 from shardwise._checks.optimizers import note_parameters
 from shardwise._compat import ATTENTION_IMPLEMENTATION
-from shardwise._distributed.mesh import AnyMesh, DeviceMesh, line_of
+from shardwise._distributed.mesh import AnyMesh, DeviceMesh, mesh_1d
 from shardwise._models import attention_interface
 from shardwise._models.attention_interface import CONTEXT, uses_cache
 from shardwise._models.structure import describe
@@ -31,7 +31,7 @@ def _check_if_split(check: Callable[..., None], module: nn.Module, args: Any, kw
 
 @dataclass
 class _Context:
-    line: DeviceMesh
+    mesh: DeviceMesh
     method: str
     usual_implementation: str
     is_off: bool = False
@@ -52,10 +52,10 @@ class _Context:
     def split(self, _block: object, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.is_off:
             return None
-        line = self.line._native
+        mesh = self.mesh._native
         if args:
-            return (_C.split_sequence(args[0], line, 1), *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": _C.split_sequence(kwargs["hidden_states"], line, 1)}
+            return (_C.split_sequence(args[0], mesh, 1), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": _C.split_sequence(kwargs["hidden_states"], mesh, 1)}
 
 
 def context_parallel(model: Module, mesh: AnyMesh, method: str = "auto") -> Module:
@@ -66,7 +66,7 @@ def context_parallel(model: Module, mesh: AnyMesh, method: str = "auto") -> Modu
     Args:
         method: "ulysses", "ring", or "auto" for Ulysses where the key heads divide evenly.
     """
-    line = line_of(mesh, "context_parallel")
+    mesh = mesh_1d(mesh, "context_parallel")
     if method not in _C.ContextMethod.__members__:
         raise ValueError(f"method must be 'auto', 'ulysses' or 'ring', got {method!r}")
     description = describe(model)
@@ -78,7 +78,7 @@ def context_parallel(model: Module, mesh: AnyMesh, method: str = "auto") -> Modu
         raise ValueError(f"this {description.name} is context-parallel already")
 
     with Patch() as patch:
-        context = _Context(line, method, getattr(backbone.config, ATTENTION_IMPLEMENTATION))
+        context = _Context(mesh, method, getattr(backbone.config, ATTENTION_IMPLEMENTATION))
         attention_interface.install(model, backbone, patch)
         for module in backbone.modules():
             patch.set(module, CONTEXT, context)
@@ -88,9 +88,9 @@ def context_parallel(model: Module, mesh: AnyMesh, method: str = "auto") -> Modu
             patch.pre_hook(block, context.split, with_kwargs=True)
 
         note_parameters(model, "context_parallel")
-        replicate_the_rest(model, line, source=0)
-        share_random_numbers(backbone, line, patch)
-        change = Change("context_parallel", f"method {method}", line, shares_batch=True)
+        replicate_the_rest(model, mesh, source=0)
+        share_random_numbers(backbone, mesh, patch)
+        change = Change("context_parallel", f"method {method}", mesh, shares_batch=True)
         watch(model, patch)
         for entry in dict.fromkeys([model, backbone]):
             check = functools.partial(_check_if_split, forward_check(model, change, inputs_of))

@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardwise import _C
 from shardwise._checks.hooks import forward_check, watch
 from shardwise._checks.optimizers import note_parameters
-from shardwise._distributed.mesh import AnyMesh, DeviceMesh, line_of
+from shardwise._distributed.mesh import AnyMesh, DeviceMesh, mesh_1d
 from shardwise._dtensor.tensor import is_dtensor
 from shardwise._models.description import Description
 from shardwise._models.families import DOWN, GATE_UP
@@ -29,7 +29,7 @@ def expert_parallel(model: Module, mesh: AnyMesh | None = None) -> Module:
     are those of the mesh's first rank. Call it before `parallelize_module` and `fully_shard`, and
     before creating the optimizer. Without `fully_shard`, all-reduce the other weights' gradients.
     """
-    line = line_of(mesh, "expert_parallel")
+    mesh = mesh_1d(mesh, "expert_parallel")
     description = describe(model)
     check_experts(description)
     layers = present(model, description.routed_experts)
@@ -43,12 +43,12 @@ def expert_parallel(model: Module, mesh: AnyMesh | None = None) -> Module:
         for path, layer in layers.items():
             for name in (GATE_UP, DOWN):
                 if (weight := layer.get_parameter(name)) not in spread:
-                    spread[weight] = _distributed(line, weight)
+                    spread[weight] = _distributed(mesh, weight)
                 layer.register_parameter(name, spread[weight])
             patch.mix_in(layer, FusedExperts)
-            layer._spread_over(line, path or type(layer).__name__, patch)
+            layer._distribute_over(mesh, path or type(layer).__name__, patch)
         share_balancing_loss(model, description, patch)
-        change = Change("expert_parallel", mesh=line)
+        change = Change("expert_parallel", mesh=mesh)
         watch(model, patch)
         backbone = model.get_submodule(description.backbone)
         patch.pre_hook(backbone, forward_check(model, change), with_kwargs=True)
@@ -77,8 +77,8 @@ def _problem_with(layer: nn.Module) -> str | None:
     return None
 
 
-def _distributed(line: DeviceMesh, weight: nn.Parameter) -> nn.Parameter:
-    shards = _C.distribute_tensor(weight, line._native, [_C.Shard(0)], 0)
+def _distributed(mesh: DeviceMesh, weight: nn.Parameter) -> nn.Parameter:
+    shards = _C.distribute_tensor(weight, mesh._native, [_C.Shard(0)], 0)
     parameter = nn.Parameter(shards.detach(), weight.requires_grad)
     vars(parameter).update(vars(weight))
     return parameter

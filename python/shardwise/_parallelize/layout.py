@@ -9,7 +9,7 @@ from torch import nn
 from shardwise import _C
 from shardwise._compat import recomputation_switch
 from shardwise._distributed.mesh import DeviceMesh, init_device_mesh
-from shardwise._models.parts import Parts
+from shardwise._models.pipeline_parts import Parts
 from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch
 from shardwise._parallelize.context import context_parallel

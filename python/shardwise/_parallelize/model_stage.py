@@ -1,6 +1,6 @@
 """A stage of an unchanged model of transformers.
 
-It runs the model's own forward, which thus makes the masks and the positions, with stand-ins for
+It runs the model's own forward, which thus makes the masks and the positions, with stubs for
 the modules of all other stages. What passes between stages is what a block returned.
 """
 
@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from shardwise._distributed.mesh import DeviceMesh
-from shardwise._models.parts import Parts
-from shardwise._models.stubs import StandIn, blanks_like, refuse_blanks, shapes_from
+from shardwise._models.pipeline_parts import Parts
+from shardwise._models.stubs import Stub, placeholders_like, refuse_placeholders, shapes_from
 from shardwise._nn.changes import Patch
 from shardwise._pipeline.stage import Arguments, Stage, Values, as_values
 from shardwise.errors import Error
@@ -31,12 +31,12 @@ class ModelStage(Stage):
         self,
         model: nn.Module,
         index: int,
-        line: DeviceMesh,
+        mesh: DeviceMesh,
         parts: Parts,
         blocks: range,
         tied: Mapping[str, str],
     ) -> None:
-        super().__init__(model, index, line, tied=tied)
+        super().__init__(model, index, mesh, tied=tied)
         self.blocks = blocks
         self._parts = parts
         self._paths = parts.paths_of(blocks)
@@ -66,8 +66,8 @@ class ModelStage(Stage):
         own = {path: self.module.get_submodule(path) for path in self._paths}
         with Patch() as patch:
             if not self._has_run:
-                refuse_blanks(patch, own, (received, arguments))
-            patch.replace(self.module, forward.stand_ins())
+                refuse_placeholders(patch, own, (received, arguments))
+            patch.replace(self.module, forward.stubs())
             patch.hook(self._backbone, forward.leave_backbone, prepend=True)
             patch.set(self.module, "forward", functools.partial(_ending_early, self.module.forward))
             output = self.module(*args, **kwargs | {"use_cache": False})
@@ -96,17 +96,19 @@ class _Forward:
 
     def __init__(self, stage: ModelStage, received: Values) -> None:
         self._stage = stage
-        self._device = stage._line._native.device
+        self._device = stage._mesh._native.device
         gap = next((at for at, value in enumerate(received) if value is None), 0)
         self._router_logits, rest = tuple(received[:gap]), tuple(received[gap + 1 :])
         self._input: Any = rest[0] if len(rest) == 1 else rest[:-1]
         self._dtype = rest[0].dtype if rest and rest[0] is not None else None
-        self._blanks = blanks_like(self._input, self._device)
+        self._placeholders = placeholders_like(self._input, self._device)
         self._output: Values | None = None
 
-    def stand_ins(self) -> dict[str, StandIn]:
+    def stubs(self) -> dict[str, Stub]:
         stage, parts = self._stage, self._stage._parts
-        behaviours: dict[str, Any] = dict.fromkeys(parts.blocks, lambda *_, **__: self._blanks)
+        behaviours: dict[str, Any] = dict.fromkeys(
+            parts.blocks, lambda *_, **__: self._placeholders
+        )
         for path in parts.prologue:
             behaviours[path] = functools.partial(
                 self._skip_prologue, parts.meta_model.get_submodule(path)
@@ -121,7 +123,7 @@ class _Forward:
             last = parts.blocks[stage.blocks.stop - 1]
             behaviours[last] = functools.partial(self._end, stage.module.get_submodule(last))
         return {
-            path: StandIn(stage.module.get_submodule(path), behaviour)
+            path: Stub(stage.module.get_submodule(path), behaviour)
             for path, behaviour in behaviours.items()
         }
 
@@ -133,21 +135,21 @@ class _Forward:
             output["router_logits"] = router_logits
 
     def _skip_prologue(self, on_meta: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return blanks_like(shapes_from(on_meta, args, kwargs), self._device, self._dtype)
+        return placeholders_like(shapes_from(on_meta, args, kwargs), self._device, self._dtype)
 
     def _end(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         output = block(*args, **kwargs)
         values = as_values(output, f"a {type(block).__name__}")
         self._output = values if isinstance(output, torch.Tensor) else [*values, None]
-        self._blanks = blanks_like(output, self._device)
-        return self._blanks
+        self._placeholders = placeholders_like(output, self._device)
+        return self._placeholders
 
     def _skip_epilogue(
-        self, path: str, blanks: Any = None, *_args: object, **_kwargs: object
+        self, path: str, placeholders: Any = None, *_args: object, **_kwargs: object
     ) -> Any:
         if self._output is None:
             raise Error(
                 f"{path} runs before the model's last block, but split has given it to the last "
                 "stage; make a Stage of each part of this model yourself"
             )
-        return blanks
+        return placeholders

@@ -141,14 +141,14 @@ def _muon_groups(
     _check_patterns("split", split, [member.name for member in members])
     groups: dict[str, dict[str, Any]] = {}
     for member in members:
-        reading: dict[str, Any] = {}
+        settings: dict[str, Any] = {}
         if isinstance(member.owner, Convolution):
-            reading["flatten"] = True
+            settings["flatten"] = True
         for pattern, parts in split.items():
             if fnmatchcase(member.name, pattern):
                 shape = LinearShape.of(member.owner)
-                reading |= {"split": parts, "split_dim": shape.out_dim if shape else 0}
-        group = groups.setdefault(repr(reading), reading | {"params": []})
+                settings |= {"split": parts, "split_dim": shape.out_dim if shape else 0}
+        group = groups.setdefault(repr(settings), settings | {"params": []})
         group["params"].append((member.name, member.parameter))
     return list(groups.values())
 

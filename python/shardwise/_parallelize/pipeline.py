@@ -11,9 +11,9 @@ from torch import nn
 from shardwise import _C
 from shardwise._checks.optimizers import note_parameters
 from shardwise._compat import INITIALISER, child_table, parameter_table
-from shardwise._distributed.mesh import AnyMesh, line_of
+from shardwise._distributed.mesh import AnyMesh, mesh_1d
 from shardwise._dtensor.tensor import is_dtensor
-from shardwise._models.parts import Parts
+from shardwise._models.pipeline_parts import Parts
 from shardwise._nn.buffers import RecomputingBuffers
 from shardwise._nn.changes import Change, Patch
 from shardwise._nn.layers import is_within
@@ -41,13 +41,13 @@ def split(
         stages_per_rank: For the interleaved schedule; by default 2.
         boundaries: The first block of each stage but the first. By default their costs are even.
     """
-    line = line_of(mesh, "split")
+    mesh = mesh_1d(mesh, "split")
     if isinstance(schedule, Plan):
         placement = schedule.placement
-        if (ranks := max(placement) + 1) != line.size():
-            raise ValueError(f"the plan is for {ranks} rank(s), but the mesh has {line.size()}")
+        if (ranks := max(placement) + 1) != mesh.size():
+            raise ValueError(f"the plan is for {ranks} rank(s), but the mesh has {mesh.size()}")
     else:
-        placement = _C.stage_placement(schedule, line.size(), stages_per_rank)
+        placement = _C.stage_placement(schedule, mesh.size(), stages_per_rank)
     if isinstance(model, _SplitModel) or any(map(is_dtensor, model.parameters())):
         raise ValueError(
             f"this {type(model).__name__} is split or sharded already; call split once, before "
@@ -56,7 +56,7 @@ def split(
     parts = Parts.of(model)
     ranges = blocks_by_stage(parts, placement, boundaries)
 
-    own = line.get_local_rank()
+    own = mesh.get_local_rank()
     holders: dict[str, set[int]] = {}
     for blocks, rank in zip(ranges, placement, strict=True):
         for path in parts.paths_of(blocks):
@@ -65,7 +65,7 @@ def split(
     kept = {weight for weight, ranks in users.items() if own in ranks}
     tied = {n: n for n, weight in model.named_parameters() if users[weight] > {own}}
     stages = [
-        ModelStage(model, index, line, parts, blocks, tied)
+        ModelStage(model, index, mesh, parts, blocks, tied)
         for index, blocks in enumerate(ranges)
         if placement[index] == own
     ]
@@ -86,7 +86,7 @@ def split(
         detail = f"{len(ranges)} stages, with blocks {here} on this rank"
         patch.keep(model, Change("pipeline.split", detail, is_reversible=False))
     if not any(weight.is_meta for weight in kept):
-        model.to(line._native.device)
+        model.to(mesh._native.device)
     note_parameters(model)
     return stages
 

@@ -11,15 +11,15 @@ from torch import nn
 from shardwise._checks.hooks import forward_check, watch
 from shardwise._checks.optimizers import note_parameters
 from shardwise._compat import IS_SHARDED, child_table
-from shardwise._distributed.mesh import AnyMesh, line_of
+from shardwise._distributed.mesh import AnyMesh, mesh_1d
 from shardwise._dtensor.tensor import DTensor
 from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch
 from shardwise._nn.layers import base_of, generalised, joined
 from shardwise._nn.missing import as_unsplit, present
 from shardwise._parallelize.tensor_plan import derive_plan
-from shardwise._tensor_parallel.application import Application
-from shardwise._tensor_parallel.inputs import watch_inputs
+from shardwise._tensor_parallel.input_checks import watch_inputs
+from shardwise._tensor_parallel.plan_context import PlanContext
 from shardwise._tensor_parallel.replicas import replicate_the_rest, share_random_numbers
 from shardwise._tensor_parallel.styles import ParallelStyle, SequenceParallel, own_style
 from shardwise.moe import FusedExperts
@@ -52,12 +52,12 @@ def parallelize_module(
         src_data_rank: Whose weights to take. With None, each rank has the same already.
         sequence_parallel: Whether a derived plan splits the sequence between the sublayers.
     """
-    line = line_of(device_mesh, "parallelize_module")
+    mesh = mesh_1d(device_mesh, "parallelize_module")
     description = describe(module)
     has_local_outputs = False
     if parallelize_plan is None:
-        derived = derive_plan(description, line.size(), sequence_parallel)
-        spread = [path for path, one in present(module, derived).items() if _is_spread(one)]
+        derived = derive_plan(description, mesh.size(), sequence_parallel)
+        spread = [path for path, one in present(module, derived).items() if _is_distributed(one)]
         steps = [(path, style) for path, style in derived.items() if path not in spread]
     elif sequence_parallel:
         raise ValueError(
@@ -68,37 +68,36 @@ def parallelize_module(
         with as_unsplit(module):
             steps = [(path, own_style(plan[key])) for key in plan for path in _matches(module, key)]
         has_local_outputs = any(getattr(one, "use_local_output", False) for one in plan.values())
-    summary, layers = _summary(steps, line.size()), present(module, dict(steps))
+    summary, layers = _summary(steps, mesh.size()), present(module, dict(steps))
 
     with Patch() as patch:
         steps = _checked(module, [step for step in steps if step[0] in layers], patch)
-        if parallelize_plan is None and line.get_rank() == 0:
+        if parallelize_plan is None and mesh.get_rank() == 0:
             print(summary, flush=True)
         note_parameters(module, "parallelize_module")
-        application = Application(module, line, src_data_rank, has_local_outputs, patch)
+        context = PlanContext(module, mesh, src_data_rank, has_local_outputs, patch)
         for path, style in steps:
-            style._apply_to(layers[path], application)
+            style._apply_to(layers[path], context)
         if not any(isinstance(one, SequenceParallel) and one.use_local_output for _, one in steps):
-            for layer in filter(_is_spread, module.modules()):
-                patch.set(layer, "_ranks_with_one_batch", line)
+            for layer in filter(_is_distributed, module.modules()):
+                patch.set(layer, "_ranks_with_one_batch", mesh)
 
         backbone = module.get_submodule(description.backbone)
-        replicate_the_rest(module, line, src_data_rank)
-        share_random_numbers(backbone, line, patch)
-        change = Change("parallelize_module", f"{len(steps)} styles", line, shares_batch=True)
-        select = watch_inputs(module, None if parallelize_plan is None else steps, application)
+        replicate_the_rest(module, mesh, src_data_rank)
+        share_random_numbers(backbone, mesh, patch)
+        change = Change("parallelize_module", f"{len(steps)} styles", mesh, shares_batch=True)
+        select = watch_inputs(module, None if parallelize_plan is None else steps, context)
         watch(module, patch)
         # The model gets the labels too, but a wrapper may bypass its hooks.
-        for entry in [module] if backbone is module else [module, backbone]:
-            patch.pre_hook(
-                entry, forward_check(module, change, select), with_kwargs=True, prepend=True
-            )
+        for path in dict.fromkeys(["", description.backbone]):
+            check = forward_check(module, change, select)
+            patch.pre_hook(module.get_submodule(path), check, with_kwargs=True, prepend=True)
         patch.keep(module, change)
     _warn_of_whole_weights(module)
     return module
 
 
-def _is_spread(layer: nn.Module) -> bool:
+def _is_distributed(layer: nn.Module) -> bool:
     return isinstance(base_of(layer), FusedExperts)
 
 

@@ -9,16 +9,16 @@ import torch
 from shardwise._compat import pytree
 
 # By name, the shapes of what a rank was given.
-Outline: TypeAlias = dict[str, list[Any]]
+Shapes: TypeAlias = dict[str, list[Any]]
 
 
-def _is_ready_cut(value: object) -> bool:
+def _is_presplit(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(map(torch.is_tensor, value))
 
 
 def _shapes_in(values: Any) -> Iterator[Any]:
-    for value in pytree.tree_leaves(values, is_leaf=_is_ready_cut):
-        if _is_ready_cut(value):
+    for value in pytree.tree_leaves(values, is_leaf=_is_presplit):
+        if _is_presplit(value):
             yield [tuple(tensor.shape) for tensor in value]
         elif isinstance(value, torch.Tensor):
             yield tuple(value.shape)
@@ -32,7 +32,7 @@ class Batch:
     kwargs: dict[str, Any]
     target: Any
 
-    def outline(self) -> Outline:
+    def shapes(self) -> Shapes:
         named = {f"argument {index}": value for index, value in enumerate(self.args)}
         named |= self.kwargs | {"target": self.target}
         return {name: list(_shapes_in(value)) for name, value in named.items() if value is not None}
@@ -46,7 +46,7 @@ class Batch:
 
     def cut(self, sizes: list[int]) -> list["Batch"]:
         def piece(value: Any, index: int) -> Any:
-            if _is_ready_cut(value):
+            if _is_presplit(value):
                 return value[index]
             if isinstance(value, torch.Tensor) and value.dim() > 0 and len(value) == sum(sizes):
                 return value.narrow(0, sum(sizes[:index]), sizes[index])
@@ -55,7 +55,7 @@ class Batch:
         def microbatch(index: int) -> Batch:
             values = self.args, self.kwargs, self.target
             return Batch(
-                *pytree.tree_map(lambda one: piece(one, index), values, is_leaf=_is_ready_cut)
+                *pytree.tree_map(lambda one: piece(one, index), values, is_leaf=_is_presplit)
             )
 
         return [microbatch(index) for index in range(len(sizes))]
@@ -66,9 +66,9 @@ class Batch:
         )
 
 
-def microbatch_sizes(outlines: Sequence[Outline], most: int) -> list[int]:
-    """The rows of each microbatch, from all ranks' outlines."""
-    shapes = [(name, shape) for one in outlines for name in one for shape in one[name] if shape]
+def microbatch_sizes(all_shapes: Sequence[Shapes], most: int) -> list[int]:
+    """The rows of each microbatch, from the shapes that each rank was given."""
+    shapes = [(name, shape) for one in all_shapes for name in one for shape in one[name] if shape]
     lists = [(name, [(*one, 1)[0] for one in s]) for name, s in shapes if isinstance(s, list)]
     tensors = [(name, shape[0]) for name, shape in shapes if isinstance(shape, tuple)]
     if lists:

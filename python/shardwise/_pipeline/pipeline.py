@@ -29,29 +29,31 @@ class Pipeline:
                 "a schedule takes what split() returned, or Stage(module, index, mesh) for each of "
                 f"this rank's modules, got {[type(one).__name__ for one in given]}"
             )
-        self.line = self.stages[0]._line
-        self._rank = self.line.get_local_rank()
+        self.mesh = self.stages[0]._mesh
+        self._rank = self.mesh.get_local_rank()
         self._by_index = {stage.index: stage for stage in self.stages}
 
         indices = sorted(stage.index for stage in self.stages)
-        wish = f"{schedule!r} with microbatches={microbatches}"
-        own = wish, indices, list(self._tied()), self._spans_stages()
-        wishes, held, keys, spanning = zip(*all_gather_values(own, self.line), strict=True)
+        request = f"{schedule!r} with microbatches={microbatches}"
+        own = request, indices, list(self._tied()), self._spans_stages()
+        requests, held, keys, spanning = zip(*all_gather_values(own, self.mesh), strict=True)
         if any(spanning):
             raise ValueError(
-                f"a stage is sharded over ranks of the pipeline itself, {self.line}, which hold "
+                f"a stage is sharded over ranks of the pipeline itself, {self.mesh}, which hold "
                 "other stages; give fully_shard and the other kinds another dimension of the "
                 "mesh, as in mesh=mesh['dp']"
             )
-        if (other := next((wish for wish in wishes if wish != wishes[0]), None)) is not None:
-            raise ValueError(f"the ranks ask for different schedules: {wishes[0]} and {other}")
+        if (
+            other := next((request for request in requests if request != requests[0]), None)
+        ) is not None:
+            raise ValueError(f"the ranks ask for different schedules: {requests[0]} and {other}")
         self.plan = _plan_for(schedule, microbatches, held)
-        self.executor = _C.PipelineExecutor(self.plan._native, self.line._native)
+        self.executor = _C.PipelineExecutor(self.plan._native, self.mesh._native)
         self._holders = {
             key: [rank for rank, theirs in enumerate(keys) if key in theirs]
             for key in sorted(self._tied())
         }
-        if self.line.size() > 1:
+        if self.mesh.size() > 1:
             for stage in self.stages:
                 guard_clipping(stage.module)
 
@@ -63,7 +65,7 @@ class Pipeline:
     def companions(self) -> list[dist.ProcessGroup]:
         """The other groups in which this rank's stages communicate."""
         groups = dict.fromkeys(group for stage in self.stages for group in stage._groups())
-        return [group for group in groups if group.size() > 1 and group != self.line.get_group()]
+        return [group for group in groups if group.size() > 1 and group != self.mesh.get_group()]
 
     def describe_ties(self) -> dict[str, str]:
         """The same on all ranks that can sum a tied weight's gradients."""
@@ -99,7 +101,7 @@ class Pipeline:
         tied = self._tied()
         copies = {tied[key] for key, ranks in self._holders.items() if ranks[0] != self._rank}
         for stage in self.stages:
-            note_pipeline(self.line._native, stage.module.parameters(), copies)
+            note_pipeline(self.mesh._native, stage.module.parameters(), copies)
         return self.executor.run(
             forward,
             has_backward=has_backward,
@@ -110,7 +112,7 @@ class Pipeline:
         )
 
     def _spans_stages(self) -> bool:
-        others = set(self.line._native.ranks) - {dist.get_rank()}
+        others = set(self.mesh._native.ranks) - {dist.get_rank()}
         modules = (module for stage in self.stages for module in stage.module.modules())
         meshes = (mesh for module in modules for mesh in meshes_of(module))
         return any(others.intersection(mesh._native.ranks) for mesh in meshes)

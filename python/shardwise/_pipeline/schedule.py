@@ -7,12 +7,12 @@ import torch
 from shardwise import lifecycle
 from shardwise._checks.first_steps import OnFirstCalls
 from shardwise._compat import pytree
-from shardwise._pipeline.batch import Batch, Outline
+from shardwise._pipeline.batch import Batch, Shapes
 from shardwise._pipeline.loss import CountFunction, LossFunction, Objective
 from shardwise._pipeline.pipeline import Pipeline
 from shardwise._pipeline.plan import Plan
 from shardwise._pipeline.stage import Stage
-from shardwise._pipeline.validation import agree_on, check_same_batch
+from shardwise._pipeline.validation import check_same_batch, validate_step
 
 
 class Schedule:
@@ -99,16 +99,16 @@ class Schedule:
         if self._is_split_model and target is None:
             target = kwargs.pop("labels", None)
         batch = Batch(args, kwargs, target)
-        outlines, sizes = agree_on(
+        all_shapes, sizes = validate_step(
             self._pipeline, batch, has_backward=has_backward, is_split_model=self._is_split_model
         )
         self._check_batch[has_backward](self._pipeline, batch, self._is_split_model)
         if self._is_split_model:
-            batch = self._with_first_inputs(batch, outlines)
-        pieces = batch.to(self._pipeline.line._native.device).cut(sizes)
+            batch = self._with_first_inputs(batch, all_shapes)
+        pieces = batch.to(self._pipeline.mesh._native.device).cut(sizes)
         run = functools.partial(self._pipeline.run, len(pieces), has_backward=has_backward)
 
-        if not has_backward and "target" not in outlines[self.plan.placement[-1]]:
+        if not has_backward and "target" not in all_shapes[self.plan.placement[-1]]:
             outputs: dict[int, Any] = {}
 
             def keep(index: int, output: Any) -> None:
@@ -116,7 +116,7 @@ class Schedule:
 
             run(lambda _stage, index: (pieces[index].args, pieces[index].kwargs), keep)
             ordered = [outputs[index] for index in sorted(outputs)]
-            was_cut = any(isinstance(s, list) for o in outlines for name in o for s in o[name])
+            was_cut = any(isinstance(s, list) for o in all_shapes for name in o for s in o[name])
             return (
                 None if not ordered else ordered if was_cut else pytree.tree_map(_joined, *ordered)
             )
@@ -128,14 +128,14 @@ class Schedule:
             losses[:] = [objective.means[index] for index in sorted(objective.means)]
         return loss
 
-    def _with_first_inputs(self, batch: Batch, outlines: list[Outline]) -> Batch:
+    def _with_first_inputs(self, batch: Batch, all_shapes: list[Shapes]) -> Batch:
         """Every stage of a model makes its masks and positions from them."""
         first = self.plan.placement[0]
-        if all(outlines[first].keys() - {"target"} <= outline.keys() for outline in outlines):
+        if all(all_shapes[first].keys() - {"target"} <= shapes.keys() for shapes in all_shapes):
             return batch
-        is_first = self._pipeline.line.get_local_rank() == first
+        is_first = self._pipeline.mesh.get_local_rank() == first
         own = Batch(batch.args, batch.kwargs, None).copied_to_cpu() if is_first else None
-        inputs = lifecycle.exchange(own, self._pipeline.line)[first]
+        inputs = lifecycle.exchange(own, self._pipeline.mesh)[first]
         return batch if is_first or not inputs else Batch(inputs.args, inputs.kwargs, batch.target)
 
 

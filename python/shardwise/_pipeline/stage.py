@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise._distributed.mesh import AnyMesh, line_of
+from shardwise._distributed.mesh import AnyMesh, mesh_1d
 from shardwise._dtensor.tensor import is_dtensor
 from shardwise._nn.changes import Change, changes_of
 
@@ -41,7 +41,7 @@ class Stage:
             raise TypeError(f"a stage is an nn.Module, got a {type(module).__name__}")
         self.module = module
         self.index = index
-        self._line = line_of(mesh, "a pipeline")
+        self._mesh = mesh_1d(mesh, "a pipeline")
         self._tied = dict(tied or {})
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:

@@ -4,25 +4,25 @@ import torch
 
 from shardwise._checks.batches import check_batch, inputs_of
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
-from shardwise._pipeline.batch import Batch, Outline, microbatch_sizes
+from shardwise._pipeline.batch import Batch, Shapes, microbatch_sizes
 from shardwise._pipeline.pipeline import Pipeline
 
 
-def agree_on(
+def validate_step(
     pipeline: Pipeline, batch: Batch, *, has_backward: bool, is_split_model: bool
-) -> tuple[list[Outline], list[int]]:
-    """Each rank's outline, and the microbatches' rows. Raises on all ranks or on none."""
+) -> tuple[list[Shapes], list[int]]:
+    """Each rank's shapes, and the microbatches' rows. Raises on all ranks or on none."""
     mode = "step" if has_backward else "eval"
     mode += " with gradients off" if has_backward and not torch.is_grad_enabled() else ""
-    own = batch.outline(), pipeline.describe_ties(), mode
-    outlines, ties, modes = map(list, zip(*all_gather_values(own, pipeline.line), strict=True))
+    own = batch.shapes(), pipeline.describe_ties(), mode
+    all_shapes, ties, modes = map(list, zip(*all_gather_values(own, pipeline.mesh), strict=True))
     companions = pipeline.companions()
     with on_every_rank(ValueError, companions):  # The pipeline's own ranks have the same facts.
         _check_modes(modes)
         _check_ties(ties)
-        sizes = microbatch_sizes(outlines, pipeline.plan.microbatches)
+        sizes = microbatch_sizes(all_shapes, pipeline.plan.microbatches)
         if is_split_model:
-            _check_inputs(outlines, pipeline.plan.placement, has_backward)
+            _check_inputs(all_shapes, pipeline.plan.placement, has_backward)
     counts = {len(sizes)}
     for group in companions:
         counts = counts.union(*all_gather_values(counts, group))
@@ -31,7 +31,7 @@ def agree_on(
             f"ranks that share a stage's weights have {min(counts)} and {max(counts)} "
             f"microbatches; give each {max(counts)} or more rows, if need be with no labels"
         )
-    return outlines, sizes
+    return all_shapes, sizes
 
 
 def check_same_batch(pipeline: Pipeline, batch: Batch, is_split_model: bool) -> None:
@@ -39,12 +39,12 @@ def check_same_batch(pipeline: Pipeline, batch: Batch, is_split_model: bool) -> 
 
     Of a user's own stages, each may get other keywords, and those in between read nothing else.
     """
-    line, placement = pipeline.line, pipeline.plan.placement
+    mesh, placement = pipeline.mesh, pipeline.plan.placement
     inputs = {}
-    if is_split_model or line.get_local_rank() in (placement[0], placement[-1]):
+    if is_split_model or mesh.get_local_rank() in (placement[0], placement[-1]):
         keywords = batch.kwargs if is_split_model else {}
         inputs = inputs_of(batch.args, keywords | {"target": batch.target})
-    check_batch(inputs, line, "a pipeline", pipeline.companions())
+    check_batch(inputs, mesh, "a pipeline", pipeline.companions())
 
 
 def _check_modes(modes: list[str]) -> None:
@@ -64,15 +64,13 @@ def _check_ties(ties: list[dict[str, str]]) -> None:
             )
 
 
-def _check_inputs(outlines: list[Outline], placement: list[int], needs_target: bool) -> None:
-    first = outlines[placement[0]]
-    for outline in outlines:
-        if odd := [
-            name for name in outline if name != "target" and outline[name] != first.get(name)
-        ]:
+def _check_inputs(all_shapes: list[Shapes], placement: list[int], needs_target: bool) -> None:
+    first = all_shapes[placement[0]]
+    for shapes in all_shapes:
+        if odd := [name for name in shapes if name != "target" and shapes[name] != first.get(name)]:
             raise ValueError(
-                f"{odd[0]} has shapes {outline[odd[0]]} in one stage, but {first.get(odd[0])} in "
+                f"{odd[0]} has shapes {shapes[odd[0]]} in one stage, but {first.get(odd[0])} in "
                 "the first; pass a split model the same inputs on all ranks, or only on the first"
             )
-    if needs_target and "target" not in outlines[placement[-1]]:
+    if needs_target and "target" not in all_shapes[placement[-1]]:
         raise ValueError("the last stage has no labels; pass target= or labels= on its rank")

@@ -16,15 +16,15 @@ from shardwise._nn.changes import Patch
 _RATE_OF_NOISE = re.compile("drop|jitter|noise|^p$")
 
 
-def _from_rank(tensor: torch.Tensor, line: DeviceMesh, source: int | None) -> torch.Tensor:
-    return _C.peek_local(_C.distribute_tensor(tensor, line._native, [_C.Replicate()], source))
+def _from_rank(tensor: torch.Tensor, mesh: DeviceMesh, source: int | None) -> torch.Tensor:
+    return _C.peek_local(_C.distribute_tensor(tensor, mesh._native, [_C.Replicate()], source))
 
 
-def _replica(tensor: torch.Tensor, line: DeviceMesh, source: int | None) -> torch.Tensor:
+def _replica(tensor: torch.Tensor, mesh: DeviceMesh, source: int | None) -> torch.Tensor:
     """`tensor` itself with new values, unless it has to move to the mesh's device."""
     if is_dtensor(tensor) or tensor.is_meta or tensor.layout != torch.strided:
         return tensor
-    values = _from_rank(tensor, line, source)
+    values = _from_rank(tensor, mesh, source)
     if values.device == tensor.device:
         tensor.data = values
         return tensor
@@ -33,7 +33,7 @@ def _replica(tensor: torch.Tensor, line: DeviceMesh, source: int | None) -> torc
     )
 
 
-def replicate_the_rest(model: nn.Module, line: DeviceMesh, source: int | None) -> None:
+def replicate_the_rest(model: nn.Module, mesh: DeviceMesh, source: int | None) -> None:
     """Gives all ranks `source`'s plain weights and buffers."""
     seen: dict[torch.Tensor, torch.Tensor] = {}  # So that tied ones stay tied.
     for module in model.modules():
@@ -41,14 +41,14 @@ def replicate_the_rest(model: nn.Module, line: DeviceMesh, source: int | None) -
         for table in tables:
             for name, tensor in table.items():
                 if tensor is not None and tensor not in seen:
-                    seen[tensor] = _replica(tensor, line, source)
+                    seen[tensor] = _replica(tensor, mesh, source)
                 table[name] = seen.get(tensor)
 
 
-def share_random_numbers(module: nn.Module, line: DeviceMesh, patch: Patch) -> None:
+def share_random_numbers(module: nn.Module, mesh: DeviceMesh, patch: Patch) -> None:
     """So that ranks that compute the same activation drop the same elements of it."""
-    if line.size() > 1 and _may_draw(module):
-        patch.pre_hook(module, functools.partial(_share_generators, line), prepend=True)
+    if mesh.size() > 1 and _may_draw(module):
+        patch.pre_hook(module, functools.partial(_share_generators, mesh), prepend=True)
 
 
 def _may_draw(model: nn.Module) -> bool:
@@ -62,10 +62,10 @@ def _may_draw(model: nn.Module) -> bool:
     return False
 
 
-def _share_generators(line: DeviceMesh, module: nn.Module, _args: object) -> None:
+def _share_generators(mesh: DeviceMesh, module: nn.Module, _args: object) -> None:
     if not module.training:
         return
-    torch.set_rng_state(_from_rank(torch.get_rng_state(), line, 0).cpu())
-    vendor = torch.get_device_module(line.device_type)
+    torch.set_rng_state(_from_rank(torch.get_rng_state(), mesh, 0).cpu())
+    vendor = torch.get_device_module(mesh.device_type)
     if hasattr(vendor, "get_rng_state"):
-        vendor.set_rng_state(_from_rank(vendor.get_rng_state(), line, 0).cpu())
+        vendor.set_rng_state(_from_rank(vendor.get_rng_state(), mesh, 0).cpu())

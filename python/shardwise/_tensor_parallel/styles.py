@@ -13,7 +13,7 @@ from shardwise._compat import parameter_table
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor, Placement, native_placement
 from shardwise._nn.layers import LinearShape, base_of
-from shardwise._tensor_parallel.application import Application, FanOut
+from shardwise._tensor_parallel.plan_context import PlanContext, SharedInput
 
 _REPLICATE = _C.Replicate()
 
@@ -27,7 +27,7 @@ class ParallelStyle:
     def _check(self, module: nn.Module) -> None:
         """Raises for a module that `_apply_to` could not take."""
 
-    def _apply_to(self, module: nn.Module, application: Application) -> None:
+    def _apply_to(self, module: nn.Module, context: PlanContext) -> None:
         raise NotImplementedError
 
     def _has_plain_parts(self, module: nn.Module) -> bool:
@@ -55,23 +55,23 @@ def _each(layouts: Any) -> list[Placement | None]:
     return [_one(one) for one in (layouts if isinstance(layouts, tuple | list) else [layouts])]
 
 
-def _taken_as(x: torch.Tensor, line: DeviceMesh, layout: Placement | None) -> torch.Tensor:
+def _taken_as(x: torch.Tensor, mesh: DeviceMesh, layout: Placement | None) -> torch.Tensor:
     """A plain tensor is this rank's part under `layout`. A DTensor knows its own."""
     if isinstance(x, DTensor) or layout in (None, _REPLICATE):
         return x
-    return DTensor.from_local(x, line, [layout])
+    return DTensor.from_local(x, mesh, [layout])
 
 
-def _placed(x: torch.Tensor, line: DeviceMesh, layout: Placement, is_local: bool) -> torch.Tensor:
-    placed = _C.place(x, line._native, layout)
+def _placed(x: torch.Tensor, mesh: DeviceMesh, layout: Placement, is_local: bool) -> torch.Tensor:
+    placed = _C.place(x, mesh._native, layout)
     # A copy, since a model may change a plain tensor in place.
     return placed.to_local().clone() if is_local else placed
 
 
 def _place_output(
-    line: DeviceMesh, layout: Placement, is_local: bool, _module: object, _args: object, output: Any
+    mesh: DeviceMesh, layout: Placement, is_local: bool, _module: object, _args: object, output: Any
 ) -> Any:
-    return _placed(output, line, layout, is_local) if isinstance(output, torch.Tensor) else output
+    return _placed(output, mesh, layout, is_local) if isinstance(output, torch.Tensor) else output
 
 
 class _SplitLookup(nn.Embedding):
@@ -136,16 +136,16 @@ class _LayerStyle(ParallelStyle):
     def _takes_whole(self, module: nn.Module, x: torch.Tensor, has_local_outputs: bool) -> bool:
         return self.input_layouts in (None, _REPLICATE)
 
-    def _shard_weights(self, module: nn.Module, application: Application) -> None:
+    def _shard_weights(self, module: nn.Module, context: PlanContext) -> None:
         base, split = base_of(module), (self._part_sizes(module), self.groups)
-        application.shard(base, "weight", self._split_dim(module), *split)
-        application.shard(base, "bias", 0 if self._splits_outputs else None, *split)
+        context.shard(base, "weight", self._split_dim(module), *split)
+        context.shard(base, "bias", 0 if self._splits_outputs else None, *split)
         # Of a low-rank adapter's two factors, one has the features that are split.
         name, dim = ("lora_B", 0) if self._splits_outputs else ("lora_A", 1)
         for factor in getattr(module, name, {}).values():
-            application.shard(factor, "weight", dim, *split)
+            context.shard(factor, "weight", dim, *split)
         if isinstance(base, nn.Embedding) and not isinstance(base, _SplitLookup):
-            application.patch.override(base, _SplitLookup)
+            context.patch.override(base, _SplitLookup)
 
 
 @dataclass(repr=False)
@@ -162,23 +162,23 @@ class ColwiseParallel(_LayerStyle):
 
     _splits_outputs: ClassVar[bool] = True
 
-    def _apply_to(self, module: nn.Module, application: Application) -> None:
-        self._shard_weights(module, application)
-        line, wanted = application.line, self.output_layouts
+    def _apply_to(self, module: nn.Module, context: PlanContext) -> None:
+        self._shard_weights(module, context)
+        mesh, wanted = context.mesh, self.output_layouts
         is_own = wanted is None or (isinstance(wanted, _C.StridedShard) and wanted.dim == -1)
-        application.patch.pre_hook(
-            module, functools.partial(self._prepare, line, application.fan_out_for(module))
+        context.patch.pre_hook(
+            module, functools.partial(self._prepare, mesh, context.shared_input_for(module))
         )
         layout = _C.Shard(-1) if is_own else wanted
-        application.patch.hook(
-            module, functools.partial(_place_output, line, layout, self.use_local_output)
+        context.patch.hook(
+            module, functools.partial(_place_output, mesh, layout, self.use_local_output)
         )
 
-    def _prepare(self, line: DeviceMesh, fan_out: FanOut, _module: object, args: Any) -> Any:
+    def _prepare(self, mesh: DeviceMesh, shared: SharedInput, _module: object, args: Any) -> Any:
         if not (args and isinstance(args[0], torch.Tensor)):
             return None
-        x = _taken_as(args[0], line, self.input_layouts)
-        return fan_out(x) if x.is_floating_point() else x, *args[1:]
+        x = _taken_as(args[0], mesh, self.input_layouts)
+        return shared(x) if x.is_floating_point() else x, *args[1:]
 
 
 @dataclass(repr=False)
@@ -191,22 +191,22 @@ class RowwiseParallel(_LayerStyle):
 
     _splits_outputs: ClassVar[bool] = False
 
-    def _apply_to(self, module: nn.Module, application: Application) -> None:
-        self._shard_weights(module, application)
-        line, linear = application.line, LinearShape.of(module)
+    def _apply_to(self, module: nn.Module, context: PlanContext) -> None:
+        self._shard_weights(module, context)
+        mesh, linear = context.mesh, LinearShape.of(module)
         width = linear.inputs if linear else None
-        application.patch.pre_hook(module, functools.partial(self._prepare, line, width))
-        application.patch.hook(
+        context.patch.pre_hook(module, functools.partial(self._prepare, mesh, width))
+        context.patch.hook(
             module,
             functools.partial(
-                _place_output, line, self.output_layouts or _REPLICATE, self.use_local_output
+                _place_output, mesh, self.output_layouts or _REPLICATE, self.use_local_output
             ),
         )
 
-    def _prepare(self, line: DeviceMesh, width: int | None, _module: object, args: Any) -> Any:
+    def _prepare(self, mesh: DeviceMesh, width: int | None, _module: object, args: Any) -> Any:
         if not args or not isinstance(x := args[0], torch.Tensor) or isinstance(x, DTensor):
             return None
-        return _taken_as(x, line, self._layout_of(x, width)), *args[1:]
+        return _taken_as(x, mesh, self._layout_of(x, width)), *args[1:]
 
     def _layout_of(self, x: torch.Tensor, width: int | None) -> Placement:
         if width is not None and self.input_layouts in (None, _C.Shard(-1)):
@@ -229,20 +229,20 @@ class SequenceParallel(ParallelStyle):
     sequence_dim: int = 1
     use_local_output: bool = False
 
-    def _apply_to(self, module: nn.Module, application: Application) -> None:
+    def _apply_to(self, module: nn.Module, context: PlanContext) -> None:
         for name in list(parameter_table(module)):
-            application.shard(module, name, None)
-        line, layout = application.line, _C.Shard(self.sequence_dim)
-        plain = layout if application.has_local_outputs else None
+            context.shard(module, name, None)
+        mesh, layout = context.mesh, _C.Shard(self.sequence_dim)
+        plain = layout if context.has_local_outputs else None
 
         def prepare(_module: object, args: Any) -> Any:
             if not args:
                 return None
-            return _placed(_taken_as(args[0], line, plain), line, layout, False), *args[1:]
+            return _placed(_taken_as(args[0], mesh, plain), mesh, layout, False), *args[1:]
 
-        application.patch.pre_hook(module, prepare)
+        context.patch.pre_hook(module, prepare)
         if self.use_local_output:
-            application.patch.hook(module, functools.partial(_place_output, line, layout, True))
+            context.patch.hook(module, functools.partial(_place_output, mesh, layout, True))
 
     def _takes_whole(self, module: nn.Module, x: torch.Tensor, has_local_outputs: bool) -> bool:
         return not has_local_outputs
@@ -256,23 +256,23 @@ class ShardParameters(ParallelStyle):
 
     _shards_weights: ClassVar[bool] = True
 
-    def _apply_to(self, module: nn.Module, application: Application) -> None:
+    def _apply_to(self, module: nn.Module, context: PlanContext) -> None:
         for name, split in self.splits.items():
-            application.shard(base_of(module), name, *split)
+            context.shard(base_of(module), name, *split)
 
 
 def _converted(
-    value: Any, line: DeviceMesh, given: Placement | None, wanted: Placement | None, is_local: bool
+    value: Any, mesh: DeviceMesh, given: Placement | None, wanted: Placement | None, is_local: bool
 ) -> Any:
     if given is None or not isinstance(value, torch.Tensor):
         return value
-    x = _taken_as(value, line, given)
+    x = _taken_as(value, mesh, given)
     if wanted == _REPLICATE and not is_local:
-        return _C.fan_out(x, line._native)
-    return _placed(x, line, wanted or given, is_local)
+        return _C.fan_out(x, mesh._native)
+    return _placed(x, mesh, wanted or given, is_local)
 
 
-def _convert_each(values: Any, line: DeviceMesh, given: Any, wanted: Any, is_local: bool) -> Any:
+def _convert_each(values: Any, mesh: DeviceMesh, given: Any, wanted: Any, is_local: bool) -> Any:
     pairs = list(zip(_each(given), _each(wanted), strict=True))
     if len(values) != len(pairs):
         raise ValueError(
@@ -280,7 +280,7 @@ def _convert_each(values: Any, line: DeviceMesh, given: Any, wanted: Any, is_loc
             f"{len(values)}; give None for any to leave alone"
         )
     return tuple(
-        _converted(v, line, *pair, is_local) for v, pair in zip(values, pairs, strict=True)
+        _converted(v, mesh, *pair, is_local) for v, pair in zip(values, pairs, strict=True)
     )
 
 
@@ -306,22 +306,22 @@ class PrepareModuleInput(ParallelStyle):
     def __post_init__(self) -> None:
         _check_pairs(self.input_layouts, self.desired_input_layouts)
 
-    def _apply_to(self, module: nn.Module, application: Application) -> None:
-        prepare = functools.partial(self._prepare, application.line)
-        application.patch.pre_hook(module, prepare, with_kwargs=True)
+    def _apply_to(self, module: nn.Module, context: PlanContext) -> None:
+        prepare = functools.partial(self._prepare, context.mesh)
+        context.patch.pre_hook(module, prepare, with_kwargs=True)
 
     def _takes_whole(self, module: nn.Module, x: torch.Tensor, has_local_outputs: bool) -> bool:
         return _each(self.input_layouts)[:1] == [_REPLICATE]
 
-    def _prepare(self, line: DeviceMesh, _module: object, args: Any, kwargs: Any) -> Any:
+    def _prepare(self, mesh: DeviceMesh, _module: object, args: Any, kwargs: Any) -> Any:
         is_local = self.use_local_output
         if self.input_layouts is not None:
             args = _convert_each(
-                args, line, self.input_layouts, self.desired_input_layouts, is_local
+                args, mesh, self.input_layouts, self.desired_input_layouts, is_local
             )
         given, wanted = self.input_kwarg_layouts or {}, self.desired_input_kwarg_layouts or {}
         return args, {
-            key: _converted(value, line, _one(given.get(key)), _one(wanted.get(key)), is_local)
+            key: _converted(value, mesh, _one(given.get(key)), _one(wanted.get(key)), is_local)
             for key, value in kwargs.items()
         }
 
@@ -338,14 +338,14 @@ class PrepareModuleOutput(ParallelStyle):
     def __post_init__(self) -> None:
         _check_pairs(self.output_layouts, self.desired_output_layouts)
 
-    def _apply_to(self, module: nn.Module, application: Application) -> None:
-        application.patch.hook(module, functools.partial(self._prepare, application.line))
+    def _apply_to(self, module: nn.Module, context: PlanContext) -> None:
+        context.patch.hook(module, functools.partial(self._prepare, context.mesh))
 
-    def _prepare(self, line: DeviceMesh, _module: object, _args: object, output: Any) -> Any:
+    def _prepare(self, mesh: DeviceMesh, _module: object, _args: object, output: Any) -> Any:
         layouts = self.output_layouts, self.desired_output_layouts
         is_tuple = isinstance(output, tuple)
         results = _convert_each(
-            output if is_tuple else [output], line, *layouts, self.use_local_output
+            output if is_tuple else [output], mesh, *layouts, self.use_local_output
         )
         return results if is_tuple else results[0]
 

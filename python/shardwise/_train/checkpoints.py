@@ -15,8 +15,8 @@ from shardwise._checkpoint.failures import checkpoint_step, explained, gather_re
 from shardwise._checkpoint.folder import is_checkpoint_file
 from shardwise._distributed.agreement import all_gather_values
 from shardwise._models.export import export
-from shardwise._train import identity, output
-from shardwise._train.console import say
+from shardwise._train import output, run_record
+from shardwise._train.console import print_once
 from shardwise._train.inputs import Inputs
 from shardwise._train.progress import Progress
 from shardwise._train.report import eval_losses_in
@@ -30,7 +30,7 @@ class Checkpoints:
     def __init__(
         self,
         inputs: Inputs,
-        beginning: identity.Beginning,
+        start: run_record.RunStart,
         optimizer: torch.optim.Optimizer,
         device: torch.device,
     ) -> None:
@@ -42,7 +42,7 @@ class Checkpoints:
         self._generators: list[Any] = [torch]
         if device.type != "cpu" and hasattr(torch.get_device_module(device), "get_rng_state"):
             self._generators.append(torch.get_device_module(device))
-        self._identity = identity.identity_of(inputs, beginning)
+        self._identity = run_record.identity_of(inputs, start)
         self._tokenizer = export.files_of(inputs.source.tokenizer) if dist.get_rank() == 0 else {}
         self._pending: sw.checkpoint.PendingSave | None = None
 
@@ -59,7 +59,7 @@ class Checkpoints:
                 continue
             with checkpoint_step():
                 self._set_aside(damages)
-            say(f"resume  from step {step}, {path}")
+            print_once(f"resume  from step {step}, {path}")
             return progress
         if damages:
             lead = "no checkpoint is whole; to start over, choose another folder with --output=...:"
@@ -72,7 +72,7 @@ class Checkpoints:
         states = [generator.get_rng_state().numpy().tobytes() for generator in self._generators]
         extra = {
             "progress": asdict(progress),
-            identity.KEY: self._identity,
+            run_record.KEY: self._identity,
             "random": [
                 [torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in of_rank]
                 for of_rank in all_gather_values(states)
@@ -107,16 +107,16 @@ class Checkpoints:
         for step, path in list(paths.items())[: -self._recipe.checkpoint.keep]:
             with contextlib.suppress(OSError):
                 if step != best and all(map(is_checkpoint_file, path.iterdir())):
-                    path.rename(disk.draft_of(path))  # Half a checkpoint must not look damaged.
-        for draft in self._folder.glob(disk.draft_of(Path("step-*")).name):
-            shutil.rmtree(draft, ignore_errors=True)
+                    path.rename(disk.staging_path(path))  # Half a checkpoint must not look damaged.
+        for staging in self._folder.glob(disk.staging_path(Path("step-*")).name):
+            shutil.rmtree(staging, ignore_errors=True)
 
     def _load(self, path: Path) -> Progress:
         extra = sw.checkpoint.load(path)
         if not isinstance(extra, dict) or "progress" not in extra:
             raise InputError(f"{path} was not saved by the trainer; move it out of {self._folder}")
         progress = Progress(**extra["progress"])
-        changes = identity.changes(extra, self._identity, self._inputs, path, progress)
+        changes = run_record.changes(extra, self._identity, self._inputs, path, progress)
 
         settings = [dict(group) for group in self._optimizer.param_groups]
         sw.checkpoint.load(path, self._model, self._optimizer)
@@ -130,7 +130,7 @@ class Checkpoints:
         else:
             torch.manual_seed(hash((self._recipe.train.seed, rank, progress.step)))
         for change in changes:
-            say(f"note    {change}")
+            print_once(f"note    {change}")
         return progress
 
     def _set_aside(self, damages: dict[Path, str]) -> None:
@@ -138,4 +138,6 @@ class Checkpoints:
             aside = self._recipe.output / f"damaged-{path.name}-{secrets.token_hex(2)}"
             with explained(f"move {path} out of the way"):
                 path.rename(aside)
-            say(f"WARNING {damage}; falling back to an older checkpoint. It is now {aside}", True)
+            print_once(
+                f"WARNING {damage}; falling back to an older checkpoint. It is now {aside}", True
+            )

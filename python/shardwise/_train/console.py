@@ -7,6 +7,6 @@ import torch.distributed as dist
 from shardwise._utils.text import printable
 
 
-def say(text: str, is_alarm: bool = False) -> None:
+def print_once(text: str, is_alarm: bool = False) -> None:
     if dist.get_rank() == 0:
         print(printable(text), file=sys.stderr if is_alarm else sys.stdout, flush=True)

@@ -19,13 +19,13 @@ from shardwise._data.settings import Data
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._distributed.devices import fastest_dtype
 from shardwise._models.description import Description
-from shardwise._models.loading import starting
+from shardwise._models.loading import initial_state
 from shardwise._models.loading.source import Source, stop_also_at, stop_ids_of
 from shardwise._models.structure import describe
 from shardwise._parallelize.layout import check_layout
 from shardwise._train import output
-from shardwise._train.console import say
-from shardwise._train.experts import balancing_coefficient
+from shardwise._train.console import print_once
+from shardwise._train.expert_load import balancing_coefficient
 from shardwise._train.progress import Sampler
 from shardwise._train.recipe import Recipe
 from shardwise._utils.input_errors import explained
@@ -79,9 +79,11 @@ class Inputs:
         resumed = reader.manifest if (reader := output.newest_manifest(recipe.output)) else None
         special = functools.partial(_special_tokens_in, corpus, source.tokenizer)
         settings = recipe.model.lora, resumed, special if reads_weights else None
-        if tokens := starting.settle_structure(model, source, *settings):
+        if tokens := initial_state.prepare_structure(model, source, *settings):
             names = listed(source.tokenizer.convert_ids_to_tokens(tokens))
-            say(f"note    the model has never learnt {names}, so LoRA trains those embeddings too")
+            print_once(
+                f"note    the model has never learnt {names}, so LoRA trains those embeddings too"
+            )
         stages = check_layout(model, recipe.parallel, ranks, recipe.memory.recompute)
         if stages:
             _check_microbatches(recipe, ranks)

@@ -12,8 +12,8 @@ from shardwise._train.checkpoints import Checkpoints
 from shardwise._train.inputs import Inputs
 from shardwise._train.progress import Progress
 from shardwise._train.report import Report, StepMetrics
-from shardwise._train.steps import Trainer, learning_rate
-from shardwise._train.stopping import StoppedError, StopRequest
+from shardwise._train.signals import StoppedError, StopRequest
+from shardwise._train.trainer import Trainer, learning_rate
 from shardwise.errors import InputError
 
 # A run stops if it skips this many of so many steps.

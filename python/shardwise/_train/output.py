@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from shardwise._checkpoint import manifest_file
 from shardwise._checkpoint.reader import Reader
 from shardwise._utils import disk, published_folder
-from shardwise._utils.published_folder import Inventory
+from shardwise._utils.published_folder import Digests
 from shardwise.errors import CheckpointError, InputError
 
 CHECKPOINTS = "checkpoints"
@@ -79,12 +79,12 @@ def is_exported(output: Path, step: int) -> bool:
     )
 
 
-def exported_files(output: Path) -> dict[str, Inventory]:
-    files: dict[str, Inventory] = _note_of_export(output).get("files", {})
+def exported_files(output: Path) -> dict[str, Digests]:
+    files: dict[str, Digests] = _note_of_export(output).get("files", {})
     return files
 
 
-def note_export(output: Path, step: int, files: dict[str, Inventory]) -> None:
+def note_export(output: Path, step: int, files: dict[str, Digests]) -> None:
     note = {"checksum": _checksum_of(output, step), "files": files}
     disk.replace_text(output / _EXPORTED, json.dumps(note))
 
@@ -102,7 +102,7 @@ def _checksum_of(output: Path, step: int) -> str:
 
 
 @contextlib.contextmanager
-def claimed(output: Path) -> Iterator[None]:
+def locked(output: Path) -> Iterator[None]:
     """Keeps other runs out. If this one writes nothing, it leaves nothing."""
     path, is_new = output / ".lock", not output.exists()
     try:

@@ -57,7 +57,7 @@ class _Result(NamedTuple):
 
 
 class Probe:
-    """`place` is that of this rank among the `ranks` whose data differ."""
+    """`rank` counts among the `ranks` whose data differ."""
 
     def __init__(
         self,
@@ -65,12 +65,12 @@ class Probe:
         forward: Forward,
         rows: torch.Tensor,
         seq_len: int,
-        place: int,
+        rank: int,
         ranks: int,
     ) -> None:
         self._model = model
         self._forward = forward
-        self._place, self._ranks = place, ranks
+        self._data_rank, self._ranks = rank, ranks
         length = max(seq_len, _SHORTEST)
         self._text, self._other = _two_texts(rows, length)
         self.short_row = _row(self._text[:_SHORTEST])[None]
@@ -145,7 +145,7 @@ class Probe:
         order = sorted(range(len(trials)), key=lambda index: -trials[index].rows.numel())
         order += order[-1:] * (-len(order) % self._ranks)  # All must run the model equally often.
         own = {}
-        for index in order[self._place :: self._ranks]:
+        for index in order[self._data_rank :: self._ranks]:
             trial = trials[index]
             columns = torch.cat([one.start + self._positions_in(one) for one in trial.prefixes])
             with _TopKWatcher() as watcher:
@@ -232,7 +232,7 @@ def refusing_failure(model: Description) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def refusing_misfit(model: Description) -> Iterator[None]:
+def refusing_sharding_errors(model: Description) -> Iterator[None]:
     """Around the first step, in which sharding objects to what a model does only in training."""
     try:
         yield

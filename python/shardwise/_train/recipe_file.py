@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from shardwise._data.files import is_hub_name
 from shardwise._train import yaml_file
 from shardwise._train.recipe import Recipe
-from shardwise._utils.schema import Section
+from shardwise._utils.schema import Section, as_number
 from shardwise.errors import InputError
 
 _DATA_KEYS = ("data.path", "data.eval_path")
@@ -147,7 +147,7 @@ def _describe(error: ValidationError) -> dict[str, str]:
             message = f"it {message}"
         elif key:
             expected = message.removeprefix("Input ").replace("for <class 'pathlib.Path'>", "")
-            message = f"{key} {expected.strip()}, got {detail['input']!r:.80}"
+            message = f"{key} {expected.strip()}, got {as_number(detail['input'])!r:.80}"
         if key in problems and detail["type"] == "literal_error":  # It may be "auto" as well.
             problems[key] += f"; it may also be {detail['ctx']['expected']}"
         problems.setdefault(key, message)

@@ -9,31 +9,31 @@ import yaml
 
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._models.adapters import lora
-from shardwise._models.export import carried
+from shardwise._models.export import passthrough
 from shardwise._models.export.export import export
-from shardwise._models.loading import starting
+from shardwise._models.loading import initial_state
 from shardwise._models.loading.source import silence_transformers
 from shardwise._parallelize.layout import apply_layout
-from shardwise._train import identity, output, overview, probe
+from shardwise._train import output, overview, probe, run_record
 from shardwise._train.checkpoints import Checkpoints
-from shardwise._train.console import say
+from shardwise._train.console import print_once
 from shardwise._train.inputs import Inputs
 from shardwise._train.loop import Loop
 from shardwise._train.progress import Progress
 from shardwise._train.recipe import Recipe
 from shardwise._train.report import Report
-from shardwise._train.steps import Trainer
-from shardwise._train.stopping import deferred_signals
+from shardwise._train.signals import deferred_signals
+from shardwise._train.trainer import Trainer
 from shardwise.errors import InputError
 
 
 def dry_run(recipe: Recipe, ranks: int, device_type: str) -> None:
-    recipe, beginning = identity.settled(recipe)
+    recipe, start = run_record.with_run_defaults(recipe)
     with on_every_rank(InputError):
-        inputs = Inputs.open(recipe, beginning.date, ranks, device_type, reads_weights=False)
-    say(yaml.safe_dump(inputs.recipe.model_dump(mode="json"), sort_keys=False))
-    say(overview.summary(inputs, ranks, device_type))
-    say(overview.samples(inputs))
+        inputs = Inputs.open(recipe, start.date, ranks, device_type, reads_weights=False)
+    print_once(yaml.safe_dump(inputs.recipe.model_dump(mode="json"), sort_keys=False))
+    print_once(overview.summary(inputs, ranks, device_type))
+    print_once(overview.samples(inputs))
 
 
 def train(recipe: Recipe, device: torch.device) -> None:
@@ -43,27 +43,27 @@ def train(recipe: Recipe, device: torch.device) -> None:
     with contextlib.ExitStack() as cleanup:
         with on_every_rank(InputError):
             if rank == 0:
-                cleanup.enter_context(output.claimed(recipe.output))
+                cleanup.enter_context(output.locked(recipe.output))
                 output.check_is_resumable(recipe.output)
-        recipe, beginning = identity.settled(recipe)
+        recipe, start = run_record.with_run_defaults(recipe)
         with on_every_rank(InputError):
-            inputs = Inputs.open(recipe, beginning.date, ranks, device.type)
+            inputs = Inputs.open(recipe, start.date, ranks, device.type)
         recipe = inputs.recipe
-        say(overview.summary(inputs, ranks, device.type))
+        print_once(overview.summary(inputs, ranks, device.type))
 
         layout = apply_layout(
             inputs.model, recipe.parallel, inputs.dtype, device.type, recipe.memory.recompute
         )
         inputs.model.to_empty(device=device)
         trainer = Trainer(inputs.model, recipe, layout)
-        checkpoints = Checkpoints(inputs, beginning, trainer.optimizer, device)
+        checkpoints = Checkpoints(inputs, start, trainer.optimizer, device)
         cleanup.callback(checkpoints.close)
         progress = checkpoints.resume() or _start(recipe, inputs)
-        _carry(recipe, inputs, progress.step)
+        _keep_passthrough(recipe, inputs, progress.step)
         checkpoints.prune()
         trainer.probe(inputs.corpus.take(range(min(len(inputs.corpus), probe.ROWS))))
         if note := probe.NOTES.get(trainer.batching):
-            say(f"note    {note}")
+            print_once(f"note    {note}")
 
         steps = inputs.sampler.last_step(progress)
         stop = cleanup.enter_context(deferred_signals())
@@ -78,28 +78,30 @@ def train(recipe: Recipe, device: torch.device) -> None:
 
 def _start(recipe: Recipe, inputs: Inputs) -> Progress:
     with on_every_rank(InputError):
-        starting.load(inputs.model, inputs.source)
+        initial_state.load(inputs.model, inputs.source)
     if inputs.source.adapter is None:
         lora.initialise_adapters(inputs.model, recipe.train.seed)
     torch.manual_seed(recipe.train.seed + dist.get_rank())  # Each has its own samples to drop out.
     return Progress()
 
 
-def _carry(recipe: Recipe, inputs: Inputs, step: int) -> None:
+def _keep_passthrough(recipe: Recipe, inputs: Inputs, step: int) -> None:
     resumed = output.checkpoint_of(recipe.output, step) if step > 0 else None
     data = [path for origin in inputs.origins if origin for path in (origin.path, *origin.files)]
     with on_every_rank(InputError):
         if dist.get_rank() == 0:
-            for note in carried.attach(inputs.model, inputs.source, recipe.output, data, resumed):
-                say(f"note    {note}")
+            for note in passthrough.attach(
+                inputs.model, inputs.source, recipe.output, data, resumed
+            ):
+                print_once(f"note    {note}")
 
 
 def _export(folder: Path, steps: int) -> None:
     if all_gather_values(dist.get_rank() == 0 and output.is_exported(folder, steps))[0]:
-        say(f"done    all {steps} steps, and {folder / 'model'} has the result")
+        print_once(f"done    all {steps} steps, and {folder / 'model'} has the result")
         return
     checkpoint, previous = output.checkpoint_of(folder, steps), output.exported_files(folder)
     written = export(checkpoint, folder / "model", folder / "adapter", previous=previous)
     if dist.get_rank() == 0:
         output.note_export(folder, steps, written)
-    say(f"saved   {folder / 'model'}")
+    print_once(f"saved   {folder / 'model'}")

@@ -13,17 +13,17 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def publish(draft: Path, path: Path) -> None:
+def publish(staging: Path, path: Path) -> None:
     """Renames a file or folder, once it is on the disk."""
-    sync(draft)
-    draft.replace(path)
+    sync(staging)
+    staging.replace(path)
     sync(path.parent)
 
 
-def draft_of(path: Path) -> Path:
+def staging_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
 def replace_text(path: Path, text: str) -> None:
-    draft_of(path).write_text(text, encoding="utf-8")
-    publish(draft_of(path), path)
+    staging_path(path).write_text(text, encoding="utf-8")
+    publish(staging_path(path), path)

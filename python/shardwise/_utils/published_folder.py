@@ -9,36 +9,36 @@ from pathlib import Path
 from shardwise._utils import disk
 
 # For each file that an export wrote, by its name in the folder, a digest of its content.
-Inventory = dict[str, str]
+Digests = dict[str, str]
 
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _SETTINGS = re.compile(r"(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.json|.*\.jinja")
 
 
-def is_complete(folder: Path, inventory: Inventory) -> bool:
+def is_complete(folder: Path, digests: Digests) -> bool:
     """Whether no file is missing, and no weights are cut short."""
     return not _aside(folder.resolve()).exists() and all(
         (path := folder / name).is_file()
         and (not _WEIGHTS.fullmatch(name) or _digest(path, name) == digest)
-        for name, digest in inventory.items()
+        for name, digest in digests.items()
     )
 
 
-def publish(draft: Path, folder: Path, previous: Inventory) -> Inventory:
+def publish(staging: Path, folder: Path, previous: Digests) -> Digests:
     """`folder` appears complete. After a kill at any point, the next call still loses nothing."""
-    names = sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
-    inventory = {name: _digest(draft / name, name) for name in names}
-    for path in draft.rglob("*"):
+    names = sorted(str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file())
+    digests = {name: _digest(staging / name, name) for name in names}
+    for path in staging.rglob("*"):
         disk.sync(path)
     old = _aside(folder)
     if old.exists() and folder.exists():
         _move_users_files(old, folder, Path(), previous)
     if folder.exists():
         folder.rename(old)
-    disk.publish(draft, folder)
+    disk.publish(staging, folder)
     if old.exists():
         _move_users_files(old, folder, Path(), previous)
-    return inventory
+    return digests
 
 
 def _aside(folder: Path) -> Path:
@@ -52,7 +52,7 @@ def _digest(path: Path, name: str) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _move_users_files(old: Path, new: Path, within: Path, previous: Inventory) -> None:
+def _move_users_files(old: Path, new: Path, within: Path, previous: Digests) -> None:
     """Moves what is the user's from a folder of `old` to `new`, and removes the rest."""
     for path in sorted((old / within).iterdir()):
         name = str(within / path.name)
@@ -72,10 +72,10 @@ def _is_essential(name: str) -> bool:
     return bool(_WEIGHTS.fullmatch(name) or _SETTINGS.fullmatch(name))
 
 
-def _is_ours(path: Path, name: str, target: Path, previous: Inventory) -> bool:
+def _is_ours(path: Path, name: str, target: Path, previous: Digests) -> bool:
     if not path.is_file():
         return False
-    if _WEIGHTS.fullmatch(name) and not previous:  # Earlier releases kept no inventory.
+    if _WEIGHTS.fullmatch(name) and not previous:  # Earlier releases kept no digests.
         return True
     return _digest(path, name) in (previous.get(name), target.is_file() and _digest(target, name))
 

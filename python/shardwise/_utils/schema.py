@@ -2,12 +2,12 @@
 
 import contextlib
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
-def _number(value: object) -> object:
+def as_number(value: Any) -> object:
     """Text is read as Python reads a literal, so `1.0e+3` is a count too."""
     for parse in (partial(int, base=0), float) if isinstance(value, str) else ():
         with contextlib.suppress(ValueError):
@@ -15,9 +15,9 @@ def _number(value: object) -> object:
     return value
 
 
-Count = Annotated[int, BeforeValidator(_number), Field(ge=1)]
-Natural = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**63)]
-Amount = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
+Count = Annotated[int, BeforeValidator(as_number), Field(ge=1)]
+Natural = Annotated[int, BeforeValidator(as_number), Field(ge=0, lt=2**63)]
+Amount = Annotated[float, BeforeValidator(as_number), Field(ge=0, allow_inf_nan=False)]
 
 
 class Section(BaseModel):

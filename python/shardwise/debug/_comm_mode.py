@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwise import _C
 from shardwise._distributed import chrome_trace
-from shardwise.debug._origins import origins
+from shardwise.debug._module_tracker import tracker
 from shardwise.debug._tracer import CollectiveTracer
 
 _Path = str | os.PathLike[str]
@@ -45,7 +45,7 @@ class CommDebugMode:
         self._records = []
         self._tracer.install()
         if self._model is not None:
-            origins.name_modules_in(self._model)
+            tracker.name_modules_in(self._model)
         return self
 
     def __exit__(self, *_exception: object) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Self
 
 from shardwise import _C
-from shardwise.debug._origins import origins
+from shardwise.debug._module_tracker import tracker
 
 _log = logging.getLogger("shardwise")
 
@@ -28,7 +28,7 @@ class CollectiveTracer:
         """Does nothing if it is installed."""
         with self._lock:
             if self._observer is None:
-                origins.acquire()
+                tracker.acquire()
                 self._observer = _C.add_observer(self._observe)
         return self
 
@@ -38,7 +38,7 @@ class CollectiveTracer:
             if self._observer is not None:
                 _C.remove_observer(self._observer)
                 self._observer = None
-                origins.release()
+                tracker.release()
 
     def __enter__(self) -> Self:
         return self.install()

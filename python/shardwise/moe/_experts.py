@@ -22,7 +22,7 @@ class FusedExperts(SelfShardingLayer):
     """
 
     _native: _C.Experts
-    _line: DeviceMesh
+    _mesh: DeviceMesh
     _data_mesh: DeviceMesh | None  # That of `fully_shard`.
     _ranks_with_one_batch: DeviceMesh | None = None  # Those of `parallelize_module`.
 
@@ -36,11 +36,11 @@ class FusedExperts(SelfShardingLayer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        line = mesh_of_group(group)
+        mesh = mesh_of_group(group)
 
         def stack(*shape: int) -> nn.Parameter:
             empty = factories.empty(
-                num_experts, *shape, dtype=dtype, device_mesh=line, placements=[_C.Shard(0)]
+                num_experts, *shape, dtype=dtype, device_mesh=mesh, placements=[_C.Shard(0)]
             )
             return nn.Parameter(empty)
 
@@ -48,22 +48,22 @@ class FusedExperts(SelfShardingLayer):
         self.down_proj = stack(hidden, intermediate)
         self.reset_parameters()
         with Patch() as patch:
-            self._spread_over(line, type(self).__name__, patch)
+            self._distribute_over(mesh, type(self).__name__, patch)
             watch(self, patch)
-            patch.keep(self, Change("FusedExperts", mesh=line, is_reversible=False))
+            patch.keep(self, Change("FusedExperts", mesh=mesh, is_reversible=False))
 
-    def _spread_over(self, line: DeviceMesh, name: str, patch: Patch) -> None:
+    def _distribute_over(self, mesh: DeviceMesh, name: str, patch: Patch) -> None:
         """Once the weights are DTensors."""
         count, hidden, inner = self.down_proj.shape
-        patch.set(self, "_native", _C.Experts(hidden, inner, count, line._native, name))
-        patch.set(self, "_line", line)
+        patch.set(self, "_native", _C.Experts(hidden, inner, count, mesh._native, name))
+        patch.set(self, "_mesh", mesh)
         patch.set(self, "_data_mesh", None)
         self._move_into_pool()
 
     def _is_sharded_for(self, mesh: _C.DeviceMesh) -> bool:
         """Experts that lie along `mesh` are. Those that lie across it are sharded further."""
-        line = set(self._line._native.ranks)
-        return len(line & set(mesh.ranks)) > 1 or len(line) == 1
+        submesh = set(self._mesh._native.ranks)
+        return len(submesh & set(mesh.ranks)) > 1 or len(submesh) == 1
 
     def _join_data_parallel(self, mesh: _C.DeviceMesh) -> None:
         self._data_mesh = DeviceMesh._wrap(mesh)
@@ -73,9 +73,9 @@ class FusedExperts(SelfShardingLayer):
             settings.gradient_divisor = None
             return
         settings.gradient_divisor = len(mesh.ranks)
-        if set(mesh.ranks) <= set(self._line._native.ranks):
+        if set(mesh.ranks) <= set(self._mesh._native.ranks):
             return
-        own = str(self._line.get_local_rank()).encode()
+        own = str(self._mesh.get_local_rank()).encode()
         places = group_of_mesh(mesh).exchange(own, "finding the replicas of experts")
         holders = [r for r, place in zip(sorted(mesh.ranks), places, strict=True) if place == own]
         settings.replicas = [group_of_ranks(holders, mesh)]
@@ -88,7 +88,7 @@ class FusedExperts(SelfShardingLayer):
     def _move_into_pool(self) -> None:
         """The first call would, and leave behind any aliases, such as a state dict's."""
         local = to_local(self.down_proj)
-        if local.is_cpu and self._line.device_type == "cpu":
+        if local.is_cpu and self._mesh.device_type == "cpu":
             x, ids = local.new_empty(0, local.shape[1]), local.new_empty(0, 1, dtype=torch.long)
             self._native.forward(x, ids, ids.float(), self.gate_up_proj, self.down_proj)
 
@@ -112,9 +112,9 @@ class FusedExperts(SelfShardingLayer):
             topk_ids: Integers of shape (tokens, k).
             topk_weights: Of the same shape.
         """
-        line = self._ranks_with_one_batch
-        if line is not None and isinstance(x, torch.Tensor) and not isinstance(x, DTensor):
-            shared = DTensor.from_local(x, line, [_C.Replicate()], x.shape)
+        mesh = self._ranks_with_one_batch
+        if mesh is not None and isinstance(x, torch.Tensor) and not isinstance(x, DTensor):
+            shared = DTensor.from_local(x, mesh, [_C.Replicate()], x.shape)
             return to_local(self.forward(shared, topk_ids, topk_weights))
         inputs = x, topk_ids, topk_weights, self.gate_up_proj, self.down_proj
         # Refusing is left to C++, which does it on all ranks.
@@ -122,4 +122,4 @@ class FusedExperts(SelfShardingLayer):
 
     def extra_repr(self) -> str:
         experts, hidden, intermediate = self.down_proj.shape
-        return f"{hidden=}, {intermediate=}, num_experts={experts}, ranks={self._line.size()}"
+        return f"{hidden=}, {intermediate=}, num_experts={experts}, ranks={self._mesh.size()}"

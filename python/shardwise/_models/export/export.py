@@ -17,14 +17,14 @@ from huggingface_hub.constants import SAFETENSORS_INDEX_FILE, SAFETENSORS_WEIGHT
 
 from shardwise._checkpoint.reader import Reader
 from shardwise._distributed.agreement import on_every_rank
-from shardwise._models.export.carried import tensor_of
-from shardwise._models.export.export_layout import Bundle, bundles_of
+from shardwise._models.export.passthrough import tensor_of
 from shardwise._models.export.saved_model import SavedModel, config_from
+from shardwise._models.export.tensor_groups import TensorGroup, tensor_groups_of
 from shardwise._models.files import tokenizer_files
 from shardwise._models.files.repository import is_inside
 from shardwise._utils import disk, published_folder, safetensors_file
 from shardwise._utils.input_errors import explained, first_line
-from shardwise._utils.published_folder import Inventory
+from shardwise._utils.published_folder import Digests
 from shardwise.errors import CheckpointError, InputError
 
 SHARD_BYTES = 2 << 30
@@ -56,41 +56,43 @@ def export(
     adapter_folder: Path,
     shard_bytes: int = SHARD_BYTES,
     tokenizer: Tensors | None = None,
-    previous: Mapping[str, Inventory] | None = None,
-) -> dict[str, Inventory]:
+    previous: Mapping[str, Digests] | None = None,
+) -> dict[str, Digests]:
     """Collective: the ranks take turns at the files. Each folder appears complete.
 
     Returns on rank 0 what it wrote, by the folders' names. Given that as `previous`, a later export
     tells those files from the user's.
     """
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    draft, adapter_draft = (disk.draft_of(one.resolve()) for one in (folder, adapter_folder))
+    staging, adapter_staging = (
+        disk.staging_path(one.resolve()) for one in (folder, adapter_folder)
+    )
     written = {}
 
-    def publish(draft: Path, folder: Path) -> None:
+    def publish(staging: Path, folder: Path) -> None:
         known = (previous or {}).get(folder.name, {})
-        written[folder.name] = published_folder.publish(draft, folder.resolve(), known)
+        written[folder.name] = published_folder.publish(staging, folder.resolve(), known)
 
     try:
         with _writing(folder):
             reader = Reader(checkpoint)
             model = SavedModel(reader)
-            shards = _in_shards(bundles_of(model), shard_bytes)
+            shards = _in_shards(tensor_groups_of(model), shard_bytes)
             if rank == 0:
-                _start(draft, reader, model.files, tokenizer)
-                _write_settings(model, shards, draft)
+                _start(staging, reader, model.files, tokenizer)
+                _write_settings(model, shards, staging)
         with _writing(folder):
-            for name, bundles in itertools.islice(shards.items(), rank, None, ranks):
-                _write_shard(bundles, draft / name)
+            for name, groups in itertools.islice(shards.items(), rank, None, ranks):
+                _write_shard(groups, staging / name)
         with _writing(folder):
             if rank == 0:
-                publish(draft, folder)
+                publish(staging, folder)
                 if model.adapters:
-                    _start(adapter_draft, reader, model.adapter_files, tokenizer)
-                    _write_adapters(model, adapter_draft)
-                    publish(adapter_draft, adapter_folder)
+                    _start(adapter_staging, reader, model.adapter_files, tokenizer)
+                    _write_adapters(model, adapter_staging)
+                    publish(adapter_staging, adapter_folder)
     finally:
-        for one in (draft, adapter_draft) if rank == 0 else ():
+        for one in (staging, adapter_staging) if rank == 0 else ():
             shutil.rmtree(one, ignore_errors=True)
     return written
 
@@ -111,53 +113,55 @@ def _writing(folder: Path) -> Iterator[None]:
             raise InputError(f"cannot write the model to {folder}: {first_line(error)}") from error
 
 
-def _in_shards(bundles: list[Bundle], limit: int) -> dict[str, list[Bundle]]:
-    """Returns the bundles by the name of their file. No bundle is split over two files."""
-    numbered = {str(number): bundle for number, bundle in enumerate(bundles)}
+def _in_shards(groups: list[TensorGroup], limit: int) -> dict[str, list[TensorGroup]]:
+    """Returns the groups by the name of their file. No group is split over two files."""
+    numbered = {str(number): group for number, group in enumerate(groups)}
     split = split_state_dict_into_shards_factory(
         numbered,
-        get_storage_size=lambda bundle: bundle.nbytes,
+        get_storage_size=lambda group: group.nbytes,
         filename_pattern=SAFETENSORS_WEIGHTS_FILE_PATTERN,
         max_shard_size=limit,
     )
     return {name: [numbered[n] for n in keys] for name, keys in split.filename_to_tensors.items()}
 
 
-def _start(draft: Path, reader: Reader, carried: dict[str, str], tokenizer: Tensors | None) -> None:
+def _start(
+    staging: Path, reader: Reader, passthrough: dict[str, str], tokenizer: Tensors | None
+) -> None:
     """Begins a folder with the files that came with the model, and with the tokenizer."""
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    for name, tensor in carried.items():
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    for name, tensor in passthrough.items():
         if tokenizer is None or name not in tokenizer_files.TOKENIZER_FILES:
-            _write_file(draft, name, reader.whole(tensor))
+            _write_file(staging, name, reader.whole(tensor))
     for name, data in (tokenizer or tokenizer_in(reader)).items():
-        _write_file(draft, name, data)
+        _write_file(staging, name, data)
 
 
-def _write_file(draft: Path, name: str, data: torch.Tensor) -> None:
+def _write_file(staging: Path, name: str, data: torch.Tensor) -> None:
     if not is_inside(name):
         raise InputError(f"the checkpoint has a file outside its folder, {name!r}")
-    (draft / name).parent.mkdir(parents=True, exist_ok=True)
-    (draft / name).write_bytes(safetensors_file.bytes_of(data))
+    (staging / name).parent.mkdir(parents=True, exist_ok=True)
+    (staging / name).write_bytes(safetensors_file.bytes_of(data))
 
 
-def _write_settings(model: SavedModel, shards: dict[str, list[Bundle]], draft: Path) -> None:
-    skeleton, config = model.skeleton, draft / "config.json"
+def _write_settings(model: SavedModel, shards: dict[str, list[TensorGroup]], staging: Path) -> None:
+    meta_model, config = model.meta_model, staging / "config.json"
     dtype = max(model.weights.values(), key=torch.numel).dtype
     if config.exists():
         config.write_text(_brought_up_to_date(config.read_text("utf-8"), model, dtype), "utf-8")
     else:
-        skeleton.config.architectures = [type(skeleton).__name__]
-        skeleton.config.dtype = dtype
-        skeleton.config.save_pretrained(draft)
-    if skeleton.can_generate():
+        meta_model.config.architectures = [type(meta_model).__name__]
+        meta_model.config.dtype = dtype
+        meta_model.config.save_pretrained(staging)
+    if meta_model.can_generate():
         # Its own `save_pretrained` refuses settings that the model came with.
-        skeleton.generation_config.to_json_file(draft / "generation_config.json")
+        meta_model.generation_config.to_json_file(staging / "generation_config.json")
     if len(shards) > 1:
         files = {key: name for name in shards for one in shards[name] for key in one.layout}
-        size = sum(one.nbytes for bundles in shards.values() for one in bundles)
+        size = sum(one.nbytes for groups in shards.values() for one in groups)
         index = {"metadata": {"total_size": size}, "weight_map": files}
-        (draft / SAFETENSORS_INDEX_FILE).write_text(json.dumps(index, indent=2))
+        (staging / SAFETENSORS_INDEX_FILE).write_text(json.dumps(index, indent=2))
 
 
 def _brought_up_to_date(text: str, model: SavedModel, dtype: torch.dtype) -> str:
@@ -175,24 +179,24 @@ def _brought_up_to_date(text: str, model: SavedModel, dtype: torch.dtype) -> str
     for part, config in ((settings, before), (of_text, text_config)):
         if getattr(config, "tie_word_embeddings", False) and not model.is_tied:
             part["tie_word_embeddings"] = False
-    size = getattr(model.skeleton.config.get_text_config(), "vocab_size", None)
+    size = getattr(model.meta_model.config.get_text_config(), "vocab_size", None)
     if size != getattr(text_config, "vocab_size", None):
         of_text["vocab_size"] = size
     return json.dumps(settings, indent=2) + "\n"
 
 
-def _write_shard(bundles: list[Bundle], path: Path) -> None:
-    layout = {key: (t.dtype, t.shape) for one in bundles for key, t in one.layout.items()}
+def _write_shard(groups: list[TensorGroup], path: Path) -> None:
+    layout = {key: (t.dtype, t.shape) for one in groups for key, t in one.layout.items()}
     with safetensors_file.Writer(path, layout) as writer:
-        for bundle in bundles:
-            for key, tensor in bundle.read().items():
+        for group in groups:
+            for key, tensor in group.read().items():
                 writer.write(key, safetensors_file.bytes_of(tensor))
 
 
-def _write_adapters(model: SavedModel, draft: Path) -> None:
+def _write_adapters(model: SavedModel, staging: Path) -> None:
     model.adapter_config.inference_mode = True
-    model.adapter_config.save_pretrained(str(draft))
+    model.adapter_config.save_pretrained(str(staging))
     layout = {name: (tensor.dtype, tensor.shape) for name, tensor in model.adapters.items()}
-    with safetensors_file.Writer(draft / "adapter_model.safetensors", layout) as writer:
+    with safetensors_file.Writer(staging / "adapter_model.safetensors", layout) as writer:
         for name in layout:
             writer.write(name, safetensors_file.bytes_of(model.read(name)))

@@ -12,7 +12,7 @@ import transformers
 from shardwise._checkpoint.reader import Reader
 from shardwise._compat import builder_of, unsaved_weights
 from shardwise._models.adapters import lora
-from shardwise._models.export.carried import Carried, carried_in
+from shardwise._models.export.passthrough import Passthrough, passthrough_in
 from shardwise._models.files.adapter_names import (
     PEFT_PREFIX,
     is_adapter,
@@ -28,7 +28,7 @@ from shardwise.errors import InputError
 class SavedModel:
     """
     Attributes:
-        skeleton: The model on the meta device, without adapters.
+        meta_model: The model on the meta device, without adapters.
         weights: Its tensors by name, with a tied one once.
         adapters: The same for the adapters' file.
         unused: The same for the input's tensors that are no part of the model, by key.
@@ -47,11 +47,11 @@ class SavedModel:
             if isinstance(value, dict) and "tensor" in value
         }
         with explained(f"cannot build the model of {reader.folder}"):
-            self.skeleton = _build(description)
-        self._adapted = self.skeleton
-        self.adapter_config = lora.config_in(reader.manifest, self.skeleton)
+            self.meta_model = _build(description)
+        self._adapted = self.meta_model
+        self.adapter_config = lora.config_in(reader.manifest, self.meta_model)
         if self.adapter_config is not None:
-            self._adapted = copy.deepcopy(self.skeleton)
+            self._adapted = copy.deepcopy(self.meta_model)
             lora.inject(self._adapted, copy.deepcopy(self.adapter_config))
 
         keys = list(self._adapted.state_dict())
@@ -61,24 +61,26 @@ class SavedModel:
                     f'the adapters of {reader.folder} must be named "default" to be exported'
                 )
             raise InputError(f"{reader.folder} lacks the weights {listed(missing)}")
-        carried = carried_in(reader) or Carried(
+        passthrough = passthrough_in(reader) or Passthrough(
             shapes={}, tensors={}, replaced=[], files={}, adapter_files={}
         )
-        self.stored_shapes = carried["shapes"]
-        self.files, self.adapter_files = carried["files"], carried["adapter_files"]
-        self.unused = {key: self._on_meta(name) for key, name in carried["tensors"].items()}
-        self._unused = carried["tensors"]
+        self.stored_shapes = passthrough["shapes"]
+        self.files, self.adapter_files = passthrough["files"], passthrough["adapter_files"]
+        self.unused = {key: self._on_meta(name) for key, name in passthrough["tensors"].items()}
+        self._unused = passthrough["tensors"]
 
         # A trainable copy comes after the weight that it replaces, and so takes its name.
         self._keys = {unwrapped_name(key): key for key in keys}
         adapters = keys_in_adapter_file(self._adapted) if self.adapter_config else {}
-        adapters |= {PEFT_PREFIX + key: key for key in carried["replaced"]}
+        adapters |= {PEFT_PREFIX + key: key for key in passthrough["replaced"]}
         self._keys |= adapters
         self.adapters = {name: self.on_meta(name) for name in adapters}
         copies = self._tied_copies()
         self.is_tied = bool(copies)
-        left_out = copies | set(unsaved_weights(self.skeleton))
-        self.weights = {n: self.on_meta(n) for n in self.skeleton.state_dict() if n not in left_out}
+        left_out = copies | set(unsaved_weights(self.meta_model))
+        self.weights = {
+            n: self.on_meta(n) for n in self.meta_model.state_dict() if n not in left_out
+        }
 
     def on_meta(self, name: str) -> torch.Tensor:
         return self._on_meta(self._stored[self._keys[name]])
@@ -111,10 +113,10 @@ class SavedModel:
 
     def _tied_copies(self) -> set[str]:
         """Unties the model if its weights are not one after all, as with an adapter on the head."""
-        ties = describe(self.skeleton).tied
+        ties = describe(self.meta_model).tied
         for first, second in ties.items():
             if self._made_from(first) != self._made_from(second):
-                for config in (self.skeleton.config, self.skeleton.config.get_text_config()):
+                for config in (self.meta_model.config, self.meta_model.config.get_text_config()):
                     config.tie_word_embeddings = False
                 return set()
         return set(ties)

@@ -28,10 +28,10 @@ from shardwise._parallelize.head_loss import fusable_head, return_loss
 from shardwise._parallelize.layout import Layout
 from shardwise._parallelize.precision import computing_in_float32
 from shardwise._pipeline.pipeline import Pipeline
-from shardwise._train.budget import ActivationBudget
-from shardwise._train.experts import LoadMeter, balancing_coefficient
+from shardwise._train.activation_budget import ActivationBudget
+from shardwise._train.expert_load import LoadMeter, balancing_coefficient
 from shardwise._train.output import muon_weights_in
-from shardwise._train.probe import NOTES, Probe, refusing_failure, refusing_misfit, seeded
+from shardwise._train.probe import NOTES, Probe, refusing_failure, refusing_sharding_errors, seeded
 from shardwise._train.recipe import Optimizer, Recipe
 
 
@@ -61,7 +61,7 @@ def _create_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer
     return sw.optim.AdamW([{"params": trained}], settings.lr, weight_decay=settings.weight_decay)
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     loss: float  # Without the balancing loss.
     grad_norm: float  # Before clipping.
     balancing_loss: float | None
@@ -73,15 +73,15 @@ class Trainer:
 
     def __init__(self, model: nn.Module, recipe: Recipe, layout: Layout) -> None:
         self._model = model
-        self._found = describe(model)
+        self._description = describe(model)
         self._settings = recipe.train
         self._data_mesh = layout.data_mesh
         # This rank's place among those whose data differ.
-        self._place = self._data_mesh.mesh.flatten().tolist().index(dist.get_rank())
+        self._data_rank = self._data_mesh.mesh.flatten().tolist().index(dist.get_rank())
         self.device = self._data_mesh._native.device
         self.optimizer = _create_optimizer(model, recipe)
         self._budget = ActivationBudget(recipe.memory.activation_budget)
-        self._coefficient = balancing_coefficient(self._found, recipe.train.balancing_loss)
+        self._coefficient = balancing_coefficient(self._description, recipe.train.balancing_loss)
         self._seq_len = int(recipe.data.seq_len)  # No longer "auto".
         self.batching = Batching.UNPADDED  # Until the probe allows more.
         self._has_stepped = False
@@ -94,19 +94,28 @@ class Trainer:
             rows, size = recipe.train.global_batch, recipe.train.micro_batch
             count = count_microbatches(rows, size, self._data_mesh.size())
             self._pipeline = Pipeline(layout.stages, recipe.parallel.schedule, count)
-            self._groups.append(self._pipeline.line.get_group())
-        self._loads = LoadMeter(model, self._found, self._groups, self.device)
+            self._groups.append(self._pipeline.mesh.get_group())
+        self._loads = LoadMeter(model, self._description, self._groups, self.device)
 
     def probe(self, rows: torch.Tensor) -> None:
         """Tries the model on tokens from `rows`, once it has its weights and before any step."""
         probe = Probe(
-            self._found, self._outputs_at, rows, self._seq_len, self._place, self._data_mesh.size()
+            self._description,
+            self._outputs_at,
+            rows,
+            self._seq_len,
+            self._data_rank,
+            self._data_mesh.size(),
         )
         first = Microbatch.of(probe.short_row).to(self.device)
-        with self._mode(is_training=False), seeded(self.device), refusing_failure(self._found):
+        with (
+            self._mode(is_training=False),
+            seeded(self.device),
+            refusing_failure(self._description),
+        ):
             if self._pipeline is None:
-                forward = functools.partial(self._model, **self._present(first))
-                self._head = fusable_head(self._model, self._found, forward)
+                forward = functools.partial(self._model, **self._arguments_for(first))
+                self._head = fusable_head(self._model, self._description, forward)
             else:  # With a fused head, each microbatch in flight would hold its gradient.
                 self._run([first], lambda *_: None)
         with self._mode(is_training=False), computing_in_float32(self._model):
@@ -114,12 +123,12 @@ class Trainer:
         reason = NOTES.get(self.batching, "")
         record(self._model, Change("packed rows", reason, is_applied=not reason))
 
-    def step(self, batch: torch.Tensor, lr: float) -> Outcome:
+    def step(self, batch: torch.Tensor, lr: float) -> StepResult:
         """If the gradient's norm is not finite, which all ranks see alike, nothing is updated."""
         labels = max(count_labels(batch), 1)
         total = torch.zeros((), device=self.device)
         total_balancing = torch.zeros_like(total)
-        share = self._share_of(batch)
+        share = self._microbatches_of(batch)
 
         def objective(microbatch: Microbatch, output: Any) -> torch.Tensor:
             loss = self._loss(microbatch, output, labels)
@@ -132,7 +141,9 @@ class Trainer:
 
         with (
             self._mode(is_training=True),
-            contextlib.nullcontext() if self._has_stepped else refusing_misfit(self._found),
+            contextlib.nullcontext()
+            if self._has_stepped
+            else refusing_sharding_errors(self._description),
         ):
             self._run(share, objective, labels)
         self._has_stepped = True
@@ -143,7 +154,7 @@ class Trainer:
         if norm.isfinite():
             self.optimizer.step()
         self.optimizer.zero_grad()
-        return Outcome(
+        return StepResult(
             self._summed_over_ranks(total),
             norm.item(),
             self._summed_over_ranks(total_balancing) if self._coefficient > 0 else None,
@@ -161,14 +172,14 @@ class Trainer:
         for start in range(0, len(corpus), size):
             rows = corpus.take(range(start, min(start + size, len(corpus))))
             with self._mode(is_training=False):
-                self._run(self._share_of(rows), add, corpus.summary.labels)
+                self._run(self._microbatches_of(rows), add, corpus.summary.labels)
         return self._summed_over_ranks(total)
 
     @contextlib.contextmanager
     def _mode(self, *, is_training: bool) -> Iterator[None]:
         self._model.train(is_training)
         with torch.set_grad_enabled(is_training), Patch() as patch:
-            for key, value in self._found.family.settings.items():
+            for key, value in self._description.family.settings.items():
                 patch.set(self._model.config, key, value)
             yield
 
@@ -177,7 +188,7 @@ class Trainer:
     ) -> torch.Tensor | None:
         """The probe's `Forward`. Where the model allows it, no other columns get logits."""
         columns = columns.to(self.device)
-        can_select = "logits_to_keep" in self._found.arguments
+        can_select = "logits_to_keep" in self._description.arguments
         options: dict[str, Any] = {"logits_to_keep": columns} if can_select else {}
         states: list[torch.Tensor] = []
         found = []
@@ -186,7 +197,7 @@ class Trainer:
             values = _whole(states[-1] if of_backbone else output.logits)[-1]
             found.append(values if can_select and not of_backbone else values[columns])
 
-        backbone = self._model.get_submodule(self._found.backbone)
+        backbone = self._model.get_submodule(self._description.backbone)
         with seeded(self.device), Patch() as patch:
             patch.hook(backbone, lambda _, __, output: states.append(output[0]))
             self._run([Microbatch.of(rows).to(self.device)], keep, **options)
@@ -211,7 +222,7 @@ class Trainer:
             with within_budget():
                 pipeline.run(
                     len(part),
-                    lambda _stage, index: ((), self._present(part[index]) | options),
+                    lambda _stage, index: ((), self._arguments_for(part[index]) | options),
                     lambda index, output: loss_of(part[index], output),
                     has_backward=has_backward,
                 )
@@ -226,7 +237,9 @@ class Trainer:
             with Patch() as patch, within_budget():
                 if self._head is not None and labels:
                     return_loss(patch, self._head, microbatch.labels, 1 / labels)
-                loss = loss_of(microbatch, self._model(**self._present(microbatch), **options))
+                loss = loss_of(
+                    microbatch, self._model(**self._arguments_for(microbatch), **options)
+                )
                 if has_backward:
                     loss.backward()
 
@@ -238,9 +251,11 @@ class Trainer:
         total = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
         return _whole(total) / labels
 
-    def _share_of(self, batch: torch.Tensor) -> list[Microbatch]:
+    def _microbatches_of(self, batch: torch.Tensor) -> list[Microbatch]:
         size, ranks = self._settings.micro_batch, self._data_mesh.size()
-        share = microbatches_for_rank(batch, self.batching, self._seq_len, size, self._place, ranks)
+        share = microbatches_for_rank(
+            batch, self.batching, self._seq_len, size, self._data_rank, ranks
+        )
         return [Microbatch.of(rows).to(self.device) for rows in share]
 
     def _summed_over_ranks(self, total: torch.Tensor) -> float:
@@ -248,20 +263,20 @@ class Trainer:
             dist.all_reduce(total, group=group)
         return total.item()
 
-    def _present(self, microbatch: Microbatch) -> dict[str, Any]:
+    def _arguments_for(self, microbatch: Microbatch) -> dict[str, Any]:
         """Right before each forward. Returns its arguments."""
         self._loads.is_token = microbatch.is_token
         arguments: dict[str, Any] = {"input_ids": microbatch.inputs, "use_cache": False}
         if microbatch.positions is not None:
             arguments["position_ids"] = microbatch.positions
-        if self._found.has_router_logits:
+        if self._description.has_router_logits:
             arguments["output_router_logits"] = self._model.training and self._coefficient > 0
         return arguments
 
     def _balancing(self, microbatch: Microbatch, output: Any) -> torch.Tensor:
         """Over all ranks' tokens."""
         groups = [_C.Group(group) for group in self._data_mesh.get_all_groups()]
-        top_k = self._found.experts_per_token or 0
+        top_k = self._description.experts_per_token or 0
         return _C.balancing_loss(output.router_logits, top_k, microbatch.is_token, groups)
 
 

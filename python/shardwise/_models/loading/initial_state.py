@@ -22,7 +22,7 @@ from shardwise._nn.missing import as_unsplit
 from shardwise.errors import InputError
 
 
-def settle_structure(
+def prepare_structure(
     model: PreTrainedModel,
     source: Source,
     settings: Lora | None,
@@ -37,7 +37,7 @@ def settle_structure(
     """
     untrained = []
     if resumed is not None and (resumed["transformers"] or {}).get("class") == type(model).__name__:
-        config = _settle_as_saved(model, source, resumed)
+        config = _prepare_as_saved(model, source, resumed)
     else:
         config = _adapter_config(model, source, settings)
         if special_tokens is not None:
@@ -77,7 +77,7 @@ def _adapter_config(model: PreTrainedModel, source: Source, settings: Lora | Non
     return config
 
 
-def _settle_as_saved(model: PreTrainedModel, source: Source, manifest: Manifest) -> Any:
+def _prepare_as_saved(model: PreTrainedModel, source: Source, manifest: Manifest) -> Any:
     """Whatever today's defaults are. Returns the config of its adapters, if it has any."""
     # In reverse, so that a layer's own weight counts and not the copy that peft adds after it.
     saved = {unwrapped_name(key): one for key, one in reversed((manifest["model"] or {}).items())}

@@ -21,7 +21,7 @@ class _Running(threading.local):
         self.optimizers: list[object] = []
 
 
-class Origins:
+class ModuleTracker:
     """A module is named by its path in the outermost one, and that by its class."""
 
     def __init__(self) -> None:
@@ -97,4 +97,4 @@ class Origins:
         _C.enter_module(self._names.get(running[-1], "") if running else "")
 
 
-origins = Origins()
+tracker = ModuleTracker()

@@ -15,7 +15,7 @@ from shardwise._utils.text import listed
 from shardwise.errors import InputError
 
 
-class Bundle(NamedTuple):
+class TensorGroup(NamedTuple):
     """Tensors of an export that are made together, as the experts of one stack are."""
 
     layout: Tensors  # On the meta device.
@@ -26,7 +26,7 @@ class Bundle(NamedTuple):
         return sum(tensor.nbytes for tensor in self.layout.values())
 
 
-def bundles_of(model: SavedModel) -> list[Bundle]:
+def tensor_groups_of(model: SavedModel) -> list[TensorGroup]:
     """A weight that the input did not have, or any if that is unknown, gets transformers' key."""
     with explained("cannot put the weights back into the form of the model's files"):
         stored = {
@@ -34,23 +34,23 @@ def bundles_of(model: SavedModel) -> list[Bundle]:
         }
         covered = {name for names, _ in _sources(model, stored) for name in names}
         if others := {name: one for name, one in model.weights.items() if name not in covered}:
-            prefix = _prefix_in(StoredNames(model.skeleton, stored))
-            reverted = revert_weight_conversion(model.skeleton, others)
+            prefix = _prefix_in(StoredNames(model.meta_model, stored))
+            reverted = revert_weight_conversion(model.meta_model, others)
             stored |= {prefix + key: tensor for key, tensor in reverted.items()}
 
         sources = list(_sources(model, stored))
         covered = {name for names, _ in sources for name in names}
         if lost := [name for name in model.weights if name not in covered]:
             raise InputError(f"transformers has no key under which it would find {listed(lost, 3)}")
-        bundles = [
-            Bundle(
+        groups = [
+            TensorGroup(
                 revert({name: model.on_meta(name) for name in names}),
                 functools.partial(_read, model, names, revert),
             )
             for names, revert in sources
         ]
-    return bundles + [
-        Bundle({key: tensor}, functools.partial(_read_unused, model, key))
+    return groups + [
+        TensorGroup({key: tensor}, functools.partial(_read_unused, model, key))
         for key, tensor in model.unused.items()
     ]
 
@@ -59,7 +59,7 @@ def _sources(
     model: SavedModel, stored: Tensors
 ) -> Iterator[tuple[list[str], Callable[[Tensors], Tensors]]]:
     """Groups of the model's weights, each with the function that makes stored tensors of them."""
-    names = StoredNames(model.skeleton, stored)
+    names = StoredNames(model.meta_model, stored)
     for name, keys in names.plain.items():
         yield [name], functools.partial(_under, keys)
     lazy = {key: StoredTensor.of(tensor) for key, tensor in stored.items()}

@@ -14,7 +14,7 @@ from shardwise._compat import buffer_table, child_table, parameter_table
 from shardwise._models.description import Description
 from shardwise._models.files.adapter_names import unwrapped_name
 from shardwise._models.structure import describe
-from shardwise._models.stubs import StandIn, blanks_like, has_nan, shapes_from
+from shardwise._models.stubs import Stub, has_nan, placeholders_like, shapes_from
 from shardwise._nn.changes import Patch
 from shardwise._nn.layers import is_within, joined
 
@@ -126,7 +126,7 @@ def _probe(meta_model: nn.Module, blocks: list[str], parts: list[str]) -> tuple[
 
     def run_part(path: str, part: nn.Module, *args: Any, **kwargs: Any) -> Any:
         called.add(path)
-        return blanks_like(shapes_from(part, args, kwargs), _CPU)
+        return placeholders_like(shapes_from(part, args, kwargs), _CPU)
 
     def run_block(*args: Any, **kwargs: Any) -> None:
         others.extend([args[1:], kwargs | ({} if args else {"hidden_states": None})])
@@ -135,15 +135,15 @@ def _probe(meta_model: nn.Module, blocks: list[str], parts: list[str]) -> tuple[
     for path, module in meta_model.named_modules():
         if not any(is_within(path, outer) for outer in (*blocks, *parts)):
             for name, weight in module.named_parameters(recurse=False):
-                parameter_table(module)[name] = blanks_like(weight, _CPU)
+                parameter_table(module)[name] = placeholders_like(weight, _CPU)
             for name, buffer in module.named_buffers(recurse=False):
                 buffer_table(module)[name] = torch.zeros_like(buffer, device=_CPU)
-    stand_ins = {path: StandIn(meta_model.get_submodule(path), run_block) for path in blocks}
+    stubs = {path: Stub(meta_model.get_submodule(path), run_block) for path in blocks}
     for path in parts:
         part = meta_model.get_submodule(path)
-        stand_ins[path] = StandIn(part, functools.partial(run_part, path, part))
+        stubs[path] = Stub(part, functools.partial(run_part, path, part))
     with Patch() as patch, contextlib.suppress(_Reached), _CPU:
-        patch.replace(meta_model.eval(), stand_ins)
+        patch.replace(meta_model.eval(), stubs)
         meta_model(input_ids=torch.full((1, 4), 2), use_cache=False)
         raise ValueError("it calls none")
     return called, has_nan(others)

@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from shardwise._checkpoint import encoding
-from shardwise._checkpoint.contents import CARRIED
+from shardwise._checkpoint.contents import PASSTHROUGH
 from shardwise._checkpoint.reader import Reader
 from shardwise._models.files import adapters, tokenizer_files
 from shardwise._models.files.adapter_names import is_adapter
@@ -33,7 +33,7 @@ _WRITTEN_ANEW = (
 )
 
 
-class Carried(TypedDict):
+class Passthrough(TypedDict):
     """The value of a manifest's `carried`, with tensors, or their names in the checkpoint."""
 
     shapes: dict[str, list[int]]  # Of the stored tensors that the model is made from, by key.
@@ -43,8 +43,8 @@ class Carried(TypedDict):
     adapter_files: dict[str, Any]
 
 
-def carried_in(reader: Reader) -> Carried | None:
-    found: Carried | None = encoding.decode(reader.manifest.get("carried"), str)
+def passthrough_in(reader: Reader) -> Passthrough | None:
+    found: Passthrough | None = encoding.decode(reader.manifest.get("carried"), str)
     return found
 
 
@@ -58,23 +58,23 @@ def attach(
     """
     assert source.repository is not None
     with explained(f"cannot keep the model's other files in {output}"):
-        carried = None if resumed is None else _from_checkpoint(resumed, output)
-        if carried is None:
+        passthrough = None if resumed is None else _from_checkpoint(resumed, output)
+        if passthrough is None:
             try:
-                carried = _from_source(model, source, output, resumed is None)
+                passthrough = _from_source(model, source, output, resumed is None)
             except InputError:
                 if resumed is None:
                     raise
                 return []  # A run of an earlier release goes on without the weights' files.
         skipped: list[str] = []
-        carried["files"] = _files_of(source.repository, source, output, data, skipped)
+        passthrough["files"] = _files_of(source.repository, source, output, data, skipped)
         if source.adapter is not None and source.adapter.repository != source.repository:
             adapter = source.adapter.repository
-            carried["adapter_files"] = _files_of(adapter, source, output, data, skipped)
-            carried["adapter_files"].pop("config.json", None)
-    vars(model)[CARRIED] = carried
+            passthrough["adapter_files"] = _files_of(adapter, source, output, data, skipped)
+            passthrough["adapter_files"].pop("config.json", None)
+    vars(model)[PASSTHROUGH] = passthrough
     notes = []
-    if unused := listed(carried["tensors"], 3):
+    if unused := listed(passthrough["tensors"], 3):
         notes.append(f"training does not use the stored {unused}; the export has them unchanged")
     if skipped:
         notes.append(f"the export will not have {listed(skipped, 3)}")
@@ -99,22 +99,24 @@ def _spooled(tensors: Iterator[tuple[str, torch.Tensor]], folder: Path) -> dict[
     }
 
 
-def _from_checkpoint(path: Path, output: Path) -> Carried | None:
+def _from_checkpoint(path: Path, output: Path) -> Passthrough | None:
     with contextlib.suppress(CheckpointError):  # The model's own files make up for damage.
         reader = Reader(path)
-        if (carried := carried_in(reader)) is not None:
-            names = carried["tensors"].items()
-            carried["tensors"] = _spooled(((key, reader.whole(one)) for key, one in names), output)
-            carried["adapter_files"] = {}
-        return carried
+        if (passthrough := passthrough_in(reader)) is not None:
+            names = passthrough["tensors"].items()
+            passthrough["tensors"] = _spooled(
+                ((key, reader.whole(one)) for key, one in names), output
+            )
+            passthrough["adapter_files"] = {}
+        return passthrough
     return None
 
 
-def _from_source(model: PreTrainedModel, source: Source, output: Path, is_new: bool) -> Carried:
+def _from_source(model: PreTrainedModel, source: Source, output: Path, is_new: bool) -> Passthrough:
     stored = source.open_weights()
     unused = dict.fromkeys(StoredNames(model, stored).unused)
     replaced = source.adapter.values_for(model) if source.adapter and is_new else {}
-    return Carried(
+    return Passthrough(
         shapes={key: list(one.shape) for key, one in stored.items() if key not in unused},
         tensors=_spooled(((key, stored[key].read(...)) for key in unused), output),
         replaced=[k for k in replaced if not is_adapter(k) and ".original_module." not in k],

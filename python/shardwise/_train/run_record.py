@@ -39,32 +39,32 @@ _DEFAULTS_OF_FORMAT_1 = {"data.overlong": "truncate", "train.epochs": None, "tra
 Identity = dict[str, Any]
 
 
-class Beginning(NamedTuple):
-    """What is settled when a run begins, so that it resumes alike on any day and in any release."""
+class RunStart(NamedTuple):
+    """What is fixed when a run begins, so that it resumes alike on any day and in any release."""
 
     date: datetime.date
     defaults: dict[str, Any]
 
 
-def settled(recipe: Recipe) -> tuple[Recipe, Beginning]:
+def with_run_defaults(recipe: Recipe) -> tuple[Recipe, RunStart]:
     """The recipe with its run's own defaults for the keys that it leaves out. Collective."""
     with on_every_rank(InputError):
         saved = _newest_in(recipe.output)
-    beginning = Beginning(datetime.date.today(), _DEFAULTS)
+    start = RunStart(datetime.date.today(), _DEFAULTS)
     if saved is not None:
-        beginning = Beginning(datetime.date.fromisoformat(saved["began"]), saved["defaults"])
-    beginning = all_gather_values(beginning)[0]
+        start = RunStart(datetime.date.fromisoformat(saved["began"]), saved["defaults"])
+    start = all_gather_values(start)[0]
 
     def is_given(key: str) -> bool:
         section, name = key.split(".")
         return name in getattr(recipe, section).model_fields_set
 
-    left_out = {key: value for key, value in beginning.defaults.items() if not is_given(key)}
+    left_out = {key: value for key, value in start.defaults.items() if not is_given(key)}
     if any(map(is_given, _LENGTH)):
         left_out = {key: value for key, value in left_out.items() if key not in _LENGTH}
     if saved is not None and recipe.data.seq_len == "auto":
         left_out["data.seq_len"] = saved["recipe"]["data"]["seq_len"]
-    return recipe.with_values(left_out), beginning
+    return recipe.with_values(left_out), start
 
 
 def _newest_in(folder: Path) -> Identity | None:
@@ -90,14 +90,14 @@ def _of_format_1(saved: Identity, folder: Path, checkpoint: Path) -> Identity:
     return saved | {"began": began, "defaults": _DEFAULTS | _DEFAULTS_OF_FORMAT_1}
 
 
-def identity_of(inputs: Inputs, beginning: Beginning) -> Identity:
+def identity_of(inputs: Inputs, start: RunStart) -> Identity:
     """Data goes by its tokens and a model by either of its paths, so that folders may move."""
     recipe, name = inputs.recipe, inputs.recipe.model.name
     names = [name, os.path.relpath(name, recipe.output)] if Path(name).is_absolute() else [name]
     return {
         "format": FORMAT,
-        "began": beginning.date.isoformat(),
-        "defaults": beginning.defaults,
+        "began": start.date.isoformat(),
+        "defaults": start.defaults,
         "recipe": recipe.model_dump(mode="json"),
         "model": names,
         "config": json.loads(inputs.source.config.to_json_string(use_diff=False)),
@@ -123,10 +123,10 @@ def changes(
         return [difference(key) for key in keys if values(key)[0] != values(key)[1]]
 
     steps_left = inputs.sampler.last_step(progress) - progress.step
-    misfits, notes = differences(_FIXED), []
+    mismatches, notes = differences(_FIXED), []
     if not set(saved["model"]) & set(now["model"]):
-        misfits.insert(0, difference("model.name"))
-    if not misfits and saved["data"] != now["data"]:
+        mismatches.insert(0, difference("model.name"))
+    if not mismatches and saved["data"] != now["data"]:
         if (
             "format" not in saved
             and inputs.fingerprint_in_format_1(_template_in(extra)) == saved["data"]
@@ -138,17 +138,17 @@ def changes(
         else:
             before, after = values("data.path")
             since = "than it did" if before == after else f"than {before} did"
-            misfits.append(f"data.path, {after}, gives other tokens {since}")
+            mismatches.append(f"data.path, {after}, gives other tokens {since}")
     if steps_left < 0:
         [key] = (key for key in _LENGTH if values(key)[1] is not None)
         done = (
             progress.step if key == "train.steps" else f"{progress.rows / len(inputs.corpus):.2f}"
         )
-        misfits.append(f"{key} is {values(key)[1]}, but {done} are done")
-    if misfits:
+        mismatches.append(f"{key} is {values(key)[1]}, but {done} are done")
+    if mismatches:
         raise InputError(
-            f"the recipe does not fit the checkpoint {checkpoint}: {'; '.join(misfits)}. Change it "
-            "back, or choose another folder with --output=..."
+            f"the recipe does not fit the checkpoint {checkpoint}: {'; '.join(mismatches)}. "
+            "Change it back, or choose another folder with --output=..."
         )
 
     settings = [*differences(_NOTED), *_config_changes(saved["config"], now["config"])]

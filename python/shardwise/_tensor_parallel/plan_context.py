@@ -18,11 +18,11 @@ from shardwise._nn.changes import Patch
 _already_sharded = WeakIdKeyDictionary()
 
 
-class FanOut:
+class SharedInput:
     """Within a forward of their parent, column-parallel layers prepare a common input only once."""
 
-    def __init__(self, line: DeviceMesh, parent: nn.Module | None, patch: Patch) -> None:
-        self._line = line
+    def __init__(self, mesh: DeviceMesh, parent: nn.Module | None, patch: Patch) -> None:
+        self._mesh = mesh
         self._is_within_parent = False
         self._last: tuple[torch.Tensor, object, torch.Tensor] | None = None
         if parent is not None:
@@ -33,7 +33,7 @@ class FanOut:
         state = None if x.is_inference() else (version_of(x), torch.is_grad_enabled())
         if self._last is not None and self._last[0] is x and self._last[1] == state:
             return self._last[2]
-        prepared = _C.fan_out(x, self._line._native)
+        prepared = _C.fan_out(x, self._mesh._native)
         # An inference tensor has no version, to show that it is unchanged.
         self._last = (x, state, prepared) if self._is_within_parent and state else None
         return prepared
@@ -45,31 +45,31 @@ class FanOut:
         self._is_within_parent, self._last = False, None
 
 
-class Application:
+class PlanContext:
     def __init__(
         self,
         model: nn.Module,
-        line: DeviceMesh,
+        mesh: DeviceMesh,
         source: int | None,
         has_local_outputs: bool,
         patch: Patch,
     ) -> None:
-        self.line = line
+        self.mesh = mesh
         self.patch = patch
         self.has_local_outputs = has_local_outputs
         self._source = source
         self._parents = {child: one for one in model.modules() for child in one.children()}
-        self._fan_outs: dict[nn.Module | None, FanOut] = {}
+        self._shared_inputs: dict[nn.Module | None, SharedInput] = {}
         self._places: dict[int, list[tuple[nn.Module, str]]] = {}
         for owner in model.modules():
             for name, weight in parameter_table(owner).items():
                 self._places.setdefault(id(weight), []).append((owner, name))
 
-    def fan_out_for(self, layer: nn.Module) -> FanOut:
+    def shared_input_for(self, layer: nn.Module) -> SharedInput:
         parent = self._parents.get(layer)
-        if parent not in self._fan_outs:
-            self._fan_outs[parent] = FanOut(self.line, parent, self.patch)
-        return self._fan_outs[parent]
+        if parent not in self._shared_inputs:
+            self._shared_inputs[parent] = SharedInput(self.mesh, parent, self.patch)
+        return self._shared_inputs[parent]
 
     def shard(
         self,
@@ -85,12 +85,12 @@ class Application:
             return
         parameter = _already_sharded.get(weight, lambda: None)()
         if parameter is None:
-            line = self.line._native
+            mesh = self.mesh._native
             spread = (
-                _C.distribute_tensor(weight, line, [_C.Replicate()], self._source)
+                _C.distribute_tensor(weight, mesh, [_C.Replicate()], self._source)
                 if dim is None
                 else _C.shard_weight(
-                    weight, line, dim, parts or [weight.shape[dim]], groups, self._source
+                    weight, mesh, dim, parts or [weight.shape[dim]], groups, self._source
                 )
             )
             parameter = nn.Parameter(spread.detach(), weight.requires_grad)

@@ -11,14 +11,14 @@ from shardwise._checks.batches import check_same_inputs, inputs_of
 from shardwise._checks.first_steps import OnFirstCalls
 from shardwise._checks.hooks import Selection
 from shardwise._distributed.mesh import DeviceMesh
-from shardwise._tensor_parallel.application import Application
+from shardwise._tensor_parallel.plan_context import PlanContext
 from shardwise._tensor_parallel.styles import ParallelStyle
 
 
 def watch_inputs(
     model: nn.Module,
     own_plan: Sequence[tuple[str, ParallelStyle]] | None,
-    application: Application,
+    context: PlanContext,
 ) -> Selection | None:
     """Returns which of the model's own inputs to compare. Under a derived plan all are whole.
 
@@ -28,10 +28,10 @@ def watch_inputs(
     if own_plan is None:
         return inputs_of
     styled = [(path, model.get_submodule(path), style) for path, style in own_plan]
-    line, has_local_outputs = application.line, application.has_local_outputs
+    mesh, has_local_outputs = context.mesh, context.has_local_outputs
     for path, layer, style in styled:
-        check = functools.partial(_check_layer, line, path, style, has_local_outputs)
-        application.patch.pre_hook(layer, OnFirstCalls(check), prepend=True)
+        check = functools.partial(_check_layer, mesh, path, style, has_local_outputs)
+        context.patch.pre_hook(layer, OnFirstCalls(check), prepend=True)
     has_parts = any(style._has_plain_parts(layer) for _, layer, style in styled)
     return None if has_parts else _integer_inputs
 
@@ -42,15 +42,15 @@ def _integer_inputs(args: Any, kwargs: Any) -> dict[str, torch.Tensor]:
 
 
 def _check_layer(
-    line: DeviceMesh,
+    mesh: DeviceMesh,
     path: str,
     style: ParallelStyle,
     has_local_outputs: bool,
     layer: nn.Module,
     args: Any,
 ) -> None:
-    """Only the ranks of `line` take part, since other replicas need not run this layer."""
+    """Only the ranks of `mesh` take part, since other replicas need not run this layer."""
     x = args[0] if args else None
     if isinstance(x, torch.Tensor) and style._takes_whole(layer, x, has_local_outputs):
         name = f"the input of {path or type(layer).__name__}"
-        check_same_inputs(inputs_of((), {name: x}), line, "parallelize_module", [line])
+        check_same_inputs(inputs_of((), {name: x}), mesh, "parallelize_module", [mesh])
