@@ -18,7 +18,7 @@ import torch.distributed as dist
 import yaml
 
 from checkpoints import flip_bit
-from shardwise._train import output
+from shardwise._train import output, run_record
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.signals import StoppedError
 from shardwise._train.trainer import Trainer
