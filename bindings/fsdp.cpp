@@ -72,6 +72,7 @@ void bind_fsdp(py::module_& module) {
         return comm::find_differences(line.group(0), line.device(), tensors, allow_rounding);
       },
       WithoutGil());
+  module.def("is_refused_write", &dtensor::is_refused_write);
   module.def("take_first_ranks_values", &fsdp::take_first_ranks_values, WithoutGil());
 
   py::class_<fsdp::Options>(module, "FsdpOptions")

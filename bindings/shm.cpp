@@ -1,5 +1,7 @@
 #include <unistd.h>
 
+#include <utility>
+
 #include <torch/csrc/Exceptions.h>
 
 #include "bindings.h"
@@ -13,17 +15,25 @@ namespace {
 // made and kept without Python's lock.
 class PythonFailure final : public torch::PyTorchError {
  public:
-  explicit PythonFailure(const Failure& failure) : kind_(failure.kind) { msg = failure.message; }
+  explicit PythonFailure(Failure failure) : failure_(std::move(failure)) { msg = failure_.message; }
 
+  // The module keeps each of these types alive.
   PyObject* python_type() override {
-    const char* name = "Error";
-    if (kind_ == Failure::Kind::kMismatch) name = "CollectiveMismatchError";
-    if (kind_ == Failure::Kind::kRankFailed) name = "RankFailedError";
-    return py::module_::import("shardwise.errors").attr(name).ptr();  // The module keeps it alive.
+    const auto errors = py::module_::import("shardwise.errors");
+    switch (failure_.kind) {
+      case Failure::Kind::kMismatch:
+        return errors.attr("CollectiveMismatchError").ptr();
+      case Failure::Kind::kRankFailed:
+        return errors.attr("_rank_failed_type")(*py::cast(failure_.ranks)).ptr();
+      case Failure::Kind::kPooledWrite:
+        return errors.attr("PooledWriteError").ptr();
+      default:
+        return errors.attr("Error").ptr();
+    }
   }
 
  private:
-  Failure::Kind kind_;
+  Failure failure_;
 };
 
 // Python runs its signal handlers on the main thread, between bytecodes or when asked to.

@@ -13,6 +13,7 @@ from shardwise.errors import (
     CollectiveMismatchError,
     Error,
     NativeUnavailableError,
+    PooledWriteError,
     RankFailedError,
 )
 from shardwise.native import _loader
@@ -29,6 +30,7 @@ __all__ = [
     "MixedPrecisionPolicy",
     "NativeUnavailableError",
     "Partial",
+    "PooledWriteError",
     "PrepareModuleInput",
     "PrepareModuleOutput",
     "RankFailedError",

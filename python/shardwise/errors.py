@@ -1,6 +1,8 @@
 """Shardwise's exceptions. A caller's bad argument is a `ValueError` or `TypeError` instead."""
 
-import re
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 __all__ = [
     "BudgetError",
@@ -8,6 +10,7 @@ __all__ = [
     "CollectiveMismatchError",
     "Error",
     "NativeUnavailableError",
+    "PooledWriteError",
     "RankFailedError",
 ]
 
@@ -23,11 +26,21 @@ class CollectiveMismatchError(Error):
 class RankFailedError(Error):
     """The ranks in `ranks` died, left the group, or did not arrive in time."""
 
-    @property
-    def ranks(self) -> list[int]:
-        # On its way through torch, an error of the C++ core keeps only its type and message.
-        culprits = str(self).partition(" failed: ")[0]
-        return [int(rank) for rank in re.findall(r"rank (\d+)", culprits)]
+    ranks: Sequence[int] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RankFailedError, self.args, {**vars(self), "ranks": self.ranks}
+
+
+@functools.cache
+def _rank_failed_type(*ranks: int) -> type[RankFailedError]:
+    """Torch lets a C++ error choose only its type and its text, so the type carries `ranks`."""
+    attributes = {"ranks": list(ranks), "__module__": __name__}
+    return type(RankFailedError.__name__, (RankFailedError,), attributes)
+
+
+class PooledWriteError(Error):
+    """A forward tried to write to a pooled weight, whose memory all ranks of the host read."""
 
 
 class CheckpointError(Error):

@@ -1,4 +1,5 @@
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -107,7 +108,7 @@ def lose_rank_one(how, wait):
         return
     with pytest.raises(sw.RankFailedError, match=f"rank 1 .*{cause}") as caught:
         WAITS[wait]()
-    assert caught.value.ranks == [1]
+    assert caught.value.ranks == pickle.loads(pickle.dumps(caught.value)).ranks == [1]
     with pytest.raises(sw.RankFailedError, match="rank 1"):
         dist.barrier()
 

@@ -93,7 +93,7 @@ class Clamping(nn.Linear):
 def check_writing_forward():
     reference = Clamping(5, 3)
     pooled = sharded_twin(reference)
-    with pytest.raises(sw.Error, match="pooled=False"):
+    with pytest.raises(sw.PooledWriteError, match="pooled=False"):
         pooled(torch.ones(5))
     assert_same_weights(pooled, reference, tolerance=0)
 
@@ -137,7 +137,7 @@ def check_returned_view():
     dist.barrier()
     assert column.detach()[:2].tolist() == [1, 1]
     assert table().tolist() == [0, 0, 1, 1]
-    with pytest.raises(sw.Error, match="pooled=False"):
+    with pytest.raises(sw.PooledWriteError, match="pooled=False"):
         table(reassigns=True)
 
 

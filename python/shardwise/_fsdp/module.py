@@ -14,11 +14,8 @@ from shardwise._containers import cast_floats, tensors_in
 from shardwise._dtensor import DTensor
 from shardwise._fsdp.experts import set_divide_factor
 from shardwise._fsdp.policies import MixedPrecisionPolicy
-from shardwise.errors import Error
+from shardwise.errors import Error, PooledWriteError
 from shardwise.moe import FusedExperts
-
-# How torch refuses a pointer to write through, which is all that guards a pooled weight.
-_WRITE_REFUSED = "Cannot access data pointer of Tensor"
 
 
 @dataclass(frozen=True)
@@ -53,8 +50,9 @@ class Membership:
         except BaseException as error:
             with contextlib.suppress(Error):  # The first error is the one to report.
                 self.unit.leave([], self.index)
-            if type(error) is RuntimeError and _WRITE_REFUSED in str(error) and self.unit.is_pooled:
-                raise Error(
+            is_from_torch = type(error) is RuntimeError
+            if self.unit.is_pooled and is_from_torch and _C.is_refused_write(str(error)):
+                raise PooledWriteError(
                     f"the forward of {self.unit.name} writes to a weight, or asks for a pointer "
                     "that could, but its weights are pooled: all ranks read the same memory. "
                     "Pass pooled=False to fully_shard for this module."

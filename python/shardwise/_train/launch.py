@@ -18,7 +18,7 @@ from shardwise._train.problems import INTERRUPTED, Failure, StoppedError, on_eve
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.spawn import spawn
-from shardwise.errors import CheckpointError, Error, RankFailedError
+from shardwise.errors import CheckpointError, Error, PooledWriteError, RankFailedError
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,6 @@ class Request:
     dry_run: bool
 
 
-_UNPOOL = "--parallel.pooled=false"
 _MOST_RANKS = 256  # That one command starts.
 _MOST_PLANNED_RANKS = 2**16
 
@@ -109,9 +108,10 @@ def _run_rank(request: Request, store: Path | None) -> Failure | None:
         failure = Failure(str(error), is_on_every_rank=True)
     except KeyboardInterrupt:
         failure = INTERRUPTED
+    except PooledWriteError as error:
+        failure = Failure(f"{error}\nWith `shardwise train`, pass --parallel.pooled=false.")
     except Error as error:
-        message = str(error).replace("pooled=False to fully_shard for this module", _UNPOOL)
-        failure = Failure(message, is_consequence=isinstance(error, RankFailedError))
+        failure = Failure(str(error), is_consequence=isinstance(error, RankFailedError))
     except Exception:
         failure = Failure(f"rank {os.environ.get('RANK', 0)} failed:\n{traceback.format_exc()}")
 

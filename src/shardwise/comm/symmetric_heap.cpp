@@ -81,7 +81,8 @@ Backend& SymmetricHeap::backend() const {
 // ranks go on, or none does.
 template <class Describe>
 void SymmetricHeap::agree(const char* action, const Describe& describe) {
-  constexpr char kRefusal = '!';
+  // A rank's message is one of these codes, and then what it will do or why it cannot.
+  enum Code : char { kAccepted, kRefused };
   Backend& own = *group_.backend();
   if (own.communicator().roster().failure()) backend();  // Its error says more, if it is closed.
   std::string mine;
@@ -91,9 +92,9 @@ void SymmetricHeap::agree(const char* action, const Describe& describe) {
     if (!id_) id_ = own.getSequenceNumberForGroup();
     const std::uint64_t id = *id_;
     lock.unlock();
-    mine = c10::str(describe(), ") on heap ", id);
+    mine = char{kAccepted} + c10::str(describe(), ") on heap ", id);
   } catch (const std::invalid_argument& error) {
-    mine = kRefusal + std::string(error.what());
+    mine = char{kRefused} + std::string(error.what());
   }
   std::vector<std::string> all;
   const ScopedLabel label(std::string("Heap.") + action);
@@ -104,9 +105,9 @@ void SymmetricHeap::agree(const char* action, const Describe& describe) {
   const shm::Membership& members = group_.backend()->communicator().members();
   std::string calls;
   for (int member = 0; member < members.size(); ++member) {
-    require(!all[member].starts_with(kRefusal), "on ", members.name_of(member), ", ",
-            all[member].substr(1));
-    calls += c10::str("\n  ", members.name_of(member), ": ", action, "(", all[member]);
+    const std::string text = all[member].substr(1);
+    require(all[member].front() == kAccepted, "on ", members.name_of(member), ", ", text);
+    calls += c10::str("\n  ", members.name_of(member), ": ", action, "(", text);
   }
   if (std::ranges::count(all, mine) == members.size()) return;
   raise({"the ranks made different calls on a heap:" + calls +

@@ -19,6 +19,10 @@ void move_to_private_memory(const c10::Storage& storage) {
   storage.set_data_ptr_noswap(c10::GetCPUAllocator()->clone(storage.data(), storage.nbytes()));
 }
 
+void forbid_writes(const c10::Storage& storage) {
+  storage.unsafeGetStorageImpl()->set_throw_on_mutable_data_ptr();
+}
+
 }  // namespace
 
 std::vector<Pooled> Pooled::create(const comm::Group& group, std::span<const at::Tensor> dtensors,
@@ -82,7 +86,18 @@ c10::Storage Pooled::storage_at(std::size_t offset, std::size_t bytes) const {
 
 void Pooled::renew_whole(std::size_t bytes) {
   whole_ = storage_at(whole_offset_, bytes);
-  if (bytes > 0) whole_.unsafeGetStorageImpl()->set_throw_on_mutable_data_ptr();
+  if (bytes > 0) forbid_writes(whole_);
+}
+
+bool is_refused_write(std::string_view message) {
+  const c10::Storage probe(c10::Storage::use_byte_size_t(), 1, c10::GetCPUAllocator());
+  forbid_writes(probe);
+  try {
+    probe.mutable_data();
+  } catch (const c10::Error& refusal) {
+    return message.starts_with(refusal.msg());
+  }
+  return false;
 }
 
 Window::Window(std::vector<comm::Group> groups, std::string purpose)

@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -45,6 +46,10 @@ class Pooled {
   at::Tensor own_rows_;
   c10::Storage whole_;
 };
+
+// Whether `message` is that of the error with which torch refuses a write to a pooled tensor. That
+// error has no type or code of its own, so this provokes one and compares the two.
+bool is_refused_write(std::string_view message);
 
 // Opening and closing are fences: every rank of `groups` has finished writing before any reads, and
 // has finished reading before any writes. Destroying an open window communicates nothing.

@@ -189,8 +189,9 @@ void Weights::keep_writes(bool is_in_window) {
     const Parameter& parameter = *parameters_[i];
     if (is_in_window && is_pooled_ && parameter.is_sharded()) {
       raise({"the forward of " + name_ +
-             " changed a pooled weight, which all ranks read; pass "
-             "pooled=False to fully_shard for this module"});
+                 " changed a pooled weight, which all ranks read; pass "
+                 "pooled=False to fully_shard for this module",
+             Failure::Kind::kPooledWrite});
     }
     if (whole.dtype() != parameter.tensor().dtype()) {
       raise({"the forward of " + name_ +

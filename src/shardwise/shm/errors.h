@@ -33,9 +33,9 @@ class RankFailedError : public Error {
 
 // One of the errors above as plain data, which can be kept and raised again.
 struct Failure {
-  enum class Kind : std::uint8_t { kOther, kMismatch, kRankFailed };
+  enum class Kind : std::uint8_t { kOther, kMismatch, kRankFailed, kPooledWrite };
 
-  // Its message begins "rank 1 and rank 3 failed: ", which is all of it that reaches Python.
+  // The message will read "rank 1 and rank 3 failed: " and then `cause`.
   static Failure of_ranks(std::vector<int> ranks, const std::string& cause);
 
   std::string message;
