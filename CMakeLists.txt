@@ -61,7 +61,7 @@ endfunction()
 
 # The layers that know nothing of torch.
 sources_in(core_sources src/shardwise/kernels src/shardwise/layout src/shardwise/plan
-           src/shardwise/shm)
+           src/shardwise/shm src/shardwise/transport)
 add_library(shardwise_core OBJECT ${core_sources})
 set_target_properties(shardwise_core PROPERTIES UNITY_BUILD_MODE GROUP)
 target_include_directories(shardwise_core PUBLIC src)
@@ -80,9 +80,9 @@ if(SHARDWISE_SANITIZER)
   return()
 endif()
 
-sources_in(torch_sources src/shardwise/comm src/shardwise/device src/shardwise/dtensor
-           src/shardwise/fsdp src/shardwise/moe src/shardwise/nn src/shardwise/offload
-           src/shardwise/ops src/shardwise/optim src/shardwise/pipeline)
+sources_in(torch_sources src/shardwise/autograd src/shardwise/comm src/shardwise/device
+           src/shardwise/dtensor src/shardwise/fsdp src/shardwise/moe src/shardwise/nn
+           src/shardwise/offload src/shardwise/ops src/shardwise/optim src/shardwise/pipeline)
 add_library(shardwise SHARED ${torch_sources})
 set_target_properties(shardwise PROPERTIES UNITY_BUILD_MODE GROUP)
 target_link_libraries(shardwise PRIVATE $<BUILD_LOCAL_INTERFACE:shardwise_core>

@@ -1,4 +1,4 @@
-// Times collectives at the shm layer beside Open MPI's, in the same processes and on the same
+// Times collectives at the transport layer beside Open MPI's, in the same processes and on the same
 // buffers. Run it with mpiexec. It prints a line of JSON for each collective and size.
 
 #include <mpi.h>
@@ -13,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "shardwise/shm/communicator.h"
+#include "shardwise/transport/communicator.h"
 
 namespace {
 
@@ -47,7 +47,7 @@ struct Buffers {
 
 struct Collective {
   const char* name;
-  void (*ours)(shm::Communicator&, const Buffers&);
+  void (*ours)(transport::Communicator&, const Buffers&);
   void (*theirs)(const Buffers&);
 };
 
@@ -143,7 +143,7 @@ void print(const char* collective, std::size_t bytes, const std::vector<Contende
 void run(int rank, int ranks) {
   shm::Membership members{rank, std::vector<int>(ranks)};
   std::iota(members.job_ranks.begin(), members.job_ranks.end(), 0);
-  shm::Communicator group(members, [](std::string invitation) {
+  transport::Communicator group(members, [](std::string invitation) {
     int length = static_cast<int>(invitation.size());
     MPI_Bcast(&length, 1, MPI_INT, 0, MPI_COMM_WORLD);
     invitation.resize(length);

@@ -131,7 +131,7 @@ def shardwise(pooled: bool) -> Step:
 
 def trainer() -> Step:
     """The step of `shardwise train`, on the same weights and tokens."""
-    from shardwise._C import LABELLED, OPENS
+    from shardwise._C import DOCUMENT_START, LABELLED
     from shardwise._train import sharding
     from shardwise._train.recipe import Recipe
     from shardwise._train.steps import Trainer
@@ -146,7 +146,7 @@ def trainer() -> Step:
 
     def step() -> float:
         rows = torch.cat([_tokens(generator) for generator in generators]).int()
-        rows[:, 0] |= OPENS
+        rows[:, 0] |= DOCUMENT_START
         rows[:, 1:] |= LABELLED
         return own.step(rows, lr=1e-4).loss
 

@@ -8,11 +8,11 @@ namespace shardwise::bindings {
 
 namespace py = pybind11;
 
-// For every call that may wait for another rank: background threads need Python's lock to let go
-// of tensors.
+// Every call that may wait for another rank needs this, since background threads need Python's lock
+// to let go of tensors.
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-void bind_shm(py::module_& module);
+void bind_errors(py::module_& module);
 void bind_layout(py::module_& module);
 void bind_device(py::module_& module);
 void bind_comm(py::module_& module);

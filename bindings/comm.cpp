@@ -46,7 +46,7 @@ void bind_backend(py::module_& module) {
           "can_read",
           [](const Group& self, int rank) {
             return self.shared_memory(at::kCPU) != nullptr &&
-                   self.backend()->communicator().roster().can_read(rank);
+                   self.backend()->communicator().status_table().can_read(rank);
           },
           "Whether this rank may read that one's private memory directly.")
       .def("abandon_calls",
@@ -63,7 +63,7 @@ void bind_backend(py::module_& module) {
 
 void bind_lifecycle(py::module_& module) {
   using Report = std::function<void(py::object)>;
-  const auto forgiving = [](const Report& report) -> lifecycle::Forgive {
+  const auto reporting = [](const Report& report) -> lifecycle::ErrorHandler {
     if (!report) return {};
     return [&report](const std::exception_ptr& error) {
       const py::gil_scoped_acquire locked;
@@ -75,14 +75,14 @@ void bind_lifecycle(py::module_& module) {
   module.def(
       "release",
       [=](const Group& group, const Report& report) {
-        lifecycle::release(group, forgiving(report));
+        lifecycle::release(group, reporting(report));
       },
       py::arg("group"), py::arg("report"), WithoutGil(),
       "With `report`, a callback that fails is passed to it as a function that raises again.");
   module.def(
       "release_world",
       [=](const std::vector<Group>& groups, const Report& report) {
-        lifecycle::release_world(groups, forgiving(report));
+        lifecycle::release_world(groups, reporting(report));
       },
       py::arg("groups"), py::arg("report"), WithoutGil());
 }
@@ -167,7 +167,7 @@ void bind_trace(py::module_& module) {
         return c10::str("CollectiveEvent(name='", self.name, "', bytes=", self.bytes, ", phase='",
                         self.phase, "', module='", self.module, "')");
       });
-  // By value, so that Python gets a copy that it may keep.
+  // The event is passed by value, so that Python gets a copy that it may keep.
   module.def("add_observer", [](std::function<void(Event)> observer) {
     return trace::add_observer(std::move(observer));
   });

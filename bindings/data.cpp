@@ -19,7 +19,7 @@ std::vector<py::bytes> bytes_of_rows(const std::vector<packing::Row>& rows) {
 void bind_data(py::module_& module) {
   using packing::Packer;
   module.attr("LABELLED") = packing::kLabelled;
-  module.attr("OPENS") = packing::kOpens;
+  module.attr("DOCUMENT_START") = packing::kDocumentStart;
   module.attr("ID_BITS") = packing::kIdBits;
   // The same bits, as an int32 tensor holds them.
   module.attr("PADDING") = static_cast<std::int32_t>(packing::kPadding);

@@ -9,7 +9,7 @@
 #include "bindings.h"
 #include "shardwise/dtensor/dispatch.h"
 #include "shardwise/dtensor/explain.h"
-#include "shardwise/dtensor/homecoming.h"
+#include "shardwise/dtensor/gradient_layout.h"
 #include "shardwise/dtensor/impl.h"
 
 namespace shardwise::bindings {
@@ -88,7 +88,7 @@ void bind_dtensor(py::module_& module) {
   module.def("device_mesh_of", &device_mesh_of, py::return_value_policy::copy);
   module.def("placements_of", &placements_of);
   module.def(
-      "peek_local",
+      "local_tensor",
       [](const at::Tensor& tensor) { return dtensor::contents_of(tensor).local.variable_data(); },
       "The local tensor as it is now, with no communication.");
   module.def("distribute_tensor", &distribute_tensor, WithoutGil());
@@ -98,7 +98,7 @@ void bind_dtensor(py::module_& module) {
                         const std::optional<Shape>&, const std::optional<Shape>&>(&from_local),
       py::arg("local"), py::arg("mesh"), py::arg("placements"), py::arg("shape"),
       py::arg("strides") = py::none(), WithoutGil());
-  module.def("bring_gradient_home", &dtensor::bring_gradient_home);
+  module.def("match_gradient_layout", &dtensor::match_gradient_layout);
   module.def("is_data_parallel", [](const at::Tensor& tensor) {
     return dtensor::contents_of(tensor).is_data_parallel;
   });

@@ -67,9 +67,9 @@ std::shared_ptr<Unit> make_unit(std::string name, const std::vector<SlotArgument
 void bind_fsdp(py::module_& module) {
   module.def(
       "find_differences",
-      [](const DeviceMesh& line, const comm::NamedTensors& tensors, bool allow_rounding) {
+      [](const DeviceMesh& submesh, const comm::NamedTensors& tensors, bool allow_rounding) {
         const comm::ScopedLabel label("a check of the first steps");
-        return comm::find_differences(line.group(0), line.device(), tensors, allow_rounding);
+        return comm::find_differences(submesh.group(0), submesh.device(), tensors, allow_rounding);
       },
       WithoutGil());
   module.def("is_refused_write", &dtensor::is_refused_write);

@@ -3,7 +3,7 @@
 PYBIND11_MODULE(_C, module) {
   using namespace shardwise::bindings;
   module.doc() = "Shardwise's C++ core. Private: use the names of the shardwise package.";
-  bind_shm(module);
+  bind_errors(module);
   bind_layout(module);
   bind_device(module);
   bind_comm(module);

@@ -16,8 +16,9 @@ void bind_moe(py::module_& module) {
 
   py::class_<Experts>(module, "Experts")
       .def(py::init([](std::int64_t hidden, std::int64_t intermediate, std::int64_t experts,
-                       const DeviceMesh& line, const std::string& name) {
-        return std::make_unique<Experts>(moe::Sizes{experts, hidden, intermediate}, line, name);
+                       const DeviceMesh& expert_mesh, const std::string& name) {
+        return std::make_unique<Experts>(moe::Sizes{experts, hidden, intermediate}, expert_mesh,
+                                         name);
       }))
       .def("__deepcopy__",
            [](const Experts& self, const py::dict&) { return std::make_unique<Experts>(self); })

@@ -7,13 +7,13 @@ namespace shardwise::bindings {
 void bind_nn(py::module_& module) {
   module.def(
       "shard_weight",
-      [](const at::Tensor& weight, const DeviceMesh& line, std::int64_t dim, const Shape& parts,
+      [](const at::Tensor& weight, const DeviceMesh& submesh, std::int64_t dim, const Shape& parts,
          std::optional<std::int64_t> groups, std::optional<int> source) {
-        return nn::shard_weight(weight, line, dim, parts, groups, source);
+        return nn::shard_weight(weight, submesh, dim, parts, groups, source);
       },
       WithoutGil());
   module.def("place", &nn::place, WithoutGil());
-  module.def("fan_out", &nn::fan_out, WithoutGil());
+  module.def("replicate_input", &nn::fan_out, WithoutGil());
   module.def("split_sequence", &nn::split_sequence, WithoutGil());
   module.def("embedding", &nn::embedding, WithoutGil());
 
@@ -36,10 +36,10 @@ void bind_nn(py::module_& module) {
   module.def(
       "context_attention",
       [](at::Tensor query, at::Tensor key, at::Tensor value, const nn::Mask& mask, double scale,
-         double dropout, std::optional<double> softcap, const DeviceMesh& line,
+         double dropout, std::optional<double> softcap, const DeviceMesh& submesh,
          nn::ContextMethod method) {
         return nn::context_attention({std::move(query), std::move(key), std::move(value)}, mask,
-                                     {scale, dropout, softcap}, line, method);
+                                     {scale, dropout, softcap}, submesh, method);
       },
       WithoutGil());
 }

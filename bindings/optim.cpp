@@ -32,7 +32,8 @@ class Adopter {
     return is_foreign ? adopt_(tensor).cast<at::Tensor>() : tensor;
   }
 
-  // For a tensor that is about to be written: autograd would not see that.
+  // Use this for a tensor that is about to be written, since autograd would not see the write to
+  // its shard.
   at::Tensor writable(const at::Tensor& tensor) const {
     at::Tensor adopted = (*this)(tensor);
     if (!adopted.is_same(tensor) && !tensor.is_inference()) {
@@ -169,26 +170,27 @@ void bind_optim(py::module_& module) {
   bind_muon_options(module);
   bind_muon(module);
 
-  module.def("over_shard", [](const at::Tensor& shard, const DeviceMesh& mesh,
+  module.def("wrap_shard", [](const at::Tensor& shard, const DeviceMesh& mesh,
                               const Placements& placements, const Shape& shape) {
-    return optim::over_shard(shard, mesh, Layout::of(placements, shape, mesh.shape()), shape);
+    return optim::wrap_shard(shard, mesh, Layout::of(placements, shape, mesh.shape()), shape);
   });
 
-  module.def("clip_grad_norm_", [](const std::vector<at::Tensor>& parameters, py::function adopter,
-                                   double max_norm, double norm_type, bool error_if_nonfinite,
-                                   const DeviceMesh* line, const std::vector<at::Tensor>& copies) {
-    const Adopter adopt(std::move(adopter));
-    const auto adopted_gradients = [&](const std::vector<at::Tensor>& weights) {
-      std::vector<at::Tensor> gradients = gradients_of(weights);
-      for (at::Tensor& gradient : gradients) gradient = adopt.writable(gradient);
-      return gradients;
-    };
-    const std::vector<at::Tensor> gradients = adopted_gradients(parameters);
-    std::optional<OtherStages> others;
-    if (line != nullptr) others = {*line, adopted_gradients(copies)};
-    const py::gil_scoped_release without_gil;
-    return clip_norm_(gradients, max_norm, norm_type, error_if_nonfinite, others);
-  });
+  module.def("clip_grad_norm_",
+             [](const std::vector<at::Tensor>& parameters, py::function adopter, double max_norm,
+                double norm_type, bool error_if_nonfinite, const DeviceMesh* pipeline_mesh,
+                const std::vector<at::Tensor>& copies) {
+               const Adopter adopt(std::move(adopter));
+               const auto adopted_gradients = [&](const std::vector<at::Tensor>& weights) {
+                 std::vector<at::Tensor> gradients = gradients_of(weights);
+                 for (at::Tensor& gradient : gradients) gradient = adopt.writable(gradient);
+                 return gradients;
+               };
+               const std::vector<at::Tensor> gradients = adopted_gradients(parameters);
+               std::optional<OtherStages> others;
+               if (pipeline_mesh != nullptr) others = {*pipeline_mesh, adopted_gradients(copies)};
+               const py::gil_scoped_release without_gil;
+               return clip_norm_(gradients, max_norm, norm_type, error_if_nonfinite, others);
+             });
 }
 
 }  // namespace shardwise::bindings

@@ -23,9 +23,10 @@ void bind_plans(py::module_& module) {
         simulate(plan);
         return plan;
       }))
-      .def(py::init([](std::string_view name, int ranks, int count, std::optional<int> laps) {
-        return make_plan(family_named(name), ranks, count, laps);
-      }))
+      .def(py::init(
+          [](std::string_view name, int ranks, int count, std::optional<int> stages_on_rank) {
+            return make_plan(family_named(name), ranks, count, stages_on_rank);
+          }))
       .def_property_readonly("microbatches", &Plan::microbatches)
       .def_property_readonly("placement", &Plan::placement)
       .def("with_transfers", &with_queued_transfers)
@@ -36,9 +37,10 @@ void bind_plans(py::module_& module) {
         return rows;
       });
   module.def("schedule_named", [](std::string_view name) { return name_of(family_named(name)); });
-  module.def("stage_placement", [](std::string_view name, int ranks, std::optional<int> laps) {
-    return placement_of(family_named(name), ranks, laps);
-  });
+  module.def("stage_placement",
+             [](std::string_view name, int ranks, std::optional<int> stages_on_rank) {
+               return placement_of(family_named(name), ranks, stages_on_rank);
+             });
   module.def("fewest_microbatches", [](std::string_view name, int ranks) {
     return fewest_microbatches(family_named(name), ranks);
   });

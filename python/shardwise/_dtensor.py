@@ -146,7 +146,7 @@ class DTensor(torch.Tensor):
         # No communication, so that one rank alone can print.
         return (
             f"DTensor(shape={tuple(self.shape)}, placements={self.placements}, "
-            f"device_mesh={self.device_mesh}, local={_C.peek_local(self)!r})"
+            f"device_mesh={self.device_mesh}, local={_C.local_tensor(self)!r})"
         )
 
     def __format__(self, format_spec: str) -> str:

@@ -79,4 +79,4 @@ class Adopter:
             return cast(torch.Tensor, x)
         mesh = self._mesh(x.device_mesh)
         placements = native_placements(x.placements, mesh)
-        return _C.over_shard(_arrived(x._local_tensor), mesh, placements, x.shape)
+        return _C.wrap_shard(_arrived(x._local_tensor), mesh, placements, x.shape)

@@ -11,14 +11,14 @@
 #include <string>
 #include <vector>
 
-#include "shardwise/shm/communicator.h"
+#include "shardwise/transport/communicator.h"
 #include "threads.h"
 
 namespace shardwise::testing {
 
 using Hosts = std::vector<int>;  // Each rank's.
 
-class SocketNetwork final : public shm::Network {
+class SocketNetwork final : public transport::Network {
  public:
   explicit SocketNetwork(std::vector<shm::File> sockets) : sockets_(std::move(sockets)) {}
 
@@ -72,10 +72,10 @@ class Job {
   }
 
   // Once for each rank.
-  std::unique_ptr<shm::Communicator> join(shm::Membership members) {
+  std::unique_ptr<transport::Communicator> join(shm::Membership members) {
     members.hosts = hosts_;
     auto owned = std::make_unique<SocketNetwork>(std::move(sockets_[members.rank]));
-    shm::Network& network = *owned;
+    transport::Network& network = *owned;
     const std::vector<int> neighbours = members.neighbours();
     const auto share = [&](std::string invitation) {
       if (members.rank != neighbours[0]) {
@@ -88,7 +88,7 @@ class Job {
       }
       return invitation;
     };
-    return std::make_unique<shm::Communicator>(members, share, std::move(owned));
+    return std::make_unique<transport::Communicator>(members, share, std::move(owned));
   }
 
  private:
@@ -98,11 +98,12 @@ class Job {
   std::vector<std::vector<shm::File>> sockets_;
 };
 
-inline void run_as_threads(const Hosts& hosts, const std::function<void(shm::Communicator&)>& body,
-                           shm::Duration patience = std::chrono::minutes(1)) {
+inline void run_as_threads(const Hosts& hosts,
+                           const std::function<void(transport::Communicator&)>& body,
+                           shm::Duration report_after = std::chrono::minutes(1)) {
   Job job(hosts);
   run_as_ranks(job.size(), [&](shm::Membership members) {
-    members.patience = patience;
+    members.report_after = report_after;
     body(*job.join(members));
   });
 }

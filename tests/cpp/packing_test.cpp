@@ -13,7 +13,7 @@ namespace {
 Row record(Token first, int prompt, int reply) {
   Row tokens(prompt + reply);
   std::iota(tokens.begin(), tokens.end(), first);
-  tokens.front() |= kOpens;
+  tokens.front() |= kDocumentStart;
   for (Token& token : std::span(tokens).last(reply)) token |= kLabelled;
   return tokens;
 }
@@ -22,7 +22,7 @@ std::vector<Row> documents_in(const std::vector<Row>& rows) {
   std::vector<Row> documents;
   for (const Row& row : rows) {
     for (const Token token : row) {
-      if ((token & kOpens) != 0) documents.emplace_back();
+      if ((token & kDocumentStart) != 0) documents.emplace_back();
       if (token != kPadding) documents.back().push_back(token);
     }
   }
@@ -32,9 +32,9 @@ std::vector<Row> documents_in(const std::vector<Row>& rows) {
 TEST(Packer, TextRunsOnAndOpensEachRow) {
   Packer packer(3);
   EXPECT_TRUE(packer.add_text(record(1, 1, 1)).empty());
-  const Row first{1U | kOpens, 2U | kLabelled, 7U | kOpens};
+  const Row first{1U | kDocumentStart, 2U | kLabelled, 7U | kDocumentStart};
   EXPECT_EQ(packer.add_text(record(7, 1, 2)), std::vector<Row>{first});
-  const Row second{8U | kOpens, 9U | kLabelled, kPadding};
+  const Row second{8U | kDocumentStart, 9U | kLabelled, kPadding};
   EXPECT_EQ(packer.finish(), std::vector<Row>{second});
   EXPECT_TRUE(packer.finish().empty());
 }

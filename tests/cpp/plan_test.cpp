@@ -54,8 +54,8 @@ TEST(Ownership, ReplicasShareTheWorkOn4096Ranks) {
   }
   EXPECT_EQ(std::ranges::count(times_assigned, 1), std::ssize(tasks));
   EXPECT_LT(std::ranges::max(costs), 1.05 * std::reduce(costs.begin(), costs.end()) / 4096);
-  const Itinerary itinerary = itinerary_of(4095, buckets[0], tasks, mesh_shape);
-  EXPECT_EQ(std::ranges::count(itinerary.owned, true, &Piece::is_gathered), 2 * ((64 * 8) - 1));
+  const TransferPlan transfers = plan_transfers(4095, buckets[0], tasks, mesh_shape);
+  EXPECT_EQ(std::ranges::count(transfers.owned, true, &Piece::is_gathered), 2 * ((64 * 8) - 1));
 }
 
 // Also adds the volume that is gathered for each task to `gathered`.
@@ -65,7 +65,7 @@ void expect_both_ends_agree(const Bucket& bucket, std::span<const Task> tasks,
   std::map<std::pair<int, int>, std::vector<Box>> at_holders;
   std::map<std::pair<int, int>, std::vector<Box>> at_owners;
   for (int rank = 0; rank < mesh_shape[0] * mesh_shape[1]; ++rank) {
-    const auto [held, owned] = itinerary_of(rank, bucket, tasks, mesh_shape);
+    const auto [held, owned] = plan_transfers(rank, bucket, tasks, mesh_shape);
     for (const Piece& piece : owned) at_owners[{rank, piece.holder}].push_back(piece.in_box);
     for (const Piece& piece : held) {
       if (piece.is_gathered) gathered[piece.assignment.task] += volume_of(piece.in_box);

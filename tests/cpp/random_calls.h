@@ -12,7 +12,7 @@
 #include <thread>
 #include <vector>
 
-#include "shardwise/shm/communicator.h"
+#include "shardwise/transport/communicator.h"
 
 namespace shardwise::testing {
 
@@ -20,7 +20,7 @@ class RandomCalls {
  public:
   static constexpr std::size_t kLargestPart = std::size_t{1} << 17U;  // Elements.
 
-  RandomCalls(shm::Communicator& group, unsigned seed)
+  RandomCalls(transport::Communicator& group, unsigned seed)
       : group_(group), random_(seed), delays_(seed + group.rank() + 1) {
     if (group.members().host_count() == 1) shared_ = group.allocate(region_bytes() * size());
   }
@@ -85,7 +85,7 @@ class RandomCalls {
       if (numbers[i] == value(from, to, i)) continue;
       throw std::logic_error("rank " + std::to_string(rank()) + " has a wrong element " +
                              std::to_string(i) + " after call " + std::to_string(call_) + ", " +
-                             group_.roster().last_call(rank()));
+                             group_.status_table().last_call(rank()));
     }
   }
 
@@ -149,29 +149,30 @@ class RandomCalls {
 
   // Everyone to everyone, with a collective between the sends and the receives.
   void messages() {
-    shm::Mailroom& mailroom = group_.mailroom();
-    std::vector<shm::Mailroom::Handle> transfers;
+    transport::PointToPoint& point_to_point = group_.point_to_point();
+    std::vector<transport::PointToPoint::Handle> transfers;
     const auto ignore = [](int /*peer*/, const std::optional<Failure>& /*failure*/) {};
     const auto tag = [&](int from) { return (call_ * size()) + from; };
     const auto outputs = each<shm::Output>([&](int from) { return blank(count(from, rank())); });
     for (int to = 0; to < size(); ++to) {
       const shm::Input input = filled(to, count(rank(), to));
-      transfers.push_back(mailroom.send(input, kSum.dtype, to, tag(rank()), ignore));
+      transfers.push_back(point_to_point.send(input, kSum.dtype, to, tag(rank()), ignore));
     }
     group_.barrier();
     for (int from = 0; from < size(); ++from) {
-      const int named = from == root_ ? shm::Mailroom::kAnyone : from;
-      transfers.push_back(mailroom.receive(outputs[from], kSum.dtype, named, tag(from), ignore));
+      const int named = from == root_ ? transport::PointToPoint::kAnyone : from;
+      transfers.push_back(
+          point_to_point.receive(outputs[from], kSum.dtype, named, tag(from), ignore));
     }
     for (const auto& transfer : transfers) {
-      mailroom.watch(transfer, group_.members().timeout);
-      mailroom.wait(transfer);
+      point_to_point.watch(transfer, group_.members().timeout);
+      point_to_point.wait(transfer);
     }
-    group_.roster().check();
+    group_.status_table().check();
     for (int from = 0; from < size(); ++from) expect(outputs[from], from, rank());
   }
 
-  shm::Communicator& group_;
+  transport::Communicator& group_;
   std::mt19937 random_;
   std::mt19937 delays_;
   std::shared_ptr<shm::Segment> shared_;

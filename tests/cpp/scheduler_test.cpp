@@ -142,13 +142,13 @@ TEST(Scheduler, KeepsEveryDependencyPassAfterPass) {
     for (int i = 0; i < 60; ++i) {
       layers.emplace_back(testing::random_demand(random, ranks, 2500), i % 2 == 1);
     }
-    testing::run_as_threads(testing::Hosts(ranks), [&](shm::Communicator& member) {
+    testing::run_as_threads(testing::Hosts(ranks), [&](transport::Communicator& member) {
       const auto memory = member.allocate(kScoreboardBytes);
       for (std::uint64_t pass = 0; pass < layers.size(); ++pass) {
         CountingLayer& layer = layers[pass];
         member.barrier();
         Scheduler scheduler(layer.graph(), {{memory->data(), memory->size()}, ranks},
-                            member.roster(), {pass + 1, "a pass", std::chrono::minutes(1)});
+                            member.status_table(), {pass + 1, "a pass", std::chrono::minutes(1)});
         run(scheduler, static_cast<int>(1 + (pass % 3)),
             [&](const Task& task) { layer.execute(task); });
         layer.check_and_update(member.rank(), pass % 2 == 1);
@@ -163,9 +163,9 @@ std::array<std::string, 3> errors_after(const std::function<void()>& trouble,
   const Demand demand({3, 3, 3}, {{1, 1, 1}, {1, 1, 1}, {1, 1, 1}});
   const tasks::Graph graph = tasks::forward(demand, plan(demand, false));
   std::array<std::string, 3> errors;
-  testing::run_as_threads(testing::Hosts(3), [&](shm::Communicator& member) {
+  testing::run_as_threads(testing::Hosts(3), [&](transport::Communicator& member) {
     const auto memory = member.allocate(kScoreboardBytes);
-    Scheduler scheduler(graph, {{memory->data(), memory->size()}, 3}, member.roster(),
+    Scheduler scheduler(graph, {{memory->data(), memory->size()}, 3}, member.status_table(),
                         {1, "a pass", timeout});
     try {
       run(scheduler, 2, [&](const Task& task) {

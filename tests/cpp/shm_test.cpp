@@ -18,6 +18,7 @@ namespace {
 using namespace std::chrono_literals;
 using testing::Hosts;
 using testing::run_as_threads;
+using transport::Communicator;
 
 constexpr kernels::Reduction kSum{kernels::DType::kInt32};
 
@@ -65,7 +66,7 @@ TEST_P(OnHosts, AnAllToAllMayOverwriteItsInput) {
   run_as_threads(GetParam(), [](Communicator& group) {
     constexpr std::size_t kPart = 50'000;
     std::vector<int> numbers(kPart * group.size(), group.rank());
-    Shares parts(group.size());
+    transport::Shares parts(group.size());
     parts.cut(as_writable_bytes(std::span(numbers)));
     group.all_to_all(parts.outputs, parts.inputs, kSum.dtype);
     for (int from = 0; from < group.size(); ++from) {
@@ -96,7 +97,7 @@ TEST_P(OnHosts, ALongWaitIsReportedWithTheLastCallOfTheMissing) {
     if (group.rank() == 1) std::this_thread::sleep_for(1s);
     group.barrier({.label = "step 2"});
   };
-  run_as_threads(GetParam(), body, /*patience=*/200ms);
+  run_as_threads(GetParam(), body, /*report_after=*/200ms);
   EXPECT_CONTAINS(::testing::internal::GetCapturedStderr(),
                   "s in barrier() for step 2; still missing: rank 1\n"
                   "  rank 1 last called barrier() for step 1\n");
@@ -150,25 +151,25 @@ TEST(Communicator, ARequestBeyondTheMemoryRaisesOnAllAndTheGroupGoesOn) {
   });
 }
 
-TEST(Links, LetInOnlyThoseWhoKnowTheSecret) {
+TEST(LocalSockets, LetInOnlyThoseWhoKnowTheSecret) {
   std::promise<std::string> published;
   const auto invitation = published.get_future().share();
   auto first = std::async(std::launch::async, [&] {
-    const Links links(testing::membership(0, 2), [&](const std::string& text) {
+    const LocalSockets sockets(testing::membership(0, 2), [&](const std::string& text) {
       published.set_value(text);
       return text;
     });
-    return Segment::map(links.share_memory(1));
+    return Segment::map(sockets.share_memory(1));
   });
   // Any process can list the socket's name, which is how the invitation starts.
-  const Links stranger(testing::membership(1, 2), [&](const std::string& /*nothing*/) {
+  const LocalSockets stranger(testing::membership(1, 2), [&](const std::string& /*nothing*/) {
     std::string guess = invitation.get();
     guess.back() = '?';
     return guess;
   });
   EXPECT_THROW(stranger.receive(), RankFailedError);
-  const Links member(testing::membership(1, 2),
-                     [&](const std::string& /*nothing*/) { return invitation.get(); });
+  const LocalSockets member(testing::membership(1, 2),
+                            [&](const std::string& /*nothing*/) { return invitation.get(); });
   EXPECT_EQ(Segment::map(member.receive())->id(), first.get()->id());
 }
 
@@ -185,12 +186,12 @@ TEST(Signals, CarryWhatWasWrittenBefore) {
     auto* boxes = segment->as<Mailbox>();
     Mailbox& mine = boxes[group.rank()];
     for (int lap = 1; lap <= 200; ++lap) {
-      wait(group.roster(), mine.emptied, Comparison::kGe, lap - 1, 60s);
+      wait(group.status_table(), mine.emptied, Comparison::kGe, lap - 1, 60s);
       boxes[next].numbers.fill(lap);
-      signal<std::int64_t>(group.roster(), next, boxes[next].full, lap, SignalOp::kSet);
-      wait<std::int64_t>(group.roster(), mine.full, Comparison::kEq, lap, 60s);
+      signal<std::int64_t>(group.status_table(), next, boxes[next].full, lap, SignalOp::kSet);
+      wait<std::int64_t>(group.status_table(), mine.full, Comparison::kEq, lap, 60s);
       ASSERT_EQ(std::ranges::count(mine.numbers, lap), 100);
-      signal(group.roster(), previous, boxes[previous].emptied, 1, SignalOp::kAdd);
+      signal(group.status_table(), previous, boxes[previous].emptied, 1, SignalOp::kAdd);
     }
   });
 }
@@ -214,25 +215,25 @@ TEST(Heap, GrowsAroundLiveBlocksAndDropsUnusedSegments) {
   large.on(1).back() = std::byte{1};  // Still mapped.
 }
 
-TEST(MemoryRoom, IsTheLeastOfTheHostAndEachCgroupAround) {
+TEST(AvailableMemory, IsTheLeastOfTheHostAndEachCgroupAround) {
   const auto root = std::filesystem::path(::testing::TempDir()) / std::to_string(getpid());
   const auto write = [&](const std::string& name, const std::string& text) {
     std::filesystem::create_directories((root / name).parent_path());
     std::ofstream(root / name) << text;
   };
   write("proc/meminfo", "MemTotal: 900 kB\nMemAvailable: 100 kB\n");
-  EXPECT_EQ(memory_room(root).bytes, 100 * kKiB);
+  EXPECT_EQ(available_memory(root).bytes, 100 * kKiB);
 
   write("proc/self/cgroup", "4:memory:/not/mounted\n0::/job/task\n");
   write("sys/fs/cgroup/job/task/memory.max", "max\n");
   write("sys/fs/cgroup/job/memory.max", "5000\n");
   write("sys/fs/cgroup/job/memory.current", "4000\n");
   write("sys/fs/cgroup/job/memory.stat", "anon 3000\ninactive_file 600\nactive_file 400\n");
-  EXPECT_EQ(memory_room(root).bytes, 2000);
+  EXPECT_EQ(available_memory(root).bytes, 2000);
 
   write("sys/fs/cgroup/memory/memory.limit_in_bytes", "1000\n");
   write("sys/fs/cgroup/memory/memory.usage_in_bytes", "300\n");
-  EXPECT_EQ(memory_room(root).bytes, 700);
+  EXPECT_EQ(available_memory(root).bytes, 700);
   std::filesystem::remove_all(root);
 }
 

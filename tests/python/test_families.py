@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from family_sweep import differences, reopened, stock_metrics, write_project
-from shardwise._C import ID_BITS, LABELLED, OPENS, PADDING
+from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED, PADDING
 from shardwise._train import sharding
 from shardwise._train.data.batches import Batching, share_of
 from shardwise._train.recipe import Parallel, Recipe
@@ -171,7 +171,9 @@ def test_every_document_is_dealt_once_and_no_row_is_padded_to_a_long_one(batchin
         ids = itertools.count(1)
         batch = torch.full((len(rows), max(seq_len, *map(sum, rows))), PADDING, dtype=torch.int32)
         for row, lengths in zip(batch, rows, strict=True):
-            marks = [LABELLED if at else OPENS for length in lengths for at in range(length)]
+            marks = [
+                LABELLED if at else DOCUMENT_START for length in lengths for at in range(length)
+            ]
             row[: len(marks)] = torch.tensor([next(ids) | mark for mark in marks])
 
         shares = [share_of(batch, batching, seq_len, size, rank, ranks) for rank in range(ranks)]
@@ -184,4 +186,4 @@ def test_every_document_is_dealt_once_and_no_row_is_padded_to_a_long_one(batchin
                 assert len(piece) == 1
                 assert (piece >= 0).all()
             if batching is not PACKED:
-                assert not (piece[:, 1:] & OPENS).any()
+                assert not (piece[:, 1:] & DOCUMENT_START).any()

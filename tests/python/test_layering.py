@@ -7,12 +7,20 @@ import pytest
 
 SOURCE = Path(__file__).parents[2] / "src" / "shardwise"
 ROWS = [
-    {"layout", "shm", "plan", "kernels"},
-    {"comm", "device", "ops"},
+    {"layout", "shm", "transport", "plan", "kernels"},
+    {"comm", "ops", "autograd", "device", "compat"},
     {"dtensor"},
     {"fsdp", "optim", "moe", "pipeline", "offload", "nn"},
 ]
-SAME_ROW = {"comm": {"device"}, "ops": {"device"}, "shm": {"kernels"}, "plan": {"layout"}}
+SAME_ROW = {
+    "transport": {"shm", "kernels"},
+    "shm": {"kernels"},
+    "plan": {"layout"},
+    "comm": {"autograd", "device", "compat"},
+    "ops": {"autograd", "device", "compat"},
+    "autograd": {"compat"},
+    "device": {"compat"},
+}
 
 
 def violations(folder, text):
@@ -55,6 +63,7 @@ def test_only_the_command_line_imports_the_trainer():
     [
         ("layout", "<c10/util/Exception.h>"),
         ("kernels", '"shardwise/shm/errors.h"'),
+        ("shm", '"shardwise/transport/network.h"'),
         ("fsdp", '"shardwise/optim/clip.h"'),
         ("comm", '"../dtensor/impl.h"'),
         ("dtensor", "<torch/csrc/utils/pybind.h>"),

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import shardwise as sw
 from families import model_of
 from models import assert_same_gradients, language_model
-from shardwise._C import ID_BITS, LABELLED, OPENS, PADDING
+from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED, PADDING
 from shardwise._input_errors import InputError
 from shardwise._train import launch, run, sharding
 from shardwise._train.recipe import Recipe
@@ -231,7 +231,7 @@ def check_token_mean(label_counts, micro_batch):
     sharding.shard(model, sw.init_device_mesh("cpu", (dist.get_world_size(),)), torch.float32)
     rows = torch.randint(97, (len(label_counts), 5), dtype=torch.int32)
     for row, count in zip(rows, label_counts, strict=True):
-        row[0] |= OPENS
+        row[0] |= DOCUMENT_START
         row[1 : count + 1] |= LABELLED
         row[count + 1 :] = PADDING
     expected = mean_loss(reference, rows)

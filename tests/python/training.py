@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
 
 import shardwise as sw
 from models import language_model, relative_error
-from shardwise._C import ID_BITS, LABELLED, OPENS, shuffled
+from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED, shuffled
 from shardwise._input_errors import InputError
 from shardwise._train import run
 from shardwise._train.data.cache import Reading, open_corpus
@@ -95,7 +95,7 @@ def batch_of(rows, step, size):
 
 def documents_in(rows):
     tokens = rows[rows >= 0]
-    return tokens.tensor_split((tokens & OPENS).nonzero().flatten()[1:])
+    return tokens.tensor_split((tokens & DOCUMENT_START).nonzero().flatten()[1:])
 
 
 def mean_loss(model, rows):

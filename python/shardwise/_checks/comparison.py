@@ -52,7 +52,9 @@ def labelled_shards(
         if isinstance(tensor, DTensor):
             coordinate = _C.device_mesh_of(tensor).coordinate
             part += [coordinate[dim] for dim in _split_dims(tensor)]
-        shards[f"{name}@{part}"] = _C.peek_local(tensor) if isinstance(tensor, DTensor) else tensor
+        shards[f"{name}@{part}"] = (
+            _C.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+        )
     return shards
 
 

@@ -31,7 +31,7 @@ class FanOut:
         state = None if x.is_inference() else (x._version, torch.is_grad_enabled())
         if self._last is not None and self._last[0] is x and self._last[1] == state:
             return self._last[2]
-        prepared = _C.fan_out(x, self._line._native)
+        prepared = _C.replicate_input(x, self._line._native)
         # An inference tensor has no version, to show that it is unchanged.
         self._last = (x, state, prepared) if self._is_within_parent and state else None
         return prepared
@@ -87,7 +87,7 @@ class Application:
             )
             parameter = nn.Parameter(spread.detach(), weight.requires_grad)
             vars(parameter).update(vars(weight))
-            _C.bring_gradient_home(parameter)
+            _C.match_gradient_layout(parameter)
             _already_sharded[weight] = weakref.ref(parameter)
         for holder, key in self._places.pop(id(weight)):
             holder._parameters[key] = parameter

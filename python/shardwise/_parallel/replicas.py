@@ -16,7 +16,7 @@ _RATE_OF_NOISE = re.compile("drop|jitter|noise|^p$")
 
 
 def _from_rank(tensor: torch.Tensor, line: DeviceMesh, source: int | None) -> torch.Tensor:
-    return _C.peek_local(_C.distribute_tensor(tensor, line._native, [_C.Replicate()], source))
+    return _C.local_tensor(_C.distribute_tensor(tensor, line._native, [_C.Replicate()], source))
 
 
 def _replica(tensor: torch.Tensor, line: DeviceMesh, source: int | None) -> torch.Tensor:

@@ -269,7 +269,7 @@ def _converted(
         return value
     x = _taken_as(value, line, given)
     if wanted == _REPLICATE and not is_local:
-        return _C.fan_out(x, line._native)
+        return _C.replicate_input(x, line._native)
     return _placed(x, line, wanted or given, is_local)
 
 

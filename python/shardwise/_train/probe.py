@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
 from shardwise import lifecycle
-from shardwise._C import ID_BITS, OPENS, PADDING
+from shardwise._C import DOCUMENT_START, ID_BITS, PADDING
 from shardwise._input_errors import InputError, first_line
 from shardwise._parallel.absent import as_unsplit
 from shardwise._parallel.structure import blocks_of
@@ -212,7 +212,7 @@ def _two_texts(rows: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Ten
 
 
 def _row(*documents: torch.Tensor) -> torch.Tensor:
-    return torch.cat([torch.cat([one[:1] | OPENS, one[1:]]) for one in documents])
+    return torch.cat([torch.cat([one[:1] | DOCUMENT_START, one[1:]]) for one in documents])
 
 
 def _stacked(*rows: torch.Tensor) -> torch.Tensor:

@@ -47,7 +47,7 @@ const T& only(const std::vector<T>& list) {
   return list.front();
 }
 
-// A list that only the root passes.
+// Returns the list that only the root passes, or an empty one on the other ranks.
 Tensors at_root(const std::vector<Tensors>& lists) {
   return lists.empty() ? Tensors{} : only(lists);
 }
@@ -61,7 +61,7 @@ auto coalesced(std::size_t inputs, std::size_t outputs, Collective collective) {
     shm::CallOptions options = context.options;
     if (count != 1)
       options.label += c10::str(options.label.empty() ? "" : ", ", "one of ", count, " tensors");
-    const Context counted{context.communicator, options, context.is_rehearsal};
+    const Context counted{context.communicator, options, context.is_dry_run};
     if (count == 0) on_tensors::barrier(counted);
     for (std::size_t i = 0; i < count; ++i) collective(counted, i);
   };
@@ -73,8 +73,9 @@ Backend::Backend(const c10::intrusive_ptr<c10d::Store>& store, const shm::Member
                  const BackendFactory& between_hosts, const Backend* world)
     : c10d::Backend(members.rank, members.size()),
       options_(c10::make_intrusive<Options>(kName, members.timeout)),
-      communicator_(rendezvous(store, members, between_hosts,
-                               world == nullptr ? nullptr : &world->communicator().roster())) {
+      communicator_(
+          rendezvous(store, members, between_hosts,
+                     world == nullptr ? nullptr : &world->communicator().status_table())) {
   options_->global_ranks_in_group.assign(members.job_ranks.begin(), members.job_ranks.end());
   init();
 }
@@ -90,7 +91,7 @@ Backend::~Backend() {
 }
 
 shm::CallOptions Backend::call_options(std::chrono::milliseconds timeout) {
-  if (!owner_.is_this_process()) communicator_->roster().check();
+  if (!owner_.is_this_process()) communicator_->status_table().check();
   calls_.fetch_add(1, std::memory_order_relaxed);
   return {current_label(), timeout == c10d::kUnsetTimeout ? options_->timeout : timeout};
 }
@@ -99,8 +100,8 @@ template <class CallOptions, class Collective>
 Backend::WorkPtr Backend::submit(CallKind kind, at::TensorList inputs, at::TensorList outputs,
                                  const CallOptions& options, Collective collective) {
   if (!options.asyncOp) return run(kind, inputs, outputs, collective, options.timeout);
-  communicator_->roster().check();
-  collective({*communicator_, {}, /*is_rehearsal=*/true});
+  communicator_->status_table().check();
+  collective({*communicator_, {}, /*is_dry_run=*/true});
   auto work = c10::make_intrusive<Work>(communicator_, kind, inputs, outputs);
   auto job = [communicator = communicator_, work, collective = std::move(collective),
               call = call_options(options.timeout)] {
@@ -109,7 +110,7 @@ Backend::WorkPtr Backend::submit(CallKind kind, at::TensorList inputs, at::Tenso
       collective({*communicator, call});
     } catch (const std::exception& error) {
       // The caller has gone on, and its next call must not meet the others' part of this one.
-      communicator->roster().give_up({error.what()});
+      communicator->status_table().give_up({error.what()});
       throw;
     }
   };
@@ -288,28 +289,28 @@ Backend::WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
 
 Backend::WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
   return MessageWork::begin(communicator_, CallKind::kReceive, only(tensors),
-                            shm::Mailroom::kAnyone, tag, timeout());
+                            transport::PointToPoint::kAnyone, tag, timeout());
 }
 
 void Backend::begin_leaving() {
   if (!owner_.is_this_process()) return;
   if (sequencer_->is_mid_turn()) {
-    communicator_->roster().give_up({"its process group was destroyed during a collective"});
+    communicator_->status_table().give_up({"its process group was destroyed during a collective"});
     return;
   }
-  shm::Roster& roster = communicator_->roster();
-  roster.begin_teardown();
+  shm::StatusTable& status_table = communicator_->status_table();
+  status_table.begin_teardown();
   if (sequencer_->is_idle()) {
-    roster.begin_leaving();
+    status_table.begin_leaving();
   } else {
     sequencer_->post(
-        {.job = [communicator = communicator_] { communicator->roster().begin_leaving(); }});
+        {.job = [communicator = communicator_] { communicator->status_table().begin_leaving(); }});
   }
 }
 
 void Backend::finish_calls() {
   if (owner_.is_this_process() && !sequencer_->is_mid_turn())
-    sequencer_->drain(communicator_->roster());
+    sequencer_->drain(communicator_->status_table());
 }
 
 void Backend::shutdown() {
@@ -318,11 +319,12 @@ void Backend::shutdown() {
   communicator_->close();
   if (sequencer_->is_mid_turn()) return;
   sequencer_->stop();
-  const Sequencer::Turn last(*sequencer_, communicator_->roster());  // Another thread's call fails.
+  const Sequencer::Turn last(*sequencer_,
+                             communicator_->status_table());  // Another thread's call fails.
 }
 
 void Backend::abort() {
-  if (owner_.is_this_process()) communicator_->roster().leave();
+  if (owner_.is_this_process()) communicator_->status_table().leave();
 }
 
 }  // namespace shardwise::comm

@@ -13,7 +13,7 @@
 #include "shardwise/comm/network.h"
 #include "shardwise/comm/sequencer.h"
 #include "shardwise/comm/work.h"
-#include "shardwise/shm/communicator.h"
+#include "shardwise/transport/communicator.h"
 
 namespace shardwise::comm {
 
@@ -89,9 +89,9 @@ class Backend final : public c10d::Backend {
   // Leaves the group at once. Calls in flight fail.
   void abort() override;
 
-  // For the library's own use.
+  // The rest is not c10d's interface, and is for the library's own use.
 
-  shm::Communicator& communicator() const { return *communicator_; }
+  transport::Communicator& communicator() const { return *communicator_; }
   shm::Duration timeout() const { return options_->timeout; }
 
   // Runs `collective(context)` on this thread, after the calls in flight, as a call of `kind`.
@@ -116,9 +116,9 @@ class Backend final : public c10d::Backend {
                  const CallOptions& options, Collective collective);
 
   c10::intrusive_ptr<Options> options_;
-  shm::Owner owner_;
+  shm::OwningProcess owner_;
   std::atomic<std::uint64_t> calls_ = 0;
-  std::shared_ptr<shm::Communicator> communicator_;
+  std::shared_ptr<transport::Communicator> communicator_;
   std::unique_ptr<Sequencer> sequencer_ = std::make_unique<Sequencer>();
 };
 
@@ -128,7 +128,7 @@ Backend::WorkPtr Backend::run(shm::CallKind kind, at::TensorList inputs, at::Ten
   const shm::CallOptions options = call_options(timeout);
   auto work = c10::make_intrusive<Work>(communicator_, kind, inputs, outputs);
   try {
-    const Sequencer::Turn turn(*sequencer_, communicator_->roster());
+    const Sequencer::Turn turn(*sequencer_, communicator_->status_table());
     work->start();
     collective(Context{*communicator_, options});
   } catch (...) {

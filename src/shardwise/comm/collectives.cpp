@@ -51,10 +51,9 @@ class FlatParts {
                        "inputs and outputs must have one dtype, got ", like.dtype(), " and ",
                        tensor.dtype());
       if constexpr (std::is_same_v<Bytes, shm::Input>) {
-        bytes_.push_back(flats_.emplace_back(tensor, Flat::kRead, context.is_rehearsal).input());
+        bytes_.push_back(flats_.emplace_back(tensor, Flat::kRead, context.is_dry_run).input());
       } else {
-        bytes_.push_back(
-            flats_.emplace_back(tensor, Flat::kWritten, context.is_rehearsal).output());
+        bytes_.push_back(flats_.emplace_back(tensor, Flat::kWritten, context.is_dry_run).output());
       }
     }
     if (!parts.is_list) cut(parts.tensors.front(), parts.splits, ranks);
@@ -91,7 +90,7 @@ class FlatParts {
 // `whole` as the parts of all ranks, of which this rank's is the size of `part`.
 template <class Bytes>
 FlatParts<Bytes> around(Context context, const Parts& whole, const at::Tensor& part) {
-  const shm::Communicator& group = context.communicator;
+  const transport::Communicator& group = context.communicator;
   if (!whole.is_list || std::ssize(whole.tensors) == group.size()) {
     const std::int64_t expected = part.numel() * (whole.is_list ? 1 : group.size());
     const std::int64_t found = whole.tensors[whole.is_list ? group.rank() : 0].numel();
@@ -106,7 +105,7 @@ FlatParts<Bytes> around(Context context, const Parts& whole, const at::Tensor& p
 void all_reduce_sparse(Context context, const at::Tensor& tensor, Op op) {
   TORCH_CHECK_VALUE(op.kind == kernels::ReduceOp::kSum && op.factor == 1,
                     "sparse tensors take SUM only, got ", name_of(op.kind));
-  if (context.is_rehearsal) return;
+  if (context.is_dry_run) return;
   const shm::CallOptions options{
       c10::str("a sparse tensor of shape ", tensor.sizes(), " ", context.options.label),
       context.options.timeout};
@@ -132,14 +131,14 @@ void all_reduce_sparse(Context context, const at::Tensor& tensor, Op op) {
 }  // namespace
 
 void barrier(Context context) {
-  if (!context.is_rehearsal) context.communicator.barrier(context.options);
+  if (!context.is_dry_run) context.communicator.barrier(context.options);
 }
 
 void broadcast(Context context, const at::Tensor& tensor, int root) {
   const bool is_root = is_root_of(context, root);
-  const Flat flat(tensor, is_root ? Flat::kRead : Flat::kWritten, context.is_rehearsal);
-  if (context.is_rehearsal) return;
-  // The root's is not written to, and may be a tensor that refuses writers.
+  const Flat flat(tensor, is_root ? Flat::kRead : Flat::kWritten, context.is_dry_run);
+  if (context.is_dry_run) return;
+  // The root's tensor is only read, since it may be one that refuses writers.
   const shm::Output bytes =
       is_root ? shm::Output(const_cast<std::byte*>(flat.input().data()), flat.input().size())
               : flat.output();
@@ -151,9 +150,9 @@ void reduce(Context context, const at::Tensor& tensor, Op op, int root) {
   const at::AutoDispatchBelowADInplaceOrView untracked;
   const kernels::Reduction reduction = reduction_of(tensor, op);
   const bool is_root = is_root_of(context, root);
-  const at::Tensor scaled = op.factor == 1 || context.is_rehearsal ? tensor : tensor.mul(op.factor);
-  const Flat flat(scaled, is_root ? Flat::kUpdated : Flat::kRead, context.is_rehearsal);
-  if (context.is_rehearsal) return;
+  const at::Tensor scaled = op.factor == 1 || context.is_dry_run ? tensor : tensor.mul(op.factor);
+  const Flat flat(scaled, is_root ? Flat::kUpdated : Flat::kRead, context.is_dry_run);
+  if (context.is_dry_run) return;
   context.communicator.reduce(flat.output(), reduction, root, context.options);
   flat.write_back();
   if (is_root && op.factor != 1) tensor.copy_(scaled);
@@ -166,52 +165,52 @@ void all_reduce(Context context, const at::Tensor& tensor, Op op) {
     return;
   }
   const kernels::Reduction reduction = reduction_of(tensor, op);
-  if (op.factor != 1 && !context.is_rehearsal) tensor.mul_(op.factor);
-  const Flat flat(tensor, Flat::kUpdated, context.is_rehearsal);
-  if (context.is_rehearsal) return;
+  if (op.factor != 1 && !context.is_dry_run) tensor.mul_(op.factor);
+  const Flat flat(tensor, Flat::kUpdated, context.is_dry_run);
+  if (context.is_dry_run) return;
   context.communicator.all_reduce(flat.output(), reduction, context.options);
   flat.write_back();
 }
 
 void gather(Context context, const Parts& whole, const at::Tensor& part, int root) {
-  const Flat input(part, Flat::kRead, context.is_rehearsal);
+  const Flat input(part, Flat::kRead, context.is_dry_run);
   const auto outputs = is_root_of(context, root) ? around<shm::Output>(context, whole, part)
                                                  : FlatParts<shm::Output>();
-  if (context.is_rehearsal) return;
+  if (context.is_dry_run) return;
   context.communicator.gather(outputs.bytes(), input.input(), input.dtype(), root, context.options);
   outputs.write_back();
 }
 
 void scatter(Context context, const at::Tensor& part, const Parts& whole, int root) {
-  const Flat output(part, Flat::kWritten, context.is_rehearsal);
+  const Flat output(part, Flat::kWritten, context.is_dry_run);
   const auto inputs = is_root_of(context, root) ? around<shm::Input>(context, whole, part)
                                                 : FlatParts<shm::Input>();
-  if (context.is_rehearsal) return;
+  if (context.is_dry_run) return;
   context.communicator.scatter(output.output(), inputs.bytes(), output.dtype(), root,
                                context.options);
   output.write_back();
 }
 
 void all_gather(Context context, const Parts& whole, const at::Tensor& part) {
-  const Flat input(part, Flat::kRead, context.is_rehearsal);
+  const Flat input(part, Flat::kRead, context.is_dry_run);
   const auto outputs = around<shm::Output>(context, whole, part);
-  if (context.is_rehearsal) return;
+  if (context.is_dry_run) return;
   context.communicator.all_gather(outputs.bytes(), input.input(), input.dtype(), context.options);
   outputs.write_back();
 }
 
 void reduce_scatter(Context context, const at::Tensor& part, const Parts& whole, Op op) {
   const kernels::Reduction reduction = reduction_of(part, op);
-  if (op.factor != 1 && !context.is_rehearsal) {
+  if (op.factor != 1 && !context.is_dry_run) {
     const at::AutoDispatchBelowADInplaceOrView untracked;
     Parts scaled = whole;
     for (at::Tensor& tensor : scaled.tensors) tensor = tensor.mul(op.factor);
     reduce_scatter(context, part, scaled, {op.kind, 1, op.divisor});
     return;
   }
-  const Flat output(part, Flat::kWritten, context.is_rehearsal);
+  const Flat output(part, Flat::kWritten, context.is_dry_run);
   const auto inputs = around<shm::Input>(context, whole, part);
-  if (context.is_rehearsal) return;
+  if (context.is_dry_run) return;
   context.communicator.reduce_scatter(output.output(), inputs.bytes(), reduction, context.options);
   output.write_back();
 }
@@ -229,7 +228,7 @@ void all_to_all(Context context, const Parts& outputs, const Parts& inputs) {
   const at::Tensor& like = inputs.tensors.front();
   const FlatParts<shm::Input> sent(context, inputs, like);
   const FlatParts<shm::Output> received(context, outputs, like);
-  if (context.is_rehearsal) return;
+  if (context.is_dry_run) return;
   context.communicator.all_to_all(received.bytes(), sent.bytes(), wire_dtype(like),
                                   context.options);
   received.write_back();

@@ -5,7 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "shardwise/shm/communicator.h"
+#include "shardwise/transport/communicator.h"
 
 // A communicator's collectives on CPU tensors of any strides. Bad arguments are refused before
 // anything is sent.
@@ -13,16 +13,16 @@ namespace shardwise::comm::on_tensors {
 
 // One call's communicator and options.
 struct Context {
-  shm::Communicator& communicator;
+  transport::Communicator& communicator;
   const shm::CallOptions& options;
-  // Only checks the arguments: for a call that is about to be queued.
-  bool is_rehearsal = false;
+  // A dry run only checks the arguments, so that a call is refused before it is queued.
+  bool is_dry_run = false;
 };
 
 struct Op {
   kernels::ReduceOp kind = kernels::ReduceOp::kSum;
-  double factor = 1;   // For this rank's values, before the sum.
-  double divisor = 1;  // For the sum.
+  double factor = 1;   // This multiplies this rank's values before the sum.
+  double divisor = 1;  // This divides the sum.
 };
 
 // A part for each rank: a tensor each, or the rows of one tensor, in even shares or by `splits`.
@@ -39,10 +39,10 @@ struct Parts {
 void barrier(Context context);
 void broadcast(Context context, const at::Tensor& tensor, int root);
 void reduce(Context context, const at::Tensor& tensor, Op op, int root);
-// The only one that takes sparse tensors too.
+// This alone takes sparse tensors too.
 void all_reduce(Context context, const at::Tensor& tensor, Op op);
 
-// Only the root's `whole` counts in these two.
+// `gather` and `scatter` use the `whole` of the root alone.
 void gather(Context context, const Parts& whole, const at::Tensor& part, int root);
 void scatter(Context context, const at::Tensor& part, const Parts& whole, int root);
 

@@ -8,7 +8,7 @@
 #include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
-#include "shardwise/device/autograd.h"
+#include "shardwise/autograd/nodes.h"
 
 namespace shardwise::collectives {
 namespace {
@@ -44,7 +44,7 @@ void check_divides(const at::Tensor& tensor, std::int64_t dim, const Group& grou
                     " does not divide among ", group.size(), " ranks; pad it to a multiple");
 }
 
-// A leading dimension with each rank's share of `dim`, and back.
+// These two move each rank's share of `dim` into a new leading dimension, and back.
 at::Tensor deal(const at::Tensor& tensor, std::int64_t dim, const Group& group) {
   return tensor.unflatten(dim, {group.size(), tensor.size(dim) / group.size()}).movedim(dim, 0);
 }

@@ -34,8 +34,8 @@ at::Tensor all_to_all(const at::Tensor& tensor, std::int64_t split_dim, std::int
 at::Tensor all_to_all_single(const at::Tensor& tensor, Group::Splits output_splits,
                              Group::Splits input_splits, const Group& group);
 
-// The same in the background. Its backward overlaps likewise: the gradient travels while autograd
-// goes through what was computed between the start and `wait`.
+// `all_to_all_single` in the background. Its backward overlaps likewise: the gradient travels while
+// autograd goes through what was computed between the start and `wait`.
 class AsyncAllToAll {
  public:
   // `tensor` must not change before `wait`.

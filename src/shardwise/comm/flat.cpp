@@ -8,7 +8,7 @@
 
 namespace shardwise::comm {
 
-Flat::Flat(const at::Tensor& tensor, Use use, bool is_rehearsal) : flat_(tensor) {
+Flat::Flat(const at::Tensor& tensor, Use use, bool is_dry_run) : flat_(tensor) {
   TORCH_CHECK_VALUE(tensor.is_cpu() && tensor.layout() == at::kStrided,
                     "the shardwise backend takes dense CPU tensors, got a ", tensor.layout(),
                     " tensor on ", tensor.device());
@@ -19,7 +19,7 @@ Flat::Flat(const at::Tensor& tensor, Use use, bool is_rehearsal) : flat_(tensor)
                       "memory; clone it first");
     destination_ = tensor;
   }
-  if (is_rehearsal) return;
+  if (is_dry_run) return;
   const at::AutoDispatchBelowADInplaceOrView untracked;
   flat_ = use == kWritten ? at::empty(tensor.sizes(), tensor.options())
                           : tensor.resolve_conj().resolve_neg().contiguous();

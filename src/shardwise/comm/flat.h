@@ -17,8 +17,8 @@ class Flat {
  public:
   enum Use : std::uint8_t { kRead, kWritten, kUpdated };
 
-  // In a rehearsal it is checked but not copied, and only the size of its bytes is right.
-  Flat(const at::Tensor& tensor, Use use, bool is_rehearsal = false);
+  // In a dry run the tensor is checked but not copied, and only the size of its bytes is right.
+  Flat(const at::Tensor& tensor, Use use, bool is_dry_run = false);
 
   kernels::DType dtype() const { return wire_dtype(flat_); }
 

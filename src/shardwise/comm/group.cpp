@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "shardwise/device/compat.h"
+#include "shardwise/compat/compat.h"
 
 namespace shardwise::comm {
 namespace {
@@ -20,7 +20,7 @@ at::Tensor as_real(const at::Tensor& tensor) {
 }
 
 // Where the group's small values go: the CPU if it can take them.
-at::Device home_of(const c10d::ProcessGroup& group) {
+at::Device control_device_of(const c10d::ProcessGroup& group) {
   const std::vector<at::Device> devices = group.getDeviceTypes();
   return devices.empty() || std::ranges::any_of(devices, &at::Device::is_cpu) ? at::kCPU
                                                                               : devices.front();
@@ -55,7 +55,7 @@ std::vector<int> Group::job_ranks() const {
   std::vector<int> ranks(size_);
   std::iota(ranks.begin(), ranks.end(), 0);
   try {
-    const auto options = group_->getBackend(home_of(*group_).type())->getBackendOptions();
+    const auto options = group_->getBackend(control_device_of(*group_).type())->getBackendOptions();
     // The list is empty for the world group.
     std::ranges::copy(options->global_ranks_in_group, ranks.begin());
   } catch (const c10::Error&) {
@@ -86,7 +86,7 @@ Pending Group::start(CallKind kind, at::TensorList inputs, at::TensorList output
 
 void Group::barrier() const {
   start<c10d::BarrierOptions>(CallKind::kBarrier, {}, {}, /*is_async=*/false, [&](auto& options) {
-    options.device = home_of(*group_);
+    options.device = control_device_of(*group_);
     return group_->barrier(options);
   }).wait();
 }
@@ -152,7 +152,7 @@ void Group::all_to_all(const at::Tensor& output, const at::Tensor& input, Splits
 }
 
 std::vector<std::string> Group::exchange(const std::string& bytes) const {
-  const at::Device device = home_of(*group_);
+  const at::Device device = control_device_of(*group_);
   const at::Tensor lengths = all_gather(at::tensor({std::ssize(bytes)}).to(device)).cpu();
   const at::Tensor mine = at::zeros({lengths.max().item<std::int64_t>()}, at::kByte);
   std::vector<std::string> all(size_);
@@ -222,13 +222,13 @@ Pending Group::start_receive(const at::Tensor& tensor, int from) const {
 at::Device Group::message_device(at::Device device) const {
   const bool is_known =
       std::ranges::count(group_->getDeviceTypes(), device.type(), &at::Device::type) > 0;
-  if (!is_known) return home_of(*group_);
+  if (!is_known) return control_device_of(*group_);
   // Gloo has collectives on a GPU's tensors, but no messages.
   return group_->getBackend(device.type())->getBackendName() == "gloo" ? at::kCPU : device;
 }
 
 void Group::give_up(const Failure& failure) const {
-  if (backend_ != nullptr) backend_->communicator().roster().give_up(failure);
+  if (backend_ != nullptr) backend_->communicator().status_table().give_up(failure);
 }
 
 }  // namespace shardwise::comm

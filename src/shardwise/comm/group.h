@@ -43,7 +43,7 @@ class Group {
 
   // The shardwise backend, if the group has it.
   Backend* backend() const { return backend_; }
-  // The same, if it serves `device` and all ranks are on one host.
+  // The shardwise backend, if it also serves `device` and all ranks are on one host.
   Backend* shared_memory(at::Device device) const;
 
   void barrier() const;
@@ -52,16 +52,16 @@ class Group {
   // These two add and remove a leading dimension, with an entry for each rank.
   at::Tensor all_gather(const at::Tensor& part) const;
   at::Tensor reduce_scatter(const at::Tensor& parts, Reduction reduction) const;
-  // On contiguous tensors. The splits count rows; without them the shares are even.
+  // The tensors must be contiguous. The splits count rows; without them the shares are even.
   void all_to_all(const at::Tensor& output, const at::Tensor& input, Splits output_splits = {},
                   Splits input_splits = {}) const;
-  // Every rank's bytes, of any length.
+  // Sends `bytes`, of any length, to all ranks, and returns those of each.
   std::vector<std::string> exchange(const std::string& bytes) const;
 
-  // Zeroed memory that every rank has mapped. Only for a group with `shared_memory`.
+  // Returns zeroed memory that every rank has mapped. The group must have `shared_memory`.
   std::shared_ptr<shm::Segment> allocate(std::size_t bytes) const;
 
-  // On flat tensors, with `whole` as long as all ranks' `part` together.
+  // These take flat tensors, with `whole` as long as all ranks' `part` together.
   [[nodiscard]] Pending start_all_gather(at::Tensor whole, at::Tensor part,
                                          bool is_async = true) const;
   [[nodiscard]] Pending start_reduce_scatter(at::Tensor part, at::Tensor whole,

@@ -19,10 +19,11 @@ Key key_of(const comm::Group& group) {
 struct Entry {
   Key key;
   std::function<void()> callback;
-  shm::Owner owner{};  // A forked child has nothing of its parent's to release.
+  shm::OwningProcess owner{};  // A forked child has nothing of its parent's to release.
 };
 
-// Entries leave it whole: running or destroying a callback may call back into it.
+// An entry is taken out before it is used, since running or destroying a callback may call back
+// into the registry.
 class Registry {
  public:
   using Node = std::map<CallbackId, Entry>::node_type;
@@ -38,7 +39,7 @@ class Registry {
     return entries_.extract(id);
   }
 
-  // Of any group if `key` is null.
+  // Takes the newest entry with `key`, or of any group if that is null.
   Node take_newest(Key key) {
     const std::scoped_lock lock(mutex_);
     for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
@@ -64,7 +65,7 @@ Registry& registry() {
   return registry;
 }
 
-void run_callbacks(Key key, std::vector<comm::Backend*> backends, const Forgive& forgive) {
+void run_callbacks(Key key, std::vector<comm::Backend*> backends, const ErrorHandler& on_error) {
   std::erase(backends, nullptr);
   // All groups hear of it before any is waited for, since a peer may be stuck in another.
   for (comm::Backend* backend : backends) backend->begin_leaving();
@@ -74,12 +75,12 @@ void run_callbacks(Key key, std::vector<comm::Backend*> backends, const Forgive&
     try {
       node.mapped().callback();
     } catch (...) {
-      if (forgive) {
-        forgive(std::current_exception());
+      if (on_error) {
+        on_error(std::current_exception());
         continue;
       }
       registry().put_back(std::move(node));
-      for (comm::Backend* backend : backends) backend->communicator().roster().stay();
+      for (comm::Backend* backend : backends) backend->communicator().status_table().stay();
       throw;
     }
   }
@@ -95,14 +96,14 @@ void cancel(CallbackId id) { registry().take(id); }
 
 void release(comm::Backend& backend) { run_callbacks(&backend, {&backend}, {}); }
 
-void release(const comm::Group& group, const Forgive& forgive) {
-  run_callbacks(key_of(group), {group.backend()}, forgive);
+void release(const comm::Group& group, const ErrorHandler& on_error) {
+  run_callbacks(key_of(group), {group.backend()}, on_error);
 }
 
-void release_world(std::span<const comm::Group> all_groups, const Forgive& forgive) {
+void release_world(std::span<const comm::Group> all_groups, const ErrorHandler& on_error) {
   std::vector<comm::Backend*> backends;
   for (const comm::Group& group : all_groups) backends.push_back(group.backend());
-  run_callbacks(nullptr, std::move(backends), forgive);
+  run_callbacks(nullptr, std::move(backends), on_error);
 }
 
 }  // namespace shardwise::lifecycle

@@ -17,7 +17,7 @@ using CallbackId = std::uint64_t;
 
 // `callback` runs before `group` is torn down, or the world if that is sooner or `group` is null.
 CallbackId on_teardown(std::function<void()> callback, const comm::Group* group = nullptr);
-// Does nothing if it has run.
+// Cancels a callback, unless it has run.
 void cancel(CallbackId id);
 
 // A callback that is cancelled with its owner.
@@ -34,13 +34,13 @@ class Registration {
 };
 
 // Takes the exception of a callback, which is then dropped so that teardown can go on.
-using Forgive = std::function<void(const std::exception_ptr&)>;
+using ErrorHandler = std::function<void(const std::exception_ptr&)>;
 
 // These begin a teardown: they finish the collectives in flight, and run the callbacks. If one
 // throws and is not forgiven, it stays registered with those that have not run, and the rank stays
 // in its groups. The shardwise backend calls the first itself; on others, call one before shutdown.
 void release(comm::Backend& backend);
-void release(const comm::Group& group, const Forgive& forgive = {});
-void release_world(std::span<const comm::Group> all_groups, const Forgive& forgive = {});
+void release(const comm::Group& group, const ErrorHandler& on_error = {});
+void release_world(std::span<const comm::Group> all_groups, const ErrorHandler& on_error = {});
 
 }  // namespace shardwise::lifecycle

@@ -10,16 +10,16 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "shardwise/shm/private_sockets.h"
+#include "shardwise/transport/private_sockets.h"
 
 namespace shardwise::comm {
 namespace {
 
 // Waits are bounded a layer above, where it is known whom to blame.
 constexpr std::chrono::milliseconds kForever = std::chrono::years(10);
-// For a call that was done before its connection broke to return.
+// A call that was done before its connection broke gets this long to return.
 constexpr auto kGraceTime = std::chrono::seconds(1);
-constexpr int kParcelTag = 0;
+constexpr int kPacketTag = 0;
 constexpr int kUnusedTag = 1;
 
 std::vector<at::Tensor> tensors_over(shm::Input bytes) {
@@ -69,22 +69,22 @@ class Connection {
   std::jthread watcher_;
 };
 
-class BackendNetwork final : public shm::Network {
+class BackendNetwork final : public transport::Network {
  public:
   explicit BackendNetwork(const std::function<c10::intrusive_ptr<c10d::Backend>()>& connect)
       : sockets_([&] { backend_ = connect(); }) {}
 
   void send(int member, shm::Input bytes) override {
     auto tensors = tensors_over(bytes);
-    connection_to(member).complete([&] { return backend_->send(tensors, member, kParcelTag); });
+    connection_to(member).complete([&] { return backend_->send(tensors, member, kPacketTag); });
   }
 
   void receive(int member, shm::Output bytes) override {
     auto tensors = tensors_over(bytes);
-    connection_to(member).complete([&] { return backend_->recv(tensors, member, kParcelTag); });
+    connection_to(member).complete([&] { return backend_->recv(tensors, member, kPacketTag); });
   }
 
-  // Gloo has no call for this.
+  // Gloo has no call that closes its connections, but it closes them when a wait times out.
   void close() override {
     for (int member = 0; member < backend_->getSize(); ++member) {
       if (member == backend_->getRank()) continue;
@@ -99,16 +99,17 @@ class BackendNetwork final : public shm::Network {
   }
 
   c10::intrusive_ptr<c10d::Backend> backend_;
-  shm::PrivateSockets sockets_;
+  transport::PrivateSockets sockets_;
   std::mutex mutex_;
   std::map<int, Connection> connections_;
 };
 
 }  // namespace
 
-std::unique_ptr<shm::Network> connect_hosts(const BackendFactory& factory,
-                                            const c10::intrusive_ptr<c10d::Store>& store, int rank,
-                                            int size, std::chrono::milliseconds timeout) {
+std::unique_ptr<transport::Network> connect_hosts(const BackendFactory& factory,
+                                                  const c10::intrusive_ptr<c10d::Store>& store,
+                                                  int rank, int size,
+                                                  std::chrono::milliseconds timeout) {
   return std::make_unique<BackendNetwork>([&] { return factory(store, rank, size, timeout); });
 }
 

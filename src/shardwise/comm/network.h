@@ -7,7 +7,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "shardwise/shm/wire.h"
+#include "shardwise/transport/network.h"
 
 namespace shardwise::comm {
 
@@ -18,8 +18,9 @@ using BackendFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
     std::chrono::milliseconds timeout)>;
 
 // Collective.
-std::unique_ptr<shm::Network> connect_hosts(const BackendFactory& factory,
-                                            const c10::intrusive_ptr<c10d::Store>& store, int rank,
-                                            int size, std::chrono::milliseconds timeout);
+std::unique_ptr<transport::Network> connect_hosts(const BackendFactory& factory,
+                                                  const c10::intrusive_ptr<c10d::Store>& store,
+                                                  int rank, int size,
+                                                  std::chrono::milliseconds timeout);
 
 }  // namespace shardwise::comm

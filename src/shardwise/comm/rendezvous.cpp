@@ -13,11 +13,11 @@ namespace shardwise::comm {
 namespace {
 
 // The keys of one group in a store. A store can outlive a group and serve another of the same name,
-// so each meeting has keys of its own.
-class Meeting {
+// so each rendezvous has keys of its own.
+class Rendezvous {
  public:
-  Meeting(const c10::intrusive_ptr<c10d::Store>& store, const shm::Membership& members,
-          const shm::Roster* world)
+  Rendezvous(const c10::intrusive_ptr<c10d::Store>& store, const shm::Membership& members,
+             const shm::StatusTable* world)
       : members_(members), world_(world) {
     const auto number = store->add("shardwise/meetings/" + std::to_string(members.rank), 1);
     store_ = c10::make_intrusive<c10d::PrefixStore>("shardwise/" + std::to_string(number), store);
@@ -29,22 +29,23 @@ class Meeting {
     store_->set(key(topic, members_.rank), value);
   }
 
-  // By polling, since a store's own wait cannot be interrupted and does not say who is missing.
+  // This polls, since a store's own wait cannot be interrupted and does not say who is missing.
   std::vector<std::string> read(const std::string& topic, const std::vector<int>& authors) {
     std::vector<std::string> keys;
     keys.reserve(authors.size());
     for (const int author : authors) keys.push_back(key(topic, author));
     const auto start = shm::Clock::now();
-    shm::Watch watch(members_.timeout);
+    shm::Watchdog watchdog(members_.timeout);
     while (!store_->check(keys)) {
       const auto waited = shm::Clock::now() - start;
-      if (world_ != nullptr && waited > shm::kWatchInterval) {
-        look_in_world(watch, missing(topic, authors));
+      if (world_ != nullptr && waited > shm::kWatchdogInterval) {
+        look_in_world(watchdog, missing(topic, authors));
       } else if (waited > members_.timeout) {
         raise(Failure::of_ranks(missing(topic, authors), "did not join the group in time"));
       }
       shm::check_interrupt();
-      std::this_thread::sleep_for(std::min<shm::Clock::duration>(waited / 4, shm::kWatchInterval));
+      std::this_thread::sleep_for(
+          std::min<shm::Clock::duration>(waited / 4, shm::kWatchdogInterval));
     }
     std::vector<std::string> values;
     for (const auto& value : store_->multiGet(keys))
@@ -57,7 +58,7 @@ class Meeting {
     return topic + "/" + std::to_string(member);
   }
 
-  // As ranks of the job.
+  // Returns the authors that have not published yet, as ranks of the job.
   std::vector<int> missing(const std::string& topic, const std::vector<int>& authors) {
     std::vector<int> ranks;
     for (const int author : authors) {
@@ -66,25 +67,26 @@ class Meeting {
     return ranks;
   }
 
-  void look_in_world(shm::Watch& watch, const std::vector<int>& ranks) const {
-    shm::Absentees absentees;
+  void look_in_world(shm::Watchdog& watchdog, const std::vector<int>& ranks) const {
+    shm::AwaitedMembers awaited_members;
     for (const int rank : ranks) {
       const shm::Status status = world_->status(rank);
       // A rank that has given up on the world group may still join another.
-      absentees.push_back(
-          {rank, status.presence == shm::Presence::kFailed ? shm::Status{} : status});
+      awaited_members.push_back(
+          {rank, status.state == shm::MemberState::kFailed ? shm::Status{} : status});
     }
-    if (absentees.empty()) return;
-    if (const auto failure = watch.look(*world_, absentees, "new_group()")) raise(*failure);
+    if (awaited_members.empty()) return;
+    if (const auto failure = watchdog.check(*world_, awaited_members, "new_group()"))
+      raise(*failure);
   }
 
   c10::intrusive_ptr<c10d::Store> store_;
   const shm::Membership& members_;
-  const shm::Roster* world_;
+  const shm::StatusTable* world_;
 };
 
-// Numbered in the order of their first members.
-std::vector<int> find_hosts(Meeting& meeting, int size) {
+// Returns each member's host. Hosts are numbered in the order of their first members.
+std::vector<int> find_hosts(Rendezvous& meeting, int size) {
   meeting.publish("host", shm::host_id());
   std::vector<int> everyone(size);
   std::iota(everyone.begin(), everyone.end(), 0);
@@ -98,15 +100,15 @@ std::vector<int> find_hosts(Meeting& meeting, int size) {
 
 }  // namespace
 
-std::shared_ptr<shm::Communicator> rendezvous(const c10::intrusive_ptr<c10d::Store>& store,
-                                              shm::Membership members,
-                                              const BackendFactory& factory,
-                                              const shm::Roster* world) {
-  Meeting meeting(store, members, world);
+std::shared_ptr<transport::Communicator> rendezvous(const c10::intrusive_ptr<c10d::Store>& store,
+                                                    shm::Membership members,
+                                                    const BackendFactory& factory,
+                                                    const shm::StatusTable* world) {
+  Rendezvous meeting(store, members, world);
   if (members.hosts.empty()) members.hosts = find_hosts(meeting, members.size());
   const std::vector<int> neighbours = members.neighbours();
 
-  std::unique_ptr<shm::Network> network;
+  std::unique_ptr<transport::Network> network;
   if (members.host_count() > 1) {
     if (!factory) {
       raise({members.name_of(members.members_on(1).front()) + " is not on the host of " +
@@ -124,7 +126,7 @@ std::shared_ptr<shm::Communicator> rendezvous(const c10::intrusive_ptr<c10d::Sto
     meeting.publish("invitation", invitation);
     return invitation;
   };
-  return std::make_shared<shm::Communicator>(members, share, std::move(network));
+  return std::make_shared<transport::Communicator>(members, share, std::move(network));
 }
 
 }  // namespace shardwise::comm

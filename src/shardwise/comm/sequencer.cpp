@@ -4,18 +4,19 @@
 
 #include <utility>
 
-#include "shardwise/shm/watch.h"
+#include "shardwise/shm/watchdog.h"
 
 namespace shardwise::comm {
 
 thread_local Sequencer::State* Sequencer::served = nullptr;
 
-Sequencer::Turn::Turn(Sequencer& sequencer, shm::Roster& roster) : sequencer_(sequencer) {
+Sequencer::Turn::Turn(Sequencer& sequencer, shm::StatusTable& status_table)
+    : sequencer_(sequencer) {
   State& state = *sequencer.state_;
   if (sequencer.is_mid_turn()) {
     raise({"a signal handler cannot call a collective on a group whose call it has interrupted"});
   }
-  sequencer.drain(roster);
+  sequencer.drain(status_table);
   state.turn.lock();
   state.holder.store(std::this_thread::get_id(), std::memory_order_relaxed);
 }
@@ -25,12 +26,12 @@ Sequencer::Turn::~Turn() {
   sequencer_.state_->turn.unlock();
 }
 
-void Sequencer::drain(shm::Roster& roster) {
+void Sequencer::drain(shm::StatusTable& status_table) {
   while (!is_idle() && !is_worker()) {
     std::unique_lock lock(state_->mutex);
-    if (state_->changed.wait_for(lock, shm::kWatchInterval, [&] { return is_idle(); })) break;
+    if (state_->changed.wait_for(lock, shm::kWatchdogInterval, [&] { return is_idle(); })) break;
     lock.unlock();
-    shm::check_interrupt(roster);
+    shm::check_interrupt(status_table);
   }
 }
 

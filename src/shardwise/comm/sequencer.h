@@ -9,7 +9,7 @@
 #include <mutex>
 #include <thread>
 
-#include "shardwise/shm/roster.h"
+#include "shardwise/shm/status_table.h"
 
 namespace shardwise::comm {
 
@@ -19,7 +19,7 @@ class Sequencer {
  public:
   struct Task {
     std::function<void()> job;
-    // These two may give further jobs. The first ends before any later job begins.
+    // These two callbacks may post further jobs. `on_success` ends before any later job begins.
     std::function<void()> on_success{};
     std::function<void(std::exception_ptr)> done{};
   };
@@ -27,8 +27,8 @@ class Sequencer {
   // While it lives, the caller may run its job.
   class Turn {
    public:
-    // Drains first.
-    Turn(Sequencer& sequencer, shm::Roster& roster);
+    // This first waits for the posted jobs.
+    Turn(Sequencer& sequencer, shm::StatusTable& status_table);
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
     ~Turn();
@@ -43,8 +43,8 @@ class Sequencer {
   ~Sequencer() { stop(); }
 
   void post(Task task);
-  // Waits for the posted jobs. Ctrl-C makes `roster` give up, since one of them is stuck.
-  void drain(shm::Roster& roster);
+  // Waits for the posted jobs. Ctrl-C makes `status_table` give up, since one of them is stuck.
+  void drain(shm::StatusTable& status_table);
   // On a background thread, runs its next task if it has one: a completion may wait for that.
   static bool help();
 
@@ -73,7 +73,8 @@ class Sequencer {
 
   bool is_worker() const { return served == state_.get(); }
 
-  static thread_local State* served;  // By this thread.
+  // This is the sequencer whose background thread this is, if any.
+  static thread_local State* served;
 
   std::shared_ptr<State> state_ = std::make_shared<State>();
 };

@@ -84,7 +84,8 @@ void SymmetricHeap::agree(const char* action, const Describe& describe) {
   // A rank's message is one of these codes, and then what it will do or why it cannot.
   enum Code : char { kAccepted, kRefused };
   Backend& own = *group_.backend();
-  if (own.communicator().roster().failure()) backend();  // Its error says more, if it is closed.
+  // If the heap is closed, this raises an error that says more than the group's.
+  if (own.communicator().status_table().failure()) backend();
   std::string mine;
   try {
     std::unique_lock lock(mutex_);
@@ -147,7 +148,7 @@ at::Tensor SymmetricHeap::empty(at::IntArrayRef shape, at::ScalarType dtype) {
 at::Tensor SymmetricHeap::zeros(at::IntArrayRef shape, at::ScalarType dtype) {
   at::Tensor tensor = empty(shape, dtype);
   std::fill_n(static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes(), std::byte{});
-  barrier();  // Or the zeros might overwrite a quicker rank's signal.
+  barrier();  // Without this, the zeros might overwrite a quicker rank's signal.
   return tensor;
 }
 
@@ -208,7 +209,7 @@ void SymmetricHeap::get(const at::Tensor& destination, const at::Tensor& source,
 void SymmetricHeap::signal(const at::Tensor& flag, std::int64_t value, int rank,
                            shm::SignalOp op) const {
   with_flag(peer(flag, rank), value, [&](auto& theirs, auto narrow) {
-    shm::signal(group_.backend()->communicator().roster(), rank, theirs, narrow, op);
+    shm::signal(group_.backend()->communicator().status_table(), rank, theirs, narrow, op);
   });
 }
 
@@ -218,7 +219,7 @@ std::int64_t SymmetricHeap::wait(const at::Tensor& flag, std::int64_t value,
   allocation_of(flag);
   require(timeout.value_or(shm::Duration{}) >= shm::Duration{}, "a timeout cannot be negative");
   return with_flag(flag, value, [&](auto& mine, auto narrow) -> std::int64_t {
-    return shm::wait(group_.backend()->communicator().roster(), mine, comparison, narrow,
+    return shm::wait(group_.backend()->communicator().status_table(), mine, comparison, narrow,
                      timeout.value_or(group_.backend()->timeout()));
   });
 }
@@ -233,7 +234,7 @@ void SymmetricHeap::close() {
   is_closed_ = true;
   heap_ = {};
   const auto dropped = std::exchange(allocations_, {});
-  lock.unlock();  // A storage may take a Python object with it.
+  lock.unlock();  // Freeing a storage may free a Python object, and so run any code.
 }
 
 }  // namespace shardwise::comm

@@ -25,10 +25,10 @@ c10::Storage storage_in(std::shared_ptr<shm::Segment> segment, std::size_t offse
 // A bad argument to a collective method raises on every rank, and changes nothing.
 class SymmetricHeap {
  public:
-  // It closes with its group.
+  // The heap closes when its group is torn down.
   explicit SymmetricHeap(Group group);
 
-  // Collective.
+  // These four are collective.
   at::Tensor empty(at::IntArrayRef shape, at::ScalarType dtype);
   at::Tensor zeros(at::IntArrayRef shape, at::ScalarType dtype);
   void free(const at::Tensor& tensor);
@@ -53,7 +53,7 @@ class SymmetricHeap {
 
  private:
   struct Allocation {
-    std::uint64_t number = 0;  // The same on every rank.
+    std::uint64_t number = 0;  // The number is the same on every rank.
     c10::Storage storage;
     shm::Heap::Block block;
   };

@@ -18,15 +18,16 @@ struct Span::Subscription {
 
 namespace {
 
-struct Audience {
+struct Observers {
   std::mutex mutex;
   std::map<ObserverId, std::shared_ptr<Span::Subscription>> subscriptions;
   ObserverId next_id = 0;
 };
 
-Audience& audience() {
-  static Audience& audience = *new Audience;  // Never destroyed: observers may hold Python objects.
-  return audience;
+Observers& observers() {
+  static Observers& observers =
+      *new Observers;  // Never destroyed: observers may hold Python objects.
+  return observers;
 }
 
 thread_local bool is_observing = false;
@@ -45,16 +46,16 @@ std::size_t bytes_in(const std::vector<at::Tensor>& tensors) {
 ObserverId add_observer(Observer observer) {
   auto subscription = std::make_shared<Span::Subscription>();
   subscription->observer = std::move(observer);
-  const std::scoped_lock lock(audience().mutex);
-  audience().subscriptions[audience().next_id] = std::move(subscription);
+  const std::scoped_lock lock(observers().mutex);
+  observers().subscriptions[observers().next_id] = std::move(subscription);
   has_observers = true;
-  return audience().next_id++;
+  return observers().next_id++;
 }
 
 void remove_observer(ObserverId id) {
-  std::unique_lock lock(audience().mutex);
-  const auto removed = audience().subscriptions.extract(id);
-  has_observers = !audience().subscriptions.empty();
+  std::unique_lock lock(observers().mutex);
+  const auto removed = observers().subscriptions.extract(id);
+  has_observers = !observers().subscriptions.empty();
   lock.unlock();  // Destroying an observer may run any code.
   if (removed) removed.mapped()->is_active = false;
 }
@@ -71,8 +72,8 @@ std::shared_ptr<Span> Span::open(Event event) {
   auto span = std::make_shared<Span>();
   span->event_ = std::move(event);
   span->restart();
-  const std::scoped_lock lock(audience().mutex);
-  for (const auto& [id, one] : audience().subscriptions) span->subscriptions_.push_back(one);
+  const std::scoped_lock lock(observers().mutex);
+  for (const auto& [id, one] : observers().subscriptions) span->subscriptions_.push_back(one);
   return span;
 }
 

@@ -20,11 +20,11 @@ struct Event {
   std::string name;  // As in torch.distributed: "all_reduce".
   std::vector<at::Tensor> inputs;
   std::vector<at::Tensor> outputs;
-  std::vector<int> ranks;  // Of the group, as ranks of the job.
+  std::vector<int> ranks;  // These are the group's members, as ranks of the job.
   std::string phase{};
   std::string module{};
   std::string label{};
-  std::size_t bytes = 0;  // Of the inputs or of the outputs, whichever is more.
+  std::size_t bytes = 0;  // This counts the inputs or the outputs, whichever is more.
   std::optional<at::ScalarType> dtype{};
   double start = 0;  // In seconds since the epoch.
   double seconds = 0;
@@ -35,7 +35,7 @@ struct Event {
 using Observer = std::function<void(const Event&)>;
 using ObserverId = std::uint64_t;
 
-// From any thread, in any order.
+// Any thread may call these two, in any order.
 ObserverId add_observer(Observer observer);
 void remove_observer(ObserverId id);
 
@@ -44,17 +44,18 @@ inline std::atomic<bool> has_observers{false};
 // One collective on its way to the observers that were there when it was called.
 class Span {
  public:
-  // Null if nobody is looking. `describe()` gives an Event, up to its `ranks`.
+  // Returns null if there is no observer. `describe()` gives an Event that is filled up to its
+  // `ranks`.
   template <class Describe>
   static std::shared_ptr<Span> open(const Describe& describe) {
     return has_observers.load(std::memory_order_relaxed) ? open(describe()) : nullptr;
   }
 
-  // For a call that had to queue.
+  // Starts the clock again, so that time in the queue does not count.
   void restart();
-  // Only the first time counts.
+  // Reports the event. Later calls do nothing.
   void close();
-  // For a call that failed.
+  // Keeps the event of a call that failed from being reported.
   void drop() { subscriptions_.clear(); }
 
   struct Subscription;

@@ -39,7 +39,7 @@ const Naming& naming_of(shm::CallKind kind) {
 
 }  // namespace
 
-Work::Work(const std::shared_ptr<shm::Communicator>& communicator, shm::CallKind kind,
+Work::Work(const std::shared_ptr<transport::Communicator>& communicator, shm::CallKind kind,
            at::TensorList inputs, at::TensorList outputs)
     : c10d::Work(communicator->rank(), naming_of(kind).type,
                  at::hasCallbacks() ? naming_of(kind).profiled_as : nullptr,
@@ -64,7 +64,7 @@ void Work::complete(const std::exception_ptr& error) {
   outcome_ = error;
   const auto future = future_;
   lock.unlock();
-  finish(error);  // First, for a callback of the future that waits for this work.
+  finish(error);  // This comes first, since a callback of the future may wait for this work.
   if (future) settle(*future, error);
 }
 
@@ -74,14 +74,14 @@ bool Work::wait(std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
   for (shm::Duration waited{}; !completed_;) {
     const auto slice =
-        is_limited ? std::min(timeout - waited, shm::kWatchInterval) : shm::kWatchInterval;
+        is_limited ? std::min(timeout - waited, shm::kWatchdogInterval) : shm::kWatchdogInterval;
     if (cv_.wait_for(lock, slice, [&] { return completed_; })) break;
     waited += slice;
     lock.unlock();
     if (const auto alive = communicator()) {
-      shm::check_interrupt(alive->roster());
+      shm::check_interrupt(alive->status_table());
       if (is_limited && waited >= timeout) {
-        raise(shm::lateness(alive->roster(), alive->latecomers(), timeout, {}));
+        raise(shm::timeout_failure(alive->status_table(), alive->stragglers(), timeout, {}));
       }
     }
     lock.lock();
@@ -110,7 +110,7 @@ void Work::settle(c10::ivalue::Future& future, const std::exception_ptr& error) 
 }
 
 c10::intrusive_ptr<MessageWork> MessageWork::begin(
-    const std::shared_ptr<shm::Communicator>& communicator, shm::CallKind kind,
+    const std::shared_ptr<transport::Communicator>& communicator, shm::CallKind kind,
     const at::Tensor& tensor, int peer, int tag, shm::Duration timeout) {
   const bool is_send = kind == shm::CallKind::kSend;
   const Flat flat(tensor, is_send ? Flat::kRead : Flat::kWritten);
@@ -131,20 +131,21 @@ c10::intrusive_ptr<MessageWork> MessageWork::begin(
     if (!error) work->report();
     work->complete(error);
   };
-  shm::Mailroom& mailroom = communicator->mailroom();
-  work->transfer_ = is_send ? mailroom.send(flat.input(), flat.dtype(), peer, tag, done)
-                            : mailroom.receive(flat.output(), flat.dtype(), peer, tag, done);
+  transport::PointToPoint& point_to_point = communicator->point_to_point();
+  work->transfer_ = is_send ? point_to_point.send(flat.input(), flat.dtype(), peer, tag, done)
+                            : point_to_point.receive(flat.output(), flat.dtype(), peer, tag, done);
   return work;
 }
 
 void MessageWork::watch() const {
-  if (const auto alive = communicator()) alive->mailroom().watch(transfer_, timeout_);
+  if (const auto alive = communicator()) alive->point_to_point().watch(transfer_, timeout_);
 }
 
 bool MessageWork::wait(std::chrono::milliseconds timeout) {
   if (const auto alive = communicator()) {
-    alive->mailroom().watch(transfer_, std::max(timeout_, timeout));
-    alive->mailroom().wait(transfer_, timeout > kNoTimeout ? std::optional(timeout) : std::nullopt);
+    alive->point_to_point().watch(transfer_, std::max(timeout_, timeout));
+    alive->point_to_point().wait(transfer_,
+                                 timeout > kNoTimeout ? std::optional(timeout) : std::nullopt);
   }
   return Work::wait(kNoTimeout);
 }

@@ -8,19 +8,19 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "shardwise/comm/trace.h"
-#include "shardwise/shm/communicator.h"
+#include "shardwise/transport/communicator.h"
 
 namespace shardwise::comm {
 
 // The handle for one call of the shardwise backend, which it also shows to tracers and profilers.
 class Work : public c10d::Work {
  public:
-  Work(const std::shared_ptr<shm::Communicator>& communicator, shm::CallKind kind,
+  Work(const std::shared_ptr<transport::Communicator>& communicator, shm::CallKind kind,
        at::TensorList inputs, at::TensorList outputs);
 
-  // The call leaves the queue.
+  // Notes that the call has left the queue.
   void start();
-  // It has succeeded: tells the tracers.
+  // Tells the tracers that the call has succeeded.
   void report();
   void complete(const std::exception_ptr& error);
 
@@ -30,25 +30,26 @@ class Work : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 
  protected:
-  // Null once the backend is gone, and with it the call.
-  std::shared_ptr<shm::Communicator> communicator() const { return communicator_.lock(); }
+  // Returns null once the backend is gone, and with it the call.
+  std::shared_ptr<transport::Communicator> communicator() const { return communicator_.lock(); }
 
  private:
   void settle(c10::ivalue::Future& future, const std::exception_ptr& error) const;
 
-  std::weak_ptr<shm::Communicator> communicator_;
+  std::weak_ptr<transport::Communicator> communicator_;
   std::vector<at::Tensor> outputs_;
   std::shared_ptr<trace::Span> span_;
-  c10::intrusive_ptr<c10::ivalue::Future> future_;  // Made on request: most callers never ask.
+  // This is made on request, since most callers never ask.
+  c10::intrusive_ptr<c10::ivalue::Future> future_;
   std::optional<std::exception_ptr> outcome_;
 };
 
 // A send or a receive. Its clock starts when it is first waited for or asked about.
 class MessageWork final : public Work {
  public:
-  // `peer` may be Mailroom::kAnyone for a receive.
+  // `peer` may be PointToPoint::kAnyone for a receive.
   static c10::intrusive_ptr<MessageWork> begin(
-      const std::shared_ptr<shm::Communicator>& communicator, shm::CallKind kind,
+      const std::shared_ptr<transport::Communicator>& communicator, shm::CallKind kind,
       const at::Tensor& tensor, int peer, int tag, shm::Duration timeout);
 
   using Work::Work;
@@ -61,9 +62,9 @@ class MessageWork final : public Work {
  private:
   void watch() const;
 
-  shm::Mailroom::Handle transfer_;
+  transport::PointToPoint::Handle transfer_;
   shm::Duration timeout_{};
-  std::atomic<int> peer_ = shm::Mailroom::kAnyone;
+  std::atomic<int> peer_ = transport::PointToPoint::kAnyone;
 };
 
 }  // namespace shardwise::comm

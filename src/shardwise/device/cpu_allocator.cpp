@@ -28,7 +28,7 @@ constexpr std::size_t kHugePage = std::size_t{2} << 20U;
 // The C library would return a freed block of this size. We let the kernel take it if it runs
 // short.
 constexpr std::size_t kReclaimableBlock = std::size_t{32} << 20U;
-// The heap keeps this part more than the most that was ever in use.
+// The heap keeps a sixteenth more than the most that was ever in use.
 constexpr std::size_t kSlackDivisor = 16;
 constexpr std::size_t kAddressSpace = std::size_t{1} << 40U;
 
@@ -51,7 +51,7 @@ class Heap {
     return base_ != nullptr && block >= base_ && block < base_ + kAddressSpace;
   }
 
-  // Null if the kernel refuses.
+  // Returns null if the kernel refuses.
   void* allocate(std::size_t bytes) {
     if (base_ == nullptr || bytes > kAddressSpace) return nullptr;
     const std::size_t size = round_up(bytes, kPage);
@@ -101,7 +101,7 @@ class Heap {
     return true;
   }
 
-  // Returns whether any of the range was not.
+  // Returns whether any page of the range was not resident before.
   bool mark_resident(std::size_t offset, std::size_t size) {
     const std::size_t before = resident_;
     for (std::size_t page = offset / kHugePage; page * kHugePage < offset + size; ++page) {
@@ -134,7 +134,7 @@ class Heap {
   std::size_t used_ = 0;
   std::size_t most_used_ = 0;
   std::size_t resident_ = 0;
-  std::vector<bool> is_resident_;  // By huge page.
+  std::vector<bool> is_resident_;  // This has a flag for each huge page.
   shm::FreeList free_;
   std::unordered_map<std::size_t, std::size_t> sizes_;
 };

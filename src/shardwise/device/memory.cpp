@@ -5,7 +5,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "shardwise/device/compat.h"
+#include "shardwise/compat/compat.h"
 
 namespace shardwise {
 

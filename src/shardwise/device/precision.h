@@ -14,7 +14,7 @@ inline at::ScalarType dtype_under_autocast(const at::Tensor& tensor) {
   return is_cast ? at::autocast::get_autocast_dtype(device) : tensor.scalar_type();
 }
 
-// With narrow floats as fp32.
+// Returns a float narrower than fp32 as fp32, and any other tensor as it is.
 inline at::Tensor widened(const at::Tensor& tensor) {
   return tensor.to(at::toOpMathType(tensor.scalar_type()));
 }

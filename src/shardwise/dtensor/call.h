@@ -40,7 +40,7 @@ class Call {
   bool has_splits() const;
 
   std::span<c10::IValue> arguments() const;
-  // None if the op has no argument of this name.
+  // Returns None if the op has no argument of this name.
   const c10::IValue& argument(std::string_view name) const;
   // The op must have an argument of this name.
   void set_argument(std::string_view name, c10::IValue value) const;
@@ -51,7 +51,7 @@ class Call {
   void replace(const Operand& operand, at::Tensor tensor);
   // Takes the arguments off the stack and leaves `results`.
   void finish(std::vector<c10::IValue> results) const;
-  // Once the op has run on the stack.
+  // Call this only once the op has run on the stack.
   std::span<c10::IValue> results() const;
 
  private:

@@ -67,10 +67,10 @@ DeviceMesh DeviceMesh::slice(std::span<const int> dims) const {
 std::optional<std::vector<int>> DeviceMesh::dims_in(const DeviceMesh& larger) const {
   std::vector<int> dims;
   for (int own = 0; own < ndim(); ++own) {
-    const DeviceMesh line = slice({&own, 1});
+    const DeviceMesh submesh = slice({&own, 1});
     int dim = 0;
     while (dim < larger.ndim() &&
-           (std::ranges::count(dims, dim) > 0 || larger.slice({&dim, 1}) != line))
+           (std::ranges::count(dims, dim) > 0 || larger.slice({&dim, 1}) != submesh))
       ++dim;
     if (dim == larger.ndim()) return std::nullopt;
     dims.push_back(dim);
@@ -108,9 +108,9 @@ DeviceMesh init_device_mesh(comm::World& world, const Shape& shape,
   for (const std::int64_t size : shape) {
     stride /= static_cast<int>(size);
     const int own = world.rank() / stride % static_cast<int>(size);
-    std::vector<int> line(size);
-    for (int i = 0; i < size; ++i) line[i] = world.rank() + ((i - own) * stride);
-    groups.push_back(size == world.size() ? world.group() : world.new_group(line));
+    std::vector<int> ranks_along(size);
+    for (int i = 0; i < size; ++i) ranks_along[i] = world.rank() + ((i - own) * stride);
+    groups.push_back(size == world.size() ? world.group() : world.new_group(ranks_along));
   }
   return {at::kCPU, std::move(groups), world.group().job_ranks(), std::move(names)};
 }

@@ -11,8 +11,8 @@
 
 #include "shardwise/dtensor/execute.h"
 #include "shardwise/dtensor/explain.h"
-#include "shardwise/dtensor/homecoming.h"
-#include "shardwise/dtensor/lanes.h"
+#include "shardwise/dtensor/foreach.h"
+#include "shardwise/dtensor/gradient_layout.h"
 #include "shardwise/dtensor/operands.h"
 #include "shardwise/dtensor/random.h"
 #include "shardwise/layout/notation.h"
@@ -47,9 +47,9 @@ class Kernel final : public c10::OperatorKernel {
       previous_.callBoxed(op, keys, stack);
       return;
     }
-    std::call_once(studied_, [&] { study(op); });
-    const Treatment* treatment = treatment_;
-    if (treatment == nullptr) {
+    std::call_once(analyzed_, [&] { analyze(op); });
+    const OpStrategy* strategy = strategy_;
+    if (strategy == nullptr) {
       op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
       return;
     }
@@ -59,39 +59,40 @@ class Kernel final : public c10::OperatorKernel {
 
     Call call(op, *stack);
     // An `out` may change its shape, which an alias on another mesh would keep to itself.
-    if (!treatment->has_lanes && !has_out_ && move_to_one_mesh(call)) {
+    if (!strategy->is_foreach && !has_out_ && move_to_one_mesh(call)) {
       const PastDispatchModes seen;
       (*this)(op, keys, stack);
       return;
     }
     admit_plain_operands(call);
     const at::AutoDispatchBelowADInplaceOrView untracked;
-    if (treatment->decomposition && treatment->decomposition(call)) return;
-    const auto plan = plan_for(call, *treatment);
+    if (strategy->decomposition && strategy->decomposition(call)) return;
+    const auto plan = plan_for(call, *strategy);
     if (plan->is_fallback && !call.self().is_meta() && !has_warned_.exchange(true)) {
       TORCH_WARN("shardwise has no sharding rule for this call of ", name_of(op),
                  ", so it gathers the inputs and runs it whole. The result is right, but slow.");
     }
     std::optional<CommonSeed> seed;
-    if (is_random_ && !treatment->rule && !call.self().is_meta()) {
+    if (is_random_ && !strategy->rule && !call.self().is_meta()) {
       seed.emplace(first_mesh(call), call.argument("generator").toOptional<at::Generator>());
     }
-    // A lane must see what earlier lanes wrote to its aliases, which a copy made before would miss.
-    if (treatment->has_lanes && op.schema().returns().empty() && works_on_copies(call, *plan)) {
-      for_each_lane(call, [&](Call& lane) { run_plan(lane, *plan_for(lane, *treatment)); });
+    // Each index must see what earlier ones wrote to its aliases, which a copy made before would
+    // miss.
+    if (strategy->is_foreach && op.schema().returns().empty() && works_on_copies(call, *plan)) {
+      for_each_index(call, [&](Call& one) { run_plan(one, *plan_for(one, *strategy)); });
       return;
     }
     run_plan(call, *plan);
   }
 
   void follow(const c10::OperatorHandle& op, RuleFunction rule) {
-    std::call_once(studied_, [&] { study(op); });
-    treatment_ = new Treatment{.rule = std::move(rule)};
+    std::call_once(analyzed_, [&] { analyze(op); });
+    strategy_ = new OpStrategy{.rule = std::move(rule)};
   }
 
  private:
-  // Put off until an op is first used, to keep taking over thousands of them quick.
-  void study(const c10::OperatorHandle& op) {
+  // This is put off until an op is first used, to keep taking over thousands of them quick.
+  void analyze(const c10::OperatorHandle& op) {
     // Autograd usually decomposes these before they get here, but not in inference mode.
     const bool is_composite = op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
                               !op.hasKernelForDispatchKey(DispatchKey::CPU);
@@ -99,12 +100,13 @@ class Kernel final : public c10::OperatorKernel {
         op.operator_name().getNamespace().value_or("").find("c10d") != std::string_view::npos;
     has_out_ = std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out);
     is_random_ = op.hasTag(at::Tag::nondeterministic_seeded);
-    if (!is_composite) treatment_ = new Treatment(treatment_of(op));
+    if (!is_composite) strategy_ = new OpStrategy(strategy_of(op));
   }
 
   c10::SafeKernelFunction previous_;
-  std::once_flag studied_;
-  std::atomic<const Treatment*> treatment_ = nullptr;  // Never freed; see plan_for.
+  std::once_flag analyzed_;
+  // This is never freed, since the plan cache takes its address for the op.
+  std::atomic<const OpStrategy*> strategy_ = nullptr;
   bool has_out_ = false;
   bool is_random_ = false;
   bool is_collective_ = false;
@@ -112,7 +114,8 @@ class Kernel final : public c10::OperatorKernel {
 };
 
 // ATen replaces conjugate and negative views by copies before the kernel above sees them. The
-// copies have no history, so this kernel goes first and brings the gradients of the views home.
+// copies have no history, so this kernel goes first and makes the views' gradients match their
+// layouts.
 class BeforeResolving final : public c10::OperatorKernel {
  public:
   BeforeResolving(const c10::OperatorHandle& op, DispatchKey key)
@@ -125,7 +128,7 @@ class BeforeResolving final : public c10::OperatorKernel {
       const Call call(op, *stack);
       for (const Operand& operand : call.operands()) {
         if (operand.tensor.is_conj() || operand.tensor.is_neg())
-          bring_gradient_home(operand.tensor);
+          match_gradient_layout(operand.tensor);
       }
     }
     resolve_.callBoxed(op, keys, stack);
@@ -157,7 +160,7 @@ void register_for_good(const c10::OperatorName& name, DispatchKey key, c10::Kern
       name, key, std::move(kernel), std::nullopt, nullptr, "registered by shardwise"));
 }
 
-// Null if there is no such op. The dispatcher keeps the kernel.
+// Returns null if there is no such op. The dispatcher owns the kernel.
 Kernel* kernel_of(const c10::OperatorName& name) {
   static std::mutex mutex;
   static auto& kernels = *new std::unordered_map<c10::OperatorName, Kernel*>;

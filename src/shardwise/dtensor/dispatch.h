@@ -19,7 +19,7 @@ void intercept(const c10::OperatorName& name);
 
 // From now on `rule` serves the op, whatever did before.
 void register_rule(const c10::OperatorName& name, RuleFunction rule);
-// The same from the notation of layout/notation.h, which is checked against the op's schema.
+// This form takes the notation of layout/notation.h, and checks it against the op's schema.
 void register_rule(const c10::OperatorName& name, std::string_view notation);
 
 // While it lives, this thread's next call on DTensors runs even if a dispatch mode is active: for a

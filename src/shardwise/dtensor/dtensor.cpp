@@ -6,11 +6,11 @@
 
 #include <c10/util/accumulate.h>
 
-#include "shardwise/device/autograd.h"
+#include "shardwise/autograd/nodes.h"
 #include "shardwise/dtensor/impl.h"
-#include "shardwise/dtensor/mirror.h"
 #include "shardwise/dtensor/redistribute.h"
 #include "shardwise/dtensor/replicas.h"
+#include "shardwise/dtensor/shadow_copy.h"
 #include "shardwise/layout/region.h"
 
 // The gradient of a DTensor is a tensor with the gradient's value, in whatever layout. So no
@@ -61,11 +61,11 @@ at::Tensor wrap_local(const at::Tensor& local, const DeviceMesh& mesh, const Lay
 
 at::Tensor unwrap(const at::Tensor& tensor, const Layout& gradient_layout) {
   const Contents& contents = contents_of(tensor);
-  if (contents.mirror) contents.mirror->refresh();
-  // The next refresh would overwrite an alias of a mirror.
+  if (contents.shadow) contents.shadow->refresh();
+  // The next refresh would overwrite an alias of a shadow copy.
   return autograd::connect(
       "ToLocal", tensor,
-      contents.mirror ? contents.local.clone()
+      contents.shadow ? contents.local.clone()
                       : autograd::alias_versioned_by(contents.local, tensor),
       [mesh = contents.mesh, gradient_layout, layout = contents.layout.without_partials(),
        shape = tensor.sizes().vec()](const at::Tensor& gradient) {
@@ -86,7 +86,7 @@ struct Whole {
   Shape memory_order{};
 };
 
-// Shards may have any sizes.
+// Works out the global shape from all ranks' shards, which may have any sizes.
 Whole infer_whole(const at::Tensor& local, const DeviceMesh& mesh, const Placements& placements) {
   Shape shape = local.sizes().vec();
   const Layout pattern = Layout::of(placements, shape, mesh.shape());
@@ -208,7 +208,7 @@ at::Tensor redistribute(const at::Tensor& dtensor, const DeviceMesh& mesh,
 at::Tensor redistribute(const at::Tensor& dtensor, const DeviceMesh& mesh, const Layout& layout) {
   const Contents& contents = contents_of(dtensor);
   if (contents.mesh == mesh && contents.layout == layout) return dtensor;
-  if (contents.mirror) contents.mirror->refresh();
+  if (contents.shadow) contents.shadow->refresh();
   at::Tensor local =
       dtensor::redistribute_local(contents.local, contents.mesh, contents.layout, mesh, layout);
   // Two layouts on one memory would make a write to either mean something else in the other.

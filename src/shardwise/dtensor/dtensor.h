@@ -34,7 +34,7 @@ at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const Pla
                       const std::optional<Shape>& shape = std::nullopt,
                       const std::optional<Shape>& strides = std::nullopt);
 
-// The same for any layout, with no checks.
+// This form takes any layout, and checks nothing.
 at::Tensor from_local(const at::Tensor& local, const DeviceMesh& mesh, const Layout& layout,
                       const Shape& shape);
 

@@ -32,9 +32,9 @@ Overlap packed(Overlap overlap, std::int64_t Overlap::Run::* side) {
   return overlap;
 }
 
-// A parcel goes from one rank to another, a mesh dimension at a time. At any moment a rank has one
-// parcel for each *slot*, a coordinate in `mesh_dims`. In the dimensions that the parcel has
-// crossed the slot tells where it comes from, and in the others where it goes.
+// A block goes from one rank to another, a mesh dimension at a time. At any moment a rank has one
+// block for each *slot*, a coordinate in `mesh_dims`. In the dimensions that the block has crossed
+// the slot tells where it comes from, and in the others where it goes.
 class Router {
  public:
   Router(const DeviceMesh& mesh, std::span<const int> mesh_dims, const RegionAt& held_at,
@@ -45,16 +45,16 @@ class Router {
 
   at::Tensor run(const at::Tensor& local) const {
     const auto options = local.options().device(mesh_.device());
-    std::vector<at::Tensor> parcels;
-    parcels.reserve(slots());
+    std::vector<at::Tensor> blocks;
+    blocks.reserve(slots());
     for (std::int64_t slot = 0; slot < slots(); ++slot) {
-      parcels.push_back(select_overlap(local, contents(slot, /*crossed=*/0)));
+      blocks.push_back(select_overlap(local, contents(slot, /*crossed=*/0)));
     }
-    for (std::size_t hop = 0; hop < mesh_dims_.size(); ++hop) cross(parcels, hop, options);
+    for (std::size_t hop = 0; hop < mesh_dims_.size(); ++hop) cross(blocks, hop, options);
 
     at::Tensor result = at::empty(wanted_at_(mesh_.coordinate()).local_shape(), local.options());
     for (std::int64_t slot = 0; slot < slots(); ++slot) {
-      copy_overlap(result, parcels[slot],
+      copy_overlap(result, blocks[slot],
                    packed(contents(slot, mesh_dims_.size()), &Overlap::Run::in_first));
     }
     return result;
@@ -73,7 +73,7 @@ class Router {
     return {held_at_(source), wanted_at_(destination)};
   }
 
-  void cross(std::vector<at::Tensor>& parcels, std::size_t hop, at::TensorOptions options) const {
+  void cross(std::vector<at::Tensor>& blocks, std::size_t hop, at::TensorOptions options) const {
     const comm::Group& group = mesh_.group(mesh_dims_[hop]);
     std::vector<std::vector<std::int64_t>> slots_of(group.size());
     std::vector<Shape> coming(slots());
@@ -84,7 +84,7 @@ class Router {
       if (member == group.rank()) continue;
       slots_of[member].push_back(slot);
       coming[slot] = contents(slot, hop + 1).shape();
-      sent[member] += parcels[slot].numel();
+      sent[member] += blocks[slot].numel();
       expected[member] += c10::multiply_integers(coming[slot]);
     }
 
@@ -98,8 +98,8 @@ class Router {
     std::int64_t unpacked_count = 0;
     for (const auto& of_member : slots_of) {
       for (const std::int64_t slot : of_member) {
-        next(input, packed_count, parcels[slot].sizes()).copy_(parcels[slot]);
-        parcels[slot] = next(output, unpacked_count, coming[slot]);
+        next(input, packed_count, blocks[slot].sizes()).copy_(blocks[slot]);
+        blocks[slot] = next(output, unpacked_count, coming[slot]);
       }
     }
     group.all_to_all(output, input, std::move(expected), std::move(sent));

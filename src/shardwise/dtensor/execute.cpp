@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardwise/dtensor/mirror.h"
 #include "shardwise/dtensor/redistribute.h"
+#include "shardwise/dtensor/shadow_copy.h"
 
 namespace shardwise::dtensor {
 namespace {
 
-const Mirror* mirror_of(const Operand& operand) {
-  return operand.contents != nullptr ? operand.contents->mirror.get() : nullptr;
+const ShadowCopy* shadow_of(const Operand& operand) {
+  return operand.contents != nullptr ? operand.contents->shadow.get() : nullptr;
 }
 
 // Whether `local` lies in memory as a kernel may expect from the geometry of `global`.
@@ -30,7 +30,7 @@ class Execution {
     const auto operands = call_.operands();
     if (plan_.size) localize_size(*plan_.size);
     for (std::size_t i = 0; i < operands.size(); ++i) {
-      if (!returns_views_) refresh_once(mirror_of(operands[i]));
+      if (!returns_views_) refresh_once(shadow_of(operands[i]));
       locals_.push_back(local_input(operands[i], plan_.inputs[i]));
       if (!locals_.back().is_same(operands[i].tensor)) call_.replace(operands[i], locals_.back());
     }
@@ -41,7 +41,7 @@ class Execution {
     for (std::size_t i = 0; i < operands.size(); ++i) {
       if (operands[i].is_written) write_back(operands[i], plan_.inputs[i], locals_[i]);
     }
-    if (!refreshed_.empty()) carry_back_mirrors();
+    if (!refreshed_.empty()) write_back_shadows();
     const auto& returns = call_.schema().returns();
     const auto results = std::span(call_.stack()).last(returns.size());
     for (std::size_t i = 0; i < returns.size(); ++i) wrap_result(results[i], returns[i]);
@@ -50,11 +50,11 @@ class Execution {
  private:
   const DeviceMesh& mesh_of(int operand) const { return call_.operands()[operand].contents->mesh; }
 
-  void refresh_once(const Mirror* mirror) {
-    if (mirror == nullptr || std::ranges::count(refreshed_, mirror) > 0) return;
-    refresh_once(mirror->base.mirror.get());
-    mirror->copy_base();
-    refreshed_.push_back(mirror);
+  void refresh_once(const ShadowCopy* shadow) {
+    if (shadow == nullptr || std::ranges::count(refreshed_, shadow) > 0) return;
+    refresh_once(shadow->base.shadow.get());
+    shadow->copy_base();
+    refreshed_.push_back(shadow);
   }
 
   at::Tensor local_input(const Operand& operand, const Plan::Input& input) {
@@ -86,11 +86,11 @@ class Execution {
 
   const at::Tensor& base_of_views(const Operand& operand, const Layout& layout) {
     const at::Tensor& global = operand.tensor;
-    if (plan_.needs_mirror) new_mirror_ = Mirror::of(global, layout, memory_order(global));
-    const at::Tensor& base = new_mirror_ ? new_mirror_->local : operand.local();
+    if (plan_.needs_shadow) new_shadow_ = ShadowCopy::of(global, layout, memory_order(global));
+    const at::Tensor& base = new_shadow_ ? new_shadow_->local : operand.local();
     if (plan_.can_view == nullptr || plan_.can_view(call_, base)) return base;
-    new_mirror_ = Mirror::of(global, layout, /*order=*/{});
-    return new_mirror_->local;
+    new_shadow_ = ShadowCopy::of(global, layout, /*order=*/{});
+    return new_shadow_->local;
   }
 
   void localize_size(const Shape& size) {
@@ -128,21 +128,22 @@ class Execution {
     }
   }
 
-  // A mirror is carried back whole, so it must first get what the op has written by other ways.
-  void carry_back_mirrors() const {
+  // A shadow copy is written back whole, so it must first get what the op has written by other
+  // ways.
+  void write_back_shadows() const {
     const bool has_other_writes =
         std::ranges::count(call_.operands(), true, &Operand::is_written) > 1;
     std::vector<std::pair<const Operand*, at::Tensor>> written;
     for (const Operand& operand : call_.operands()) {
-      if (!operand.is_written || mirror_of(operand) == nullptr) continue;
+      if (!operand.is_written || shadow_of(operand) == nullptr) continue;
       written.emplace_back(&operand, has_other_writes ? operand.local().clone() : at::Tensor());
     }
     for (const auto& [operand, values] : written) {
       if (has_other_writes) {
-        mirror_of(*operand)->refresh();
+        shadow_of(*operand)->refresh();
         operand->local().copy_(values);
       }
-      mirror_of(*operand)->carry_back();
+      shadow_of(*operand)->write_back();
     }
   }
 
@@ -181,7 +182,7 @@ class Execution {
     });
     if (!returns_views_) return wrap_new(std::move(contents), output);
 
-    contents.mirror = new_mirror_ || base == nullptr ? new_mirror_ : base->mirror;
+    contents.shadow = new_shadow_ || base == nullptr ? new_shadow_ : base->shadow;
     const at::Tensor& self = call_.self();
     if (call_.schema().name() != "aten::detach") note_view_of(self);
     if (!output.view) {
@@ -213,8 +214,8 @@ class Execution {
   const Plan& plan_;
   bool returns_views_;
   c10::SmallVector<at::Tensor, 4> locals_;
-  c10::SmallVector<const Mirror*, 2> refreshed_;
-  std::shared_ptr<const Mirror> new_mirror_;
+  c10::SmallVector<const ShadowCopy*, 2> refreshed_;
+  std::shared_ptr<const ShadowCopy> new_shadow_;
   std::size_t wrapped_ = 0;
 };
 
@@ -225,7 +226,7 @@ void execute(Call& call, const Plan& plan) { Execution(call, plan).run(); }
 bool works_on_copies(const Call& call, const Plan& plan) {
   return !std::ranges::equal(
       call.operands(), plan.inputs, [](const Operand& operand, const Plan::Input& input) {
-        return input.layout == operand.layout() && mirror_of(operand) == nullptr &&
+        return input.layout == operand.layout() && shadow_of(operand) == nullptr &&
                suits_kernel(operand.local(), operand.tensor, input);
       });
 }

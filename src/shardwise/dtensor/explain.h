@@ -12,7 +12,7 @@ namespace shardwise::dtensor {
 // How one op ran on this rank.
 struct Explanation {
   std::string op;
-  std::string rule;  // Empty if it ran whole.
+  std::string rule;  // The rule is empty if the op ran whole.
   // "(4, 6) S(0)", with "-> R" after an input that was redistributed.
   std::vector<std::string> inputs{};
   std::vector<std::string> outputs{};
@@ -25,7 +25,7 @@ void start_explaining();
 std::vector<Explanation> stop_explaining();
 bool is_explaining();
 
-// `execute`, with a note of it.
+// Calls `execute`, and notes how the op ran.
 void execute_and_explain(Call& call, const Plan& plan);
 
 }  // namespace shardwise::dtensor

@@ -72,7 +72,7 @@ void DTensorImpl::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& other)
 void DTensorImpl::release_resources() {
   TensorImpl::release_resources();
   contents_.local.reset();
-  contents_.mirror.reset();
+  contents_.shadow.reset();
 }
 
 // ATen ends its complaint about reading the wrapper's storage with this.

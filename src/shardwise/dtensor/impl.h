@@ -19,14 +19,14 @@
 
 namespace shardwise::dtensor {
 
-struct Mirror;
+struct ShadowCopy;
 
 struct Contents {
-  at::Tensor local;  // Plain, and unknown to autograd.
+  at::Tensor local;  // The shard is a plain tensor, and unknown to autograd.
   DeviceMesh mesh;
   Layout layout;
-  // Set in a view that cannot alias its base's shards; see mirror.h.
-  std::shared_ptr<const Mirror> mirror{};
+  // This is set in a view that cannot alias its base's shards; see shadow_copy.h.
+  std::shared_ptr<const ShadowCopy> shadow{};
   // Set in a parameter of a data-parallel model, its views, and what grad mode computes from it.
   // Its ranks work on different samples, so a plain activation beside it is not replicated.
   bool is_data_parallel = false;
@@ -37,7 +37,7 @@ class DTensorImpl final : public c10::TensorImpl {
   DTensorImpl(Contents contents, const Geometry& geometry);
 
   const Contents& contents() const { return contents_; }
-  // For moving the same values to other memory, or marking them.
+  // Use this only to move the same values to other memory, or to mark them.
   Contents& mutable_contents() { return contents_; }
 
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
@@ -61,14 +61,14 @@ class DTensorImpl final : public c10::TensorImpl {
   std::atomic<bool> was_viewed_ = false;
 };
 
-// Null for any other tensor.
+// Returns null unless `tensor` is a DTensor.
 inline DTensorImpl* impl_of(const at::Tensor& tensor) {
   c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
   if (!impl->is_python_dispatch() || typeid(*impl) != typeid(DTensorImpl)) return nullptr;
   return static_cast<DTensorImpl*>(impl);
 }
 
-// Throws a TypeError for any other tensor.
+// Throws a TypeError unless `tensor` is a DTensor.
 const Contents& contents_of(const at::Tensor& tensor);
 
 // The shard of a DTensor, or any other tensor itself.
@@ -83,7 +83,7 @@ at::Tensor wrap(Contents contents, const Geometry& geometry);
 // A view is an inference tensor exactly if its base is, whatever the mode.
 at::Tensor wrap_view(Contents contents, const Geometry& geometry, const at::Tensor& base);
 
-// For a view that autograd may replay on `base`; see `may_have_views`.
+// Notes that `base` has a view that autograd may replay; see `may_have_views`.
 void note_view_of(const at::Tensor& base);
 
 // A DTensor on `mesh` that is `tensor` on every rank.

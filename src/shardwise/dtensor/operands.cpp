@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "shardwise/dtensor/homecoming.h"
+#include "shardwise/dtensor/gradient_layout.h"
 #include "shardwise/dtensor/replicas.h"
 #include "shardwise/shm/errors.h"
 
@@ -59,7 +59,7 @@ bool move_to_one_mesh(Call& call) {
                       " beside a DTensor on another mesh");
     moved.layout = moved.layout.on(moved.mesh.dims_in(*common).value());
     moved.mesh = *common;
-    bring_gradient_home(operand.tensor);
+    match_gradient_layout(operand.tensor);
     call.replace(operand,
                  wrap_view(std::move(moved), Geometry::of(operand.tensor), operand.tensor));
   }
@@ -73,7 +73,7 @@ void admit_plain_operands(const Call& call) {
   for (const Operand& operand : call.operands()) {
     if (operand.contents != nullptr) continue;
     const at::Tensor& plain = operand.tensor;
-    // Not a TypeError, which Python's operators would replace by their own.
+    // This is no TypeError, since Python's operators would replace that by their own.
     TORCH_CHECK_VALUE(!plain.unsafeGetTensorImpl()->is_python_dispatch(), name_of(call.op()),
                       " got a shardwise DTensor together with PyTorch's DTensor or another tensor "
                       "subclass; make one of them a plain tensor with full_tensor()");
@@ -84,7 +84,7 @@ void admit_plain_operands(const Call& call) {
                         "` of ", name_of(call.op()));
       });
     }
-    bring_gradient_home(plain);
+    match_gradient_layout(plain);
   }
 }
 

@@ -6,7 +6,7 @@
 
 namespace shardwise::dtensor {
 
-// That of the first DTensor.
+// The mesh of the call's first DTensor.
 const DeviceMesh& first_mesh(const Call& call);
 
 // If the DTensors lie on different slices of one mesh, replaces them on the stack by aliases on the

@@ -26,9 +26,9 @@ Propagation propagate(const Rule& rule, std::span<const Operand> operands) {
 
 // A result lies in memory as the call asks, or else as the first DTensor of its rank does. A plain
 // operand's strides may differ between ranks.
-Shape result_order(const Call& call, const Treatment& treatment, std::span<const Operand> operands,
+Shape result_order(const Call& call, const OpStrategy& strategy, std::span<const Operand> operands,
                    std::int64_t rank) {
-  if (treatment.is_contiguous) return {};
+  if (strategy.is_contiguous) return {};
   const auto format = call.argument("memory_format").toOptional<at::MemoryFormat>();
   if (format == at::MemoryFormat::ChannelsLast) return {0, 2, 3, 1};
   if (format == at::MemoryFormat::ChannelsLast3d) return {0, 2, 3, 4, 1};
@@ -39,12 +39,12 @@ Shape result_order(const Call& call, const Treatment& treatment, std::span<const
   return model == operands.end() ? Shape() : memory_order(model->tensor);
 }
 
-Plan plan_whole(const Call& call, const Treatment& treatment) {
+Plan plan_whole(const Call& call, const OpStrategy& strategy) {
   const auto operands = call.operands();
   const int mesh = first_dtensor(operands);
   Plan plan;
   plan.inputs.assign(operands.size(), {Layout(), mesh});
-  plan.needs_mirror = is_view(call.schema()) && !operands[0].layout().is_replicated();
+  plan.needs_shadow = is_view(call.schema()) && !operands[0].layout().is_replicated();
   plan.is_fallback = call.has_splits();
 
   // A custom op may have no kernel for meta tensors.
@@ -60,28 +60,28 @@ Plan plan_whole(const Call& call, const Treatment& treatment) {
   if (!plan.keeps_strides) {
     std::int64_t rank = 0;
     for (const Operand& operand : operands) rank = std::max(rank, operand.tensor.dim());
-    plan.outputs[0].memory_order = result_order(call, treatment, operands, rank);
+    plan.outputs[0].memory_order = result_order(call, strategy, operands, rank);
   }
   return plan;
 }
 
-Plan plan_by_rule(const Call& call, const Treatment& treatment) {
+Plan plan_by_rule(const Call& call, const OpStrategy& strategy) {
   const bool returns_views = is_view(call.schema());
   const auto views = returns_views ? view_geometries(call) : std::vector<Geometry>();
-  const std::optional<Rule> rule = treatment.rule(call);
-  if (!rule) return plan_whole(call, treatment);
+  const std::optional<Rule> rule = strategy.rule(call);
+  if (!rule) return plan_whole(call, strategy);
   const Propagation layouts = propagate(*rule, call.operands());
 
   const int mesh = first_dtensor(call.operands());
   Plan plan;
   plan.rule = to_string(*rule);
-  plan.needs_mirror = returns_views && layouts.inputs[0] != call.operands()[0].layout();
+  plan.needs_shadow = returns_views && layouts.inputs[0] != call.operands()[0].layout();
   for (const Layout& layout : layouts.inputs) plan.inputs.push_back({layout, mesh});
   for (const Geometry& view : views) plan.outputs.push_back({layouts.outputs[0], mesh, view});
   for (std::size_t i = 0; i < layouts.outputs.size() && !returns_views; ++i) {
     plan.outputs.push_back(
         {layouts.outputs[i], mesh, std::nullopt,
-         result_order(call, treatment, call.operands(), std::ssize(rule->outputs[i]))});
+         result_order(call, strategy, call.operands(), std::ssize(rule->outputs[i]))});
   }
   for (const char* name : {"size", "input_sizes"}) {
     if (!call.argument(name).isIntList()) continue;
@@ -96,41 +96,41 @@ Plan plan_by_rule(const Call& call, const Treatment& treatment) {
   return plan;
 }
 
-Plan plan_lanes(const Call& call, const Treatment& treatment) {
+Plan plan_foreach(const Call& call, const OpStrategy& strategy) {
   const auto operands = call.operands();
-  std::map<int, std::vector<int>> lanes;
+  std::map<int, std::vector<int>> by_index;
   Plan plan;
   for (int i = 0; i < std::ssize(operands); ++i) {
     plan.inputs.push_back({Layout(), operands[i].contents != nullptr ? i : Plan::kNoMesh});
-    if (operands[i].item != Operand::kNotInList) lanes[operands[i].item].push_back(i);
+    if (operands[i].item != Operand::kNotInList) by_index[operands[i].item].push_back(i);
   }
-  for (const auto& [item, members] : lanes) {
-    std::vector<Operand> lane;
-    for (const int member : members) lane.push_back(operands[member]);
-    const int first = first_dtensor(lane);
+  for (const auto& [item, members] : by_index) {
+    std::vector<Operand> at_index;
+    for (const int member : members) at_index.push_back(operands[member]);
+    const int first = first_dtensor(at_index);
     const int mesh = first == Plan::kNoMesh ? first : members[first];
-    const Rule rule = pointwise_rule(lane, call.schema().returns().size());
-    const Propagation layouts = propagate(rule, lane);
+    const Rule rule = pointwise_rule(at_index, call.schema().returns().size());
+    const Propagation layouts = propagate(rule, at_index);
     plan.rule = to_string(rule);
     for (std::size_t i = 0; i < members.size(); ++i) {
       plan.inputs[members[i]] = {layouts.inputs[i], mesh};
     }
     plan.outputs.push_back({layouts.outputs[0], mesh, std::nullopt,
-                            result_order(call, treatment, lane, std::ssize(rule.outputs[0]))});
+                            result_order(call, strategy, at_index, std::ssize(rule.outputs[0]))});
   }
   return plan;
 }
 
-Plan plan_layouts(const Call& call, const Treatment& treatment) {
-  if (treatment.has_lanes) return plan_lanes(call, treatment);
+Plan plan_layouts(const Call& call, const OpStrategy& strategy) {
+  if (strategy.is_foreach) return plan_foreach(call, strategy);
   const bool is_replicated = std::ranges::all_of(
       call.operands(), [](const Operand& operand) { return operand.layout().is_replicated(); });
-  return treatment.rule && !is_replicated ? plan_by_rule(call, treatment)
-                                          : plan_whole(call, treatment);
+  return strategy.rule && !is_replicated ? plan_by_rule(call, strategy)
+                                         : plan_whole(call, strategy);
 }
 
-Plan make_plan(const Call& call, const Treatment& treatment) {
-  Plan plan = plan_layouts(call, treatment);
+Plan make_plan(const Call& call, const OpStrategy& strategy) {
+  Plan plan = plan_layouts(call, strategy);
   plan.can_view = view_test_of(call.op());
   plan.takes_offset = call.argument("storage_offset").isInt();
   for (std::size_t i = 0; i < plan.inputs.size(); ++i) {
@@ -143,8 +143,8 @@ Plan make_plan(const Call& call, const Treatment& treatment) {
 // The numbers that decide a plan, as bytes.
 class Key {
  public:
-  Key(const Call& call, const Treatment& treatment) {
-    add(reinterpret_cast<std::intptr_t>(&treatment));
+  Key(const Call& call, const OpStrategy& strategy) {
+    add(reinterpret_cast<std::intptr_t>(&strategy));
     for (const Operand& operand : call.operands()) {
       add(operand.argument);
       add(operand.item);
@@ -215,12 +215,12 @@ class PlanCache {
 
 }  // namespace
 
-std::shared_ptr<const Plan> plan_for(const Call& call, const Treatment& treatment) {
+std::shared_ptr<const Plan> plan_for(const Call& call, const OpStrategy& strategy) {
   thread_local PlanCache cache;
-  const Key key(call, treatment);
+  const Key key(call, strategy);
   auto plan = cache.find(key);
   if (!plan) {
-    plan = std::make_shared<const Plan>(make_plan(call, treatment));
+    plan = std::make_shared<const Plan>(make_plan(call, strategy));
     cache.insert(key, call, plan);
   }
   return plan;

@@ -12,7 +12,7 @@ namespace shardwise::dtensor {
 
 // How a call runs on local tensors. It holds no tensor and no mesh, and is the same on every rank.
 struct Plan {
-  // Marks a lane of a foreach op that has only plain tensors.
+  // This marks an index of a foreach op that has only plain tensors.
   static constexpr int kNoMesh = -1;
 
   struct Input {
@@ -33,7 +33,7 @@ struct Plan {
     std::optional<Shape> memory_order{};
   };
 
-  std::vector<Input> inputs;  // For each operand.
+  std::vector<Input> inputs;  // There is one for each operand.
   // For each tensor that the op returns, the last standing for any further ones.
   std::vector<Output> outputs;
   // The global shape of the result, if the op takes it as an argument, and which that is.
@@ -41,9 +41,9 @@ struct Plan {
   int size_argument = 0;
   // The op is given an offset into the storage of its first operand.
   bool takes_offset = false;
-  std::string rule;  // As text; empty if the op runs whole.
-  // A view that cannot alias its base's shards.
-  bool needs_mirror = false;
+  std::string rule;  // This is the rule as text, or empty if the op runs whole.
+  // The op makes a view that cannot alias its base's shards.
+  bool needs_shadow = false;
   ViewTest can_view = nullptr;
   // The kernel chooses the strides of the results, so it must get exactly the operands' own.
   bool keeps_strides = false;
@@ -51,9 +51,9 @@ struct Plan {
   bool is_fallback = false;
 };
 
-// From this thread's bounded cache, by op, layouts, geometry and all arguments but Scalars and
-// floats. The address of `treatment` stands for the op, so it must be that op's alone and never be
-// freed.
-std::shared_ptr<const Plan> plan_for(const Call& call, const Treatment& treatment);
+// Plans come from this thread's bounded cache, by op, layouts, geometry and all arguments but
+// Scalars and floats. The address of `strategy` stands for the op, so it must be that op's alone
+// and never be freed.
+std::shared_ptr<const Plan> plan_for(const Call& call, const OpStrategy& strategy);
 
 }  // namespace shardwise::dtensor

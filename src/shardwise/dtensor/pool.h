@@ -27,10 +27,10 @@ class Pooled {
 
   bool fits(const at::Tensor& dtensor) const;
   // Moves this rank's shard in, unless it is there. Aliases of the values that it replaces keep
-  // them. Only outside a window.
+  // them. Call it only outside a window.
   void hold(const at::Tensor& dtensor);
 
-  // All rows. Asking it for a pointer to write through raises.
+  // The storage of all rows. Asking it for a pointer to write through raises.
   const c10::Storage& whole() const { return whole_; }
   // Gives the tensors that read `whole` a private copy, so that they may outlive the window.
   void release_readers();

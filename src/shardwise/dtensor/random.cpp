@@ -42,7 +42,7 @@ void fill(const at::Tensor& dtensor, const OptionalGenerator& generator, const D
   const Contents& contents = contents_of(dtensor);
   const std::uint64_t key = draw_key(contents.mesh, generator);
   const bool is_in_place =
-      contents.layout.partials().empty() && !contents.mirror && contents.local.is_contiguous();
+      contents.layout.partials().empty() && !contents.shadow && contents.local.is_contiguous();
   const at::Tensor local =
       is_in_place ? contents.local : at::empty(contents.local.sizes(), contents.local.options());
 

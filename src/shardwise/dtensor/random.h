@@ -17,13 +17,13 @@ namespace shardwise::dtensor {
 
 using OptionalGenerator = std::optional<at::Generator>;
 
-// All ranks get the first one's, in case they were seeded differently. Collective.
+// All ranks get the first rank's key, in case they were seeded differently. Collective.
 std::uint64_t draw_key(const DeviceMesh& mesh, const OptionalGenerator& generator);
 
-// Collective.
+// Fills `dtensor` from `distribution`. Collective.
 void fill_random(const at::Tensor& dtensor, kernels::Distribution distribution,
                  const OptionalGenerator& generator);
-// With `count` different integers from `low` on; 0 stands for 2^64.
+// Fills `dtensor` from the `count` integers that start at `low`; a count of 0 stands for 2^64.
 void fill_random(const at::Tensor& dtensor, std::int64_t low, std::uint64_t count,
                  const OptionalGenerator& generator);
 

@@ -7,7 +7,7 @@
 
 #include "shardwise/dtensor/exchange.h"
 #include "shardwise/dtensor/impl.h"
-#include "shardwise/dtensor/mirror.h"
+#include "shardwise/dtensor/shadow_copy.h"
 #include "shardwise/layout/redistribution.h"
 
 namespace shardwise::dtensor {
@@ -92,7 +92,8 @@ class Stepper {
     return all;
   }
 
-  // The largest of their shapes: not every backend takes tensors of different sizes.
+  // All regions are padded to the largest shape, since not every backend takes tensors of different
+  // sizes.
   Shape padded(const std::vector<Region>& all) const {
     Shape shape = all.front().local_shape();
     for (const Region& one : all)
@@ -219,7 +220,7 @@ at::Tensor shard_whole(const at::Tensor& whole, const DeviceMesh& mesh, const La
 at::Tensor piece_of(const at::Tensor& tensor, const DeviceMesh& mesh, const Layout& layout) {
   if (impl_of(tensor) == nullptr) return redistribute_local(tensor, mesh, Layout(), layout);
   const Contents& contents = contents_of(tensor);
-  if (contents.mirror) contents.mirror->refresh();
+  if (contents.shadow) contents.shadow->refresh();
   return redistribute_local(contents.local, contents.mesh, contents.layout, mesh, layout);
 }
 

@@ -15,7 +15,7 @@ namespace shardwise::dtensor {
 at::Tensor redistribute_local(at::Tensor local, const DeviceMesh& mesh, const Layout& from,
                               const Layout& to);
 
-// The same from one mesh to another over the same ranks. Collective.
+// This form also moves from one mesh to another over the same ranks. Collective.
 at::Tensor redistribute_local(at::Tensor local, const DeviceMesh& from_mesh, const Layout& from,
                               const DeviceMesh& to_mesh, const Layout& to);
 

@@ -17,7 +17,7 @@ bool can_reshape(const Call& call, const at::Tensor& base) {
 
 // Whether the last dimension can be read as elements of `bytes` each.
 bool can_regroup(const at::Tensor& base, std::size_t bytes) {
-  if (base.dim() == 0) return true;  // For the op to refuse.
+  if (base.dim() == 0) return true;  // The op itself will refuse this, in its own words.
   const auto group = static_cast<std::int64_t>(std::max<std::size_t>(bytes / base.itemsize(), 1));
   const auto is_aligned = [&](std::int64_t count) { return count % group == 0; };
   return base.stride(-1) == 1 && is_aligned(base.storage_offset()) &&

@@ -15,7 +15,7 @@ bool is_view(const c10::FunctionSchema& schema);
 // always does.
 using ViewTest = bool (*)(const Call& call, const at::Tensor& base);
 
-// Null for an op that can make its view of any tensor.
+// Returns null for an op that can make its view of any tensor.
 ViewTest view_test_of(const c10::OperatorHandle& op);
 
 // Runs a view op on a meta tensor of the global geometry, which also checks its arguments. Where

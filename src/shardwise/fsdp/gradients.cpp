@@ -21,20 +21,20 @@ at::ScalarType Gradients::reduce_dtype(const Parameter& parameter) const {
   return precision_.reduce_dtype.value_or(precision_.param_dtype.value_or(own));
 }
 
-Gradients::Pending Gradients::reduce(std::vector<at::Tensor> wholes) {
+Gradients::Pending Gradients::reduce(std::vector<at::Tensor> full_weights) {
   const at::NoGradGuard no_grad;
   std::vector<std::size_t> trained;
   std::vector<Contribution> contributions;
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     if (!parameters_[i]->tensor().requires_grad()) continue;
     const at::ScalarType dtype = reduce_dtype(*parameters_[i]);
-    at::Tensor gradient = std::move(wholes[i]);
+    at::Tensor gradient = std::move(full_weights[i]);
     if (gradient.defined() && gradient.layout() != at::kStrided) gradient = gradient.to_dense();
     if (kept_[i].defined()) {
       if (gradient.defined()) kept_[i].add_(gradient);
       gradient = std::move(kept_[i]);
     } else if (gradient.defined() && !sync) {
-      // A copy, since autograd may have given the same tensor to others.
+      // This must be a copy, since autograd may have given the same tensor to others.
       gradient = gradient.to(dtype, false, /*copy=*/true, at::MemoryFormat::Contiguous);
     }
     if (sync) {
@@ -46,7 +46,7 @@ Gradients::Pending Gradients::reduce(std::vector<at::Tensor> wholes) {
   }
   owes_reduction_ = !sync;
   if (contributions.empty())
-    return [count = wholes.size()] { return std::vector<at::Tensor>(count); };
+    return [count = full_weights.size()] { return std::vector<at::Tensor>(count); };
 
   std::string label = "the gradients of " + name_;
   if (trained.size() < parameters_.size())
@@ -77,7 +77,7 @@ void Gradients::reduce_unvisited() {
     receivers.push_back(parameters_[i]->tensor());
     received.push_back(gradients[i]);
   }
-  // Through the engine, so that the parameters' hooks run.
+  // The gradients go through the engine, so that the parameters' hooks run.
   if (!receivers.empty()) torch::autograd::backward(receivers, received);
 }
 

@@ -12,7 +12,7 @@
 
 namespace shardwise::fsdp {
 
-// Turns the gradients of a unit's wholes into gradients of its parameters.
+// Turns the gradients of a unit's full weights into gradients of its parameters.
 class Gradients {
  public:
   // Gives a DTensor for each parameter, or an undefined tensor where there is nothing to add.
@@ -24,7 +24,7 @@ class Gradients {
 
   // Takes one gradient for each parameter, undefined where this rank has none. Collective, unless
   // `sync` is off: then they are kept, to be added to those of the next call that is.
-  Pending reduce(std::vector<at::Tensor> wholes);
+  Pending reduce(std::vector<at::Tensor> full_weights);
 
   // Takes part in a reduction with nothing new, and adds the result to `.grad`.
   void reduce_unvisited();
@@ -36,7 +36,7 @@ class Gradients {
   bool owes_reduction() const { return owes_reduction_; }
 
   bool sync = true;
-  double divisor;  // The number of ranks by default, for the mean.
+  double divisor;  // By default this is the number of ranks, which gives the mean.
 
  private:
   at::ScalarType reduce_dtype(const Parameter& parameter) const;
@@ -45,7 +45,7 @@ class Gradients {
   DeviceMesh mesh_;
   MixedPrecisionPolicy precision_;
   const std::string& name_;
-  std::optional<Route> route_;  // From the first reduction on.
+  std::optional<Route> route_;  // The ranks agree on this in the first reduction.
   std::vector<at::Tensor> kept_;
   // This is the same on all ranks, whereas `kept_` may not be.
   bool owes_reduction_ = false;

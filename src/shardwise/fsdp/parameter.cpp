@@ -10,7 +10,7 @@
 namespace shardwise::fsdp {
 
 Parameter::Parameter(const at::Tensor& weight, DeviceMesh mesh, bool offload_to_cpu)
-    : mesh_(std::move(mesh)), home_(mesh_), offload_to_cpu_(offload_to_cpu) {
+    : mesh_(std::move(mesh)), joint_mesh_(mesh_), offload_to_cpu_(offload_to_cpu) {
   TORCH_CHECK_VALUE(mesh_.ndim() <= 2,
                     "fully_shard takes a 1-D mesh, or a 2-D one of (replicate, shard), got ",
                     to_string(mesh_), "; pass a slice of it");
@@ -24,7 +24,7 @@ Parameter::Parameter(const at::Tensor& weight, DeviceMesh mesh, bool offload_to_
         to_string(inner.mesh),
         "; take the two from different dimensions of one mesh, or list it in ignored_params");
     inner_ = {inner.mesh, inner_ranks == 1 ? Layout() : inner.layout.without_partials()};
-    home_ = *joined;
+    joint_mesh_ = *joined;
   } else {
     TORCH_CHECK_TYPE(
         !weight.unsafeGetTensorImpl()->is_python_dispatch() && weight.layout() == at::kStrided,
@@ -37,10 +37,11 @@ Parameter::Parameter(const at::Tensor& weight, DeviceMesh mesh, bool offload_to_
 const at::Tensor& Parameter::local() const { return dtensor::contents_of(tensor_).local; }
 
 Layout Parameter::layout_for(const at::Tensor& weight) const {
-  Layout layout = inner_ ? inner_->layout.on(inner_->mesh.dims_in(home_).value()) : Layout();
+  Layout layout = inner_ ? inner_->layout.on(inner_->mesh.dims_in(joint_mesh_).value()) : Layout();
   if (weight.dim() == 0) return layout;
   const Split rows = layout.split_or_whole(0, weight.size(0));
-  const Split shards = rows.refined({mesh_.dims_in(home_).value().back(), mesh_.shape().back()});
+  const Split shards =
+      rows.refined({mesh_.dims_in(joint_mesh_).value().back(), mesh_.shape().back()});
   // Placements apply from left to right, so an earlier mesh dimension that cuts last is strided.
   std::vector<Split::Axis> axes = shards.axes();
   for (const Split::Axis& axis : rows.axes()) {
@@ -57,23 +58,25 @@ void Parameter::adopt(const at::Tensor& weight) {
       (inner_ && device_mesh_of(weight) == inner_->mesh && !weight.is_same(tensor_))) {
     const at::AutoDispatchBelowADInplaceOrView untracked;
     adopted =
-        dtensor::wrap({dtensor::piece_of(weight, home_, layout).clone(at::MemoryFormat::Contiguous),
-                       home_, layout},
-                      dtensor::Geometry::dense(weight.sizes()))
+        dtensor::wrap(
+            {dtensor::piece_of(weight, joint_mesh_, layout).clone(at::MemoryFormat::Contiguous),
+             joint_mesh_, layout},
+            dtensor::Geometry::dense(weight.sizes()))
             .set_requires_grad(weight.requires_grad());
   }
 
   dtensor::Contents& contents = dtensor::impl_of(adopted)->mutable_contents();
-  TORCH_CHECK_VALUE(contents.mesh == home_, "a parameter that was sharded on ", to_string(home_),
-                    " is now on ", to_string(contents.mesh), "; use one mesh for it");
+  TORCH_CHECK_VALUE(contents.mesh == joint_mesh_, "a parameter that was sharded on ",
+                    to_string(joint_mesh_), " is now on ", to_string(contents.mesh),
+                    "; use one mesh for it");
   const at::Device device = offload_to_cpu_ ? at::Device(at::kCPU) : mesh_.device();
   const bool is_misplaced = !adopted.is_meta() && adopted.device().type() != device.type();
   if (contents.layout != layout || is_misplaced || !adopted.is_contiguous()) {
     const at::AutoDispatchBelowADInplaceOrView untracked;
     const at::Tensor local =
-        dtensor::redistribute_local(contents.local, home_, contents.layout, layout);
+        dtensor::redistribute_local(contents.local, joint_mesh_, contents.layout, layout);
     adopted.set_data(dtensor::wrap(
-        {(is_misplaced ? local.to(device) : local).clone(at::MemoryFormat::Contiguous), home_,
+        {(is_misplaced ? local.to(device) : local).clone(at::MemoryFormat::Contiguous), joint_mesh_,
          layout},
         dtensor::Geometry::dense(adopted.sizes())));
   }
@@ -81,15 +84,15 @@ void Parameter::adopt(const at::Tensor& weight) {
   tensor_ = std::move(adopted);
 }
 
-Shape Parameter::whole_shape() const {
+Shape Parameter::full_shape() const {
   Shape shape = tensor_.sizes().vec();
   return inner_ ? inner_->layout.local_shape(std::move(shape), inner_->mesh.coordinate()) : shape;
 }
 
-at::Tensor Parameter::dressed(const at::Tensor& whole) const {
-  if (!inner_) return whole;
-  at::Tensor weight = from_local(whole, inner_->mesh, inner_->layout, tensor_.sizes().vec());
-  if (whole.requires_grad() && !weight.requires_grad()) weight.set_requires_grad(true);
+at::Tensor Parameter::on_inner_mesh(const at::Tensor& full_weight) const {
+  if (!inner_) return full_weight;
+  at::Tensor weight = from_local(full_weight, inner_->mesh, inner_->layout, tensor_.sizes().vec());
+  if (full_weight.requires_grad() && !weight.requires_grad()) weight.set_requires_grad(true);
   return weight;
 }
 
@@ -100,7 +103,7 @@ at::Tensor Parameter::gather() const {
 }
 
 at::Tensor Parameter::with_local(at::Tensor local) const {
-  return dtensor::wrap({std::move(local), home_, dtensor::contents_of(tensor_).layout},
+  return dtensor::wrap({std::move(local), joint_mesh_, dtensor::contents_of(tensor_).layout},
                        dtensor::Geometry::dense(tensor_.sizes()));
 }
 
@@ -123,7 +126,7 @@ const comm::Group* replica_group(const DeviceMesh& mesh) {
 }
 
 std::int64_t padded_numel(const Parameter& parameter) {
-  Shape shape = parameter.whole_shape();
+  Shape shape = parameter.full_shape();
   if (!shape.empty()) shape[0] = chunk(shape[0], shard_group(parameter.mesh()).size(), 0).size();
   return c10::multiply_integers(shape);
 }

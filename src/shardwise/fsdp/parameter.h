@@ -1,11 +1,11 @@
 #pragma once
 
 // A *parameter* is a DTensor whose rows are sharded over the mesh's last dimension; it is what the
-// optimizer sees. A *whole* is the plain tensor of all its rows, which forward and backward see. A
-// *slot* is a place in the model that holds one or the other.
+// optimizer sees. A *full weight* is the plain tensor of all its rows, which forward and backward
+// see. A *slot* is a place in the model that holds one or the other.
 //
 // A weight may already be a DTensor on an *inner* mesh, as tensor parallelism leaves it. Then the
-// rows are those of its shard, and a slot holds the whole *dressed* as that DTensor again.
+// rows are those of its shard, and a slot holds the full weight wrapped as that DTensor again.
 
 #include <functional>
 #include <memory>
@@ -30,24 +30,25 @@ class Parameter {
   const at::Tensor& tensor() const { return tensor_; }
   const at::Tensor& local() const;
   const DeviceMesh& mesh() const { return mesh_; }
-  // False for a scalar, which has no rows and is replicated.
+  // This is false for a scalar, which has no rows and is replicated.
   bool is_sharded() const { return tensor_.dim() > 0; }
 
   // Makes `weight` the parameter, after the user has put it in a slot or changed it in place. A
   // plain tensor is sharded first.
   void adopt(const at::Tensor& weight);
 
-  Shape whole_shape() const;
-  // Differentiable, and a gradient on any mesh comes back as one of `whole`'s shape.
-  at::Tensor dressed(const at::Tensor& whole) const;
-  // A private copy of the whole. Collective.
+  Shape full_shape() const;
+  // Wraps `full_weight` as a DTensor on the inner mesh, if there is one. It is differentiable, and
+  // a gradient on any mesh comes back in the shape of `full_weight`.
+  at::Tensor on_inner_mesh(const at::Tensor& full_weight) const;
+  // A private copy of the full weight. Collective.
   at::Tensor gather() const;
 
   // A DTensor of this parameter's shape and layout.
   at::Tensor with_local(at::Tensor local) const;
 
   std::optional<dtensor::Pooled> pooled;
-  int exposures = 0;  // How many units have a whole in their slots for it.
+  int install_count = 0;  // This counts the units that have its full weight in their slots.
 
  private:
   Layout layout_for(const at::Tensor& weight) const;
@@ -59,7 +60,8 @@ class Parameter {
 
   DeviceMesh mesh_;
   std::optional<Inner> inner_;
-  DeviceMesh home_;  // The parameter's: `mesh_` together with the inner one.
+  DeviceMesh
+      joint_mesh_;  // The parameter lies on this mesh, which joins `mesh_` and the inner one.
   bool offload_to_cpu_;
   at::Tensor tensor_;
 };

@@ -13,7 +13,7 @@ at::Tensor usage_flags(std::span<const Contribution> contributions) {
   return at::tensor(flags);
 }
 
-// The part of a whole's gradient that each rank sums. All of them sum a scalar's.
+// The part of a full weight's gradient that each rank sums. All of them sum a scalar's.
 std::vector<at::Tensor> parts_of(const at::Tensor& gradient, int ranks) {
   std::vector<at::Tensor> parts;
   for (int rank = 0; rank < ranks; ++rank) {
@@ -38,7 +38,7 @@ std::vector<at::Tensor> reduce_in_shared_memory(std::vector<Contribution> contri
     if (used.const_data_ptr<std::int64_t>()[i] == 0) continue;
     auto [parameter, dtype, gradient] = std::move(contributions[i]);
     gradient = gradient.defined() ? gradient.to(dtype).contiguous()
-                                  : at::zeros(parameter->whole_shape(), dtype);
+                                  : at::zeros(parameter->full_shape(), dtype);
     // Alone in its group, a rank can keep the gradient, if nothing else refers to it.
     const bool can_keep =
         group.size() == 1 && gradient.use_count() == 1 && gradient.storage().use_count() == 1;

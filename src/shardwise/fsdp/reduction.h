@@ -9,7 +9,7 @@
 
 namespace shardwise::fsdp {
 
-// One rank's gradient for a whole.
+// One rank's gradient for a full weight.
 struct Contribution {
   const Parameter* parameter;
   at::ScalarType dtype;  // What the sum is taken in.
@@ -21,7 +21,7 @@ using PendingShards = std::function<std::vector<at::Tensor>()>;
 
 enum class Route : std::uint8_t { kSharedMemory, kBuckets };
 
-// The same for all replicas, since each route makes its own calls among them. Collective.
+// All replicas must take the same route, since each makes its own calls among them. Collective.
 Route agree_on_route(const DeviceMesh& mesh);
 
 // Starts summing the gradients of one unit over `mesh`, divided by `divisor`. Collective.

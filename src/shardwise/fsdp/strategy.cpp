@@ -25,7 +25,7 @@ class PooledStrategy final : public Strategy {
       } else {
         homeless.push_back(&parameter);
         tensors.push_back(parameter.tensor());
-        shapes.push_back(parameter.whole_shape());
+        shapes.push_back(parameter.full_shape());
       }
     }
     if (homeless.empty()) return;
@@ -36,10 +36,10 @@ class PooledStrategy final : public Strategy {
   void unshard(Weights weights) override {
     for (Weight* weight : weights) {
       const at::Tensor& tensor = weight->parameter->tensor();
-      weight->whole = weight->parameter->pooled.value().whole();
+      weight->full_weight = weight->parameter->pooled.value().whole();
       if (weight->dtype != tensor.scalar_type()) {
         weight->copy_from(
-            tensor_over(weight->whole, weight->parameter->whole_shape(), tensor.scalar_type()),
+            tensor_over(weight->full_weight, weight->parameter->full_shape(), tensor.scalar_type()),
             at::kCPU);
       }
     }
@@ -98,7 +98,7 @@ class GatheringStrategy final : public Strategy {
     transfer->pending.wait();
     const std::vector<std::int64_t> offsets = offsets_of(weights);
     for (std::size_t i = 0; i < weights.size(); ++i) {
-      // Only the last shards are short, so the padding all lands past the end of the whole.
+      // Only the last shards are short, so the padding all lands past the end of the full weight.
       weights[i]->copy_from(transfer->gathered.slice(1, offsets[i], offsets[i + 1])
                                 .view(weights[i]->dtype)
                                 .narrow(1, 0, padded_numel(*weights[i]->parameter)),
@@ -133,8 +133,8 @@ class GatheringStrategy final : public Strategy {
 }  // namespace
 
 void Weight::copy_from(const at::Tensor& source, at::Device device) {
-  whole = copy.grant(source.numel() * c10::elementSize(dtype), device);
-  tensor_over(whole, source.sizes(), dtype).copy_(source);
+  full_weight = copy.grant(source.numel() * c10::elementSize(dtype), device);
+  tensor_over(full_weight, source.sizes(), dtype).copy_(source);
 }
 
 std::unique_ptr<Strategy> make_pooled_strategy(const DeviceMesh& mesh) {

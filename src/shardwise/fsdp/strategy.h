@@ -11,11 +11,11 @@ namespace shardwise::fsdp {
 // One parameter as one unit sees it.
 struct Weight {
   std::shared_ptr<Parameter> parameter;
-  at::ScalarType dtype = at::kFloat;  // The whole's.
-  c10::Storage whole{};               // Set by `unshard`: the pool's memory, or else `copy`.
+  at::ScalarType dtype = at::kFloat;  // This is the dtype of the full weight.
+  c10::Storage full_weight{};         // Set by `unshard`: the pool's memory, or else `copy`.
   RevocableStorage copy{};
 
-  // Makes `whole` a private copy of `source`, which has all rows.
+  // Makes `full_weight` a private copy of `source`, which has all rows.
   void copy_from(const at::Tensor& source, at::Device device);
 };
 
@@ -27,7 +27,7 @@ class Strategy {
 
   virtual ~Strategy() = default;
 
-  // Before a window opens, since the parameters may have changed in any way.
+  // This is called before a window opens, since the parameters may have changed in any way.
   virtual void prepare(Weights /*weights*/) {}
   // Starts on what `unshard` will need.
   virtual void prefetch(Weights /*weights*/) {}
@@ -39,7 +39,7 @@ class Strategy {
 // The rows lie side by side in shared memory, and are read in place.
 std::unique_ptr<Strategy> make_pooled_strategy(const DeviceMesh& mesh);
 
-// One all-gather for the unit, on any backend and device.
+// The unit takes one all-gather, on any backend and device.
 std::unique_ptr<Strategy> make_gathering_strategy(const DeviceMesh& mesh);
 
 }  // namespace shardwise::fsdp

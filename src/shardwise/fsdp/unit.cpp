@@ -28,7 +28,7 @@ class Unit::Forward {
       for (const auto& unit : units_) outermost.last_order_.push_back(unit.get());
     }
     window_.emplace(pools, "the forward of " + outermost.name());
-    tape_ = std::make_shared<Tape>(units_, std::move(pools));
+    trace_ = std::make_shared<ForwardTrace>(units_, std::move(pools));
     for (const auto& unit : units_) unit->forward_ = this;
   }
 
@@ -37,13 +37,13 @@ class Unit::Forward {
 
   ~Forward() {
     for (const auto& unit : units_) {
-      unit->end_stay();
+      unit->end_scope();
       unit->weights_.cancel_prefetch();
       unit->forward_ = nullptr;
     }
   }
 
-  Tape& tape() const { return *tape_; }
+  ForwardTrace& trace() const { return *trace_; }
 
   // Prefetches the unit that came next last time.
   void note_visit(Unit& unit) {
@@ -69,7 +69,7 @@ class Unit::Forward {
   std::vector<std::shared_ptr<Unit>> units_;
   std::vector<Unit*> order_;
   std::optional<dtensor::Window> window_;
-  std::shared_ptr<Tape> tape_;
+  std::shared_ptr<ForwardTrace> trace_;
 };
 
 Unit::Unit(std::string name, std::vector<Slot> slots, const DeviceMesh& mesh,
@@ -87,13 +87,14 @@ Unit::Unit(std::string name, std::vector<Slot> slots, const DeviceMesh& mesh,
 
 Unit::~Unit() = default;
 
-// Whatever could only serve another collective. The shards stay, for the user to read or save.
+// Frees whatever could only serve another collective. The shards stay, for the user to read or
+// save.
 void Unit::release() {
   weights_.cancel_prefetch();
   weights_.reshard();
 }
 
-// This unit and those within it, less any that are already part of a forward.
+// Adds this unit and those within it to `units`, less any that are already part of a forward.
 void Unit::collect(std::vector<std::shared_ptr<Unit>>& units) {
   if (forward_ != nullptr || std::ranges::count(units, shared_from_this()) > 0) return;
   units.push_back(shared_from_this());
@@ -104,45 +105,46 @@ void Unit::enter() {
   if (depth_ == 0) {
     if (forward_ == nullptr) reshard();
     // The members of a unit may differ in whether autograd records them.
-    if (stay_ && stay_->visit.has_value() != at::GradMode::is_enabled()) end_stay();
+    if (scope_ && scope_->visit.has_value() != at::GradMode::is_enabled()) end_scope();
     // A unit that backward has opened is being recomputed, and has all it needs.
-    if (!weights_.is_exposed()) {
+    if (!weights_.is_installed()) {
       if (forward_ == nullptr) own_forward_ = std::make_unique<Forward>(*this);
       auto undo = c10::make_scope_exit([&] { own_forward_.reset(); });
-      begin_stay();
+      begin_scope();
       undo.release();
     }
   }
   ++depth_;
 }
 
-void Unit::begin_stay() {
-  std::vector<at::Tensor> wholes = weights_.unshard();
+void Unit::begin_scope() {
+  std::vector<at::Tensor> full_weights = weights_.unshard();
   forward_->note_visit(*this);
-  Stay& stay = stay_.emplace(Stay{.has_run = std::vector<bool>(members_)});
+  Scope& scope = scope_.emplace(Scope{.has_run = std::vector<bool>(members_)});
   if (at::GradMode::is_enabled()) {
-    stay.visit = forward_->tape().record_entry(shared_from_this(), wholes);
+    scope.visit = forward_->trace().record_entry(shared_from_this(), full_weights);
   } else {
     // Some ops choose their algorithm by this flag, and recomputation must repeat the choice.
-    for (std::size_t i = 0; i < wholes.size(); ++i) {
-      wholes[i].set_requires_grad(weights_.parameters()[i]->tensor().requires_grad());
+    for (std::size_t i = 0; i < full_weights.size(); ++i) {
+      full_weights[i].set_requires_grad(weights_.parameters()[i]->tensor().requires_grad());
     }
   }
-  weights_.expose(std::move(wholes));
+  weights_.install(std::move(full_weights));
 }
 
 void Unit::leave(std::span<const at::Tensor> outputs, int member) {
   TORCH_CHECK(depth_ > 0, name_, " is left without having been entered");
-  if (--depth_ > 0 || !stay_) return;
+  if (--depth_ > 0 || !scope_) return;
 
-  Stay& stay = *stay_;
-  stay.has_run.at(member) = true;
-  if (stay.visit && forward_->tape().record_exit(*stay.visit, outputs)) stay.awaits_backward = true;
-  for (const at::Tensor& output : outputs) stay.has_leaked |= weights_.is_aliased_by(output);
+  Scope& scope = *scope_;
+  scope.has_run.at(member) = true;
+  if (scope.visit && forward_->trace().record_exit(*scope.visit, outputs))
+    scope.awaits_backward = true;
+  for (const at::Tensor& output : outputs) scope.has_leaked |= weights_.is_aliased_by(output);
 
-  const bool is_over = std::ranges::count(stay.has_run, false) == 0;
+  const bool is_over = std::ranges::count(scope.has_run, false) == 0;
   const auto cleanup = c10::make_scope_exit([&] {
-    if (is_over) end_stay();
+    if (is_over) end_scope();
     own_forward_.reset();
   });
   if (own_forward_) own_forward_->finish(outputs);
@@ -162,29 +164,30 @@ at::Tensor Unit::run(const std::function<at::Tensor()>& forward) {
   return output;
 }
 
-void Unit::end_stay() {
-  const std::optional<Stay> stay = std::exchange(stay_, std::nullopt);
-  if (!stay) return;
-  weights_.withdraw();
-  if (!stay->has_leaked && (reshard_after_forward || !stay->awaits_backward)) weights_.reshard();
+void Unit::end_scope() {
+  const std::optional<Scope> scope = std::exchange(scope_, std::nullopt);
+  if (!scope) return;
+  weights_.uninstall();
+  if (!scope->has_leaked && (reshard_after_forward || !scope->awaits_backward)) weights_.reshard();
 }
 
 void Unit::unshard() {
-  if (weights_.is_exposed()) return;
+  if (weights_.is_installed()) return;
   weights_.refresh();
   const at::NoGradGuard no_grad;
-  std::vector<at::Tensor> wholes;
+  std::vector<at::Tensor> full_weights;
   for (const auto& parameter : weights_.parameters()) {
-    // With a version of its own, so that an optimizer's step does not pass for a write to the copy.
-    wholes.push_back(parameter->gather().variable_data());
+    // The copy gets a version of its own, so that an optimizer's step does not pass for a write to
+    // it.
+    full_weights.push_back(parameter->gather().variable_data());
   }
-  weights_.expose(std::move(wholes));
+  weights_.install(std::move(full_weights));
   is_unsharded_by_hand_ = true;
 }
 
 void Unit::reshard() {
   if (std::exchange(is_unsharded_by_hand_, false)) {
-    const auto restore = c10::make_scope_exit([&] { weights_.withdraw(); });
+    const auto restore = c10::make_scope_exit([&] { weights_.uninstall(); });
     weights_.keep_writes(/*is_in_window=*/false);
   }
 }

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "shardwise/comm/lifecycle.h"
+#include "shardwise/fsdp/forward_trace.h"
 #include "shardwise/fsdp/gradients.h"
 #include "shardwise/fsdp/options.h"
-#include "shardwise/fsdp/tape.h"
 #include "shardwise/fsdp/weights.h"
 
 namespace shardwise::fsdp {
@@ -19,7 +19,7 @@ namespace shardwise::fsdp {
 // together. Bracket the code that uses them with `enter` and `leave`; backward then takes care of
 // itself. All ranks must enter the same units in the same order.
 //
-//   unit->enter();                          // The slots now hold wholes.
+//   unit->enter();                          // The slots now hold full weights.
 //   const at::Tensor y = block.forward(x);
 //   unit->leave({y});                       // They hold DTensors again.
 class Unit : public std::enable_shared_from_this<Unit> {
@@ -37,7 +37,7 @@ class Unit : public std::enable_shared_from_this<Unit> {
   // `outputs` are all tensors that the loss may depend on. Call this after an exception too.
   void leave(std::span<const at::Tensor> outputs, int member = 0);
 
-  // `forward()` between the two, for code with one output.
+  // Calls `forward()` between `enter` and `leave`, for code with one output.
   at::Tensor run(const std::function<at::Tensor()>& forward);
 
   // Puts copies of the whole parameters in the slots, until `reshard` or the next forward.
@@ -56,17 +56,17 @@ class Unit : public std::enable_shared_from_this<Unit> {
  private:
   class Forward;
 
-  // From the first `enter` to the last `leave`.
-  struct Stay {
-    std::optional<Tape::Visit> visit{};  // None if autograd is not recording.
-    std::vector<bool> has_run{};         // For each member.
+  // The unit's state from the first `enter` to the last `leave`.
+  struct Scope {
+    std::optional<ForwardTrace::Visit> visit{};  // There is no visit if autograd is not recording.
+    std::vector<bool> has_run{};                 // This has a flag for each member.
     bool awaits_backward = false;
-    bool has_leaked = false;  // A whole, or a view of one, was returned.
+    bool has_leaked = false;  // A full weight, or a view of one, was returned.
   };
 
   void collect(std::vector<std::shared_ptr<Unit>>& units);
-  void begin_stay();
-  void end_stay();
+  void begin_scope();
+  void end_scope();
   void release();
 
   std::string name_;
@@ -79,7 +79,7 @@ class Unit : public std::enable_shared_from_this<Unit> {
   Forward* forward_ = nullptr;            // The outermost forward that this unit is part of now.
   std::unique_ptr<Forward> own_forward_;  // Set if this unit is the outermost.
   std::vector<Unit*> last_order_;         // The visits of its last such forward, for prefetching.
-  std::optional<Stay> stay_;
+  std::optional<Scope> scope_;
   int depth_ = 0;
   bool is_unsharded_by_hand_ = false;
   lifecycle::Registration teardown_;

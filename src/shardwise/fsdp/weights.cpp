@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardwise/device/autograd.h"
+#include "shardwise/autograd/nodes.h"
 #include "shardwise/dtensor/impl.h"
 #include "shardwise/shm/errors.h"
 
@@ -55,8 +55,9 @@ bool Weights::any_requires_grad() const {
                              [](const auto& one) { return one->tensor().requires_grad(); });
 }
 
-Weights::Stamp Weights::stamp_of(const at::Tensor& whole) {
-  return {whole.is_inference() ? 0 : whole._version(), whole.storage().unsafeGetStorageImpl()};
+Weights::Stamp Weights::stamp_of(const at::Tensor& full_weight) {
+  return {full_weight.is_inference() ? 0 : full_weight._version(),
+          full_weight.storage().unsafeGetStorageImpl()};
 }
 
 std::vector<Weight*> Weights::sharded_weights() {
@@ -68,7 +69,7 @@ std::vector<Weight*> Weights::sharded_weights() {
 }
 
 void Weights::refresh() {
-  if (is_exposed()) return;
+  if (is_installed()) return;
   const Bookkeeping guard;
   const auto label = label_for("the parameters of " + name_, name_);
   cancel_prefetch();
@@ -79,7 +80,7 @@ void Weights::refresh() {
   for (const auto& parameter : parameters_) latest.push_back(parameter->tensor());
   for (std::size_t i = 0; i < slots_.size(); ++i) {
     const Parameter& parameter = *slots_[i].parameter;
-    if (parameter.exposures > 0) continue;
+    if (parameter.install_count > 0) continue;
     const at::Tensor found = slots_[i].get();
     if (!found.is_same(parameter.tensor())) latest[parameter_of_slot_[i]] = found;
   }
@@ -90,7 +91,7 @@ void Weights::refresh() {
                                                    : tensor.scalar_type();
   }
   for (const Slot& slot : slots_) {
-    if (slot.parameter->exposures == 0) slot.set(slot.parameter->tensor());
+    if (slot.parameter->install_count == 0) slot.set(slot.parameter->tensor());
   }
 
   std::vector<Weight*> real = sharded_weights();
@@ -123,21 +124,21 @@ std::vector<at::Tensor> Weights::unshard() {
     }
     is_current_ = true;
   }
-  std::vector<at::Tensor> wholes;
+  std::vector<at::Tensor> full_weights;
   for (const Weight& weight : weights_) {
     // With the parameter's version, autograd notices a step between forward and backward.
     const at::Tensor& tensor = weight.parameter->tensor();
-    wholes.push_back(autograd::alias_versioned_by(
-        tensor_over(weight.whole, weight.parameter->whole_shape(), weight.dtype), tensor));
+    full_weights.push_back(autograd::alias_versioned_by(
+        tensor_over(weight.full_weight, weight.parameter->full_shape(), weight.dtype), tensor));
   }
-  return wholes;
+  return full_weights;
 }
 
 void Weights::reshard() {
-  if (is_exposed()) return;
+  if (is_installed()) return;
   is_current_ = false;
   for (Weight& weight : weights_) {
-    weight.whole = {};
+    weight.full_weight = {};
     weight.copy.revoke(
         "fully_shard has freed this weight, since its unit's forward or backward is over. Return "
         "every tensor that the loss depends on from the unit's forward.");
@@ -147,7 +148,7 @@ void Weights::reshard() {
 bool Weights::is_aliased_by(const at::Tensor& tensor) const {
   const at::Tensor& local = dtensor::local_of(tensor);
   return local.has_storage() && std::ranges::any_of(weights_, [&](const Weight& weight) {
-           return weight.whole.is_alias_of(local.storage());
+           return weight.full_weight.is_alias_of(local.storage());
          });
 }
 
@@ -160,32 +161,33 @@ void Weights::release(const at::Tensor& output) {
   }
 }
 
-void Weights::expose(std::vector<at::Tensor> wholes) {
-  if (exposures_++ > 0) return;
-  exposed_ = std::move(wholes);
-  exposed_stamps_.resize(exposed_.size());
-  std::ranges::transform(exposed_, exposed_stamps_.begin(), stamp_of);
-  for (const auto& parameter : parameters_) ++parameter->exposures;
+void Weights::install(std::vector<at::Tensor> full_weights) {
+  if (install_count_++ > 0) return;
+  installed_ = std::move(full_weights);
+  installed_stamps_.resize(installed_.size());
+  std::ranges::transform(installed_, installed_stamps_.begin(), stamp_of);
+  for (const auto& parameter : parameters_) ++parameter->install_count;
   for (const Slot& slot : slots_) displaced_.push_back(slot.get());
-  std::vector<at::Tensor> dressed(exposed_.size());
-  for (std::size_t i = 0; i < dressed.size(); ++i)
-    dressed[i] = parameters_[i]->dressed(exposed_[i]);
-  for (std::size_t i = 0; i < slots_.size(); ++i) slots_[i].set(dressed[parameter_of_slot_[i]]);
+  std::vector<at::Tensor> wrapped(installed_.size());
+  for (std::size_t i = 0; i < wrapped.size(); ++i)
+    wrapped[i] = parameters_[i]->on_inner_mesh(installed_[i]);
+  for (std::size_t i = 0; i < slots_.size(); ++i) slots_[i].set(wrapped[parameter_of_slot_[i]]);
 }
 
-void Weights::withdraw() {
-  if (--exposures_ > 0) return;
+void Weights::uninstall() {
+  if (--install_count_ > 0) return;
   for (std::size_t i = 0; i < slots_.size(); ++i) slots_[i].set(displaced_[i]);
-  for (const auto& parameter : parameters_) --parameter->exposures;
+  for (const auto& parameter : parameters_) --parameter->install_count;
   displaced_.clear();
-  exposed_.clear();
+  installed_.clear();
 }
 
 void Weights::keep_writes(bool is_in_window) {
   const Bookkeeping guard;
-  for (std::size_t i = 0; i < exposed_.size(); ++i) {
-    const at::Tensor& whole = exposed_[i];
-    if (std::exchange(exposed_stamps_[i], stamp_of(whole)) == stamp_of(whole)) continue;
+  for (std::size_t i = 0; i < installed_.size(); ++i) {
+    const at::Tensor& full_weight = installed_[i];
+    if (std::exchange(installed_stamps_[i], stamp_of(full_weight)) == stamp_of(full_weight))
+      continue;
     const Parameter& parameter = *parameters_[i];
     if (is_in_window && is_pooled_ && parameter.is_sharded()) {
       raise({"the forward of " + name_ +
@@ -193,13 +195,13 @@ void Weights::keep_writes(bool is_in_window) {
                  "pooled=False to fully_shard for this module",
              Failure::Kind::kPooledWrite});
     }
-    if (whole.dtype() != parameter.tensor().dtype()) {
+    if (full_weight.dtype() != parameter.tensor().dtype()) {
       raise({"the forward of " + name_ +
              " wrote to a weight that was cast for mixed precision, "
              "so the write cannot be kept; leave param_dtype out for this module"});
     }
     const comm::Group& group = shard_group(mesh_);
-    const at::Tensor value = whole.detach();
+    const at::Tensor value = full_weight.detach();
     const Interval rows =
         value.dim() > 0 ? chunk(value.size(0), group.size(), group.rank()) : Interval{};
     parameter.local().copy_(value.dim() > 0 ? value.slice(0, rows.start, rows.stop) : value);

@@ -17,7 +17,8 @@
 
 namespace shardwise::kernels {
 
-// The C library's does not vectorise. This is 2^n * e^r with |r| <= ln(2) / 2, to two last places.
+// The C library's exp does not vectorise. This one is 2^n * e^r with |r| <= ln(2) / 2, and is right
+// to two units in the last place.
 inline float exponential(float x) {
   constexpr float kLimit = 87;
   constexpr float kRounder = 0x1.8p23F;    // A sum with it has its integer part in the low bits.

@@ -92,8 +92,8 @@ using Float8E4M3Fnuz = NarrowFloat<std::uint8_t, 3, 8, Specials::kNegativeZero>;
 template <class T>
 using Accumulator = std::conditional_t<std::is_class_v<T>, float, T>;
 
-// For elements that do not depend on each other. Were `body` written in the loop, GCC would put
-// each narrow float that it makes in memory, and then not vectorise.
+// Calls `body` for each index, where no element depends on another. Were `body` written in the
+// loop, GCC would put each narrow float that it makes in memory, and then not vectorise.
 template <class Index, class Body>
 void for_each_element(Index count, const Body& body) {
 #pragma omp simd

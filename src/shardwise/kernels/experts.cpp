@@ -8,7 +8,7 @@
 
 namespace shardwise::kernels {
 
-void swiglu(void* hidden, const void* projections, Matrix shape) {
+void packed_swiglu(void* hidden, const void* projections, Matrix shape) {
   for_dtype(shape.dtype, [=]<class T, class Wide> {
     const std::int64_t width = shape.width;
     for (std::int64_t row = 0; row < shape.rows; ++row) {
@@ -22,8 +22,8 @@ void swiglu(void* hidden, const void* projections, Matrix shape) {
   });
 }
 
-void swiglu_backward(void* hidden, const void* projections, const void* scales,
-                     void* projection_gradients, void* scale_gradients, Matrix shape) {
+void packed_swiglu_backward(void* hidden, const void* projections, const void* scales,
+                            void* projection_gradients, void* scale_gradients, Matrix shape) {
   for_dtype(shape.dtype, [=]<class T, class Wide> {
     const std::int64_t width = shape.width;
     std::vector<Wide> terms(width);

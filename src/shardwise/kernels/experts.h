@@ -11,12 +11,12 @@
 namespace shardwise::kernels {
 
 // hidden = silu(gate) * up, where each row of `projections` is a row of gate and one of up.
-void swiglu(void* hidden, const void* projections, Matrix shape);
+void packed_swiglu(void* hidden, const void* projections, Matrix shape);
 
-// For the rows scale * swiglu(projections), whose gradient `hidden` has at first. It ends up with
-// those rows, which the next product's weight gradient needs.
-void swiglu_backward(void* hidden, const void* projections, const void* scales,
-                     void* projection_gradients, void* scale_gradients, Matrix shape);
+// The backward of the rows scale * swiglu(projections). `hidden` has their gradient at first, and
+// ends up with those rows, which the next product's weight gradient needs.
+void packed_swiglu_backward(void* hidden, const void* projections, const void* scales,
+                            void* projection_gradients, void* scale_gradients, Matrix shape);
 
 // Row i of `to` becomes row `indices[i]` of `from`.
 void gather_rows(void* to, const void* from, std::span<const std::int64_t> indices,

@@ -59,7 +59,7 @@ void rms_norm_backward(void* input_gradient, void* weight_gradient, const void* 
   });
 }
 
-void gated_silu(void* output, const void* gate, const void* up, Matrix shape) {
+void swiglu(void* output, const void* gate, const void* up, Matrix shape) {
   for_dtype(shape.dtype, [=]<class T, class Wide> {
     T* y = static_cast<T*>(output);
     const T* gates = static_cast<const T*>(gate);
@@ -71,8 +71,8 @@ void gated_silu(void* output, const void* gate, const void* up, Matrix shape) {
   });
 }
 
-void gated_silu_backward(void* gate_gradient, void* up_gradient, const void* gradient,
-                         const void* gate, const void* up, Matrix shape) {
+void swiglu_backward(void* gate_gradient, void* up_gradient, const void* gradient, const void* gate,
+                     const void* up, Matrix shape) {
   for_dtype(shape.dtype, [=]<class T, class Wide> {
     T* to_gates = static_cast<T*>(gate_gradient);
     T* to_ups = static_cast<T*>(up_gradient);
@@ -91,8 +91,8 @@ void gated_silu_backward(void* gate_gradient, void* up_gradient, const void* gra
   });
 }
 
-void rotate(void* output, const void* input, const void* cosines, const void* sines,
-            std::int64_t heads, Matrix shape) {
+void rotary_embedding(void* output, const void* input, const void* cosines, const void* sines,
+                      std::int64_t heads, Matrix shape) {
   for_dtype(shape.dtype, [=]<class T, class Wide> {
     const std::int64_t width = shape.width;
     const std::int64_t half = width / 2;

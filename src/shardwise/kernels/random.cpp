@@ -15,7 +15,7 @@ std::uint64_t bits_at(std::uint64_t key, std::uint64_t index) {
   return bits ^ (bits >> 31U);
 }
 
-// Strictly between 0 and 1.
+// Returns a number strictly between 0 and 1.
 double open_unit(std::uint64_t bits) {
   return (static_cast<double>(static_cast<std::int64_t>(bits >> 12U)) + 0.5) * 0x1p-52;
 }
@@ -78,7 +78,7 @@ void draw(std::span<std::int64_t> numbers, std::uint64_t key, std::int64_t first
 // below `count` permutes those.
 std::uint64_t shuffled(std::uint64_t position, std::uint64_t count, std::uint64_t seed) {
   if (count == 0) throw std::invalid_argument("there is nothing to shuffle");
-  // With 6, the orders of a few numbers are measurably uneven.
+  // With only 6 rounds, the orders of a few numbers are measurably uneven.
   constexpr std::uint64_t kRounds = 12;
   unsigned half = 2;
   while (((count - 1) >> half >> half) != 0) ++half;

@@ -22,10 +22,11 @@ struct Distribution {
   Kind kind = Kind::kUniform;
   double a = 0;
   double b = 1;
-  int digits = 53;  // Of a uniform number: no more than its dtype has, or it might round up to `b`.
+  // A uniform number gets no more binary digits than its dtype has, or it might round up to `b`.
+  int digits = 53;
 };
 
-// The numbers at `first` and the indices after it.
+// Fills `numbers` with those at index `first` and after it.
 void draw(std::span<double> numbers, std::uint64_t key, std::int64_t first, Distribution from);
 // Integers from `low` on, of `count` different values; 0 stands for 2^64.
 void draw(std::span<std::int64_t> numbers, std::uint64_t key, std::int64_t first, std::int64_t low,

@@ -23,7 +23,7 @@ inline const char* vector_instructions() {
   return __builtin_cpu_supports("avx2") ? "AVX2" : "SSE2";
 }
 
-// In hardware.
+// Whether the CPU has instructions for bf16 products, which others must emulate.
 inline bool multiplies_bf16() { return __builtin_cpu_supports("avx512bf16"); }
 
 inline bool is_amd() { return __builtin_cpu_is("amd"); }

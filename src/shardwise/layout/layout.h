@@ -19,7 +19,7 @@ class Layout {
   using Splits = std::map<std::int64_t, Split>;  // By tensor dimension.
   using Partials = std::map<int, Reduction>;     // By mesh dimension.
 
-  // Replicated.
+  // The default layout is replicated.
   Layout();
   Layout(Splits splits, Partials partials);
 
@@ -32,22 +32,22 @@ class Layout {
   const Split* split_of(std::int64_t dim) const;
   bool is_replicated() const { return splits().empty() && partials().empty(); }
   Layout without_partials() const;
-  // Replicated along `mesh_dim`.
+  // This layout, but replicated along `mesh_dim`.
   Layout without(int mesh_dim) const;
-  // With another split of `dim`. Its axes must have no other use.
+  // This layout with another split of `dim`, whose axes must have no other use.
   Layout with(std::int64_t dim, Split split) const;
-  // With the pieces of `dim`, which the result lacks, as a pending sum.
+  // The layout of a sum over `dim`: the mesh dimensions that split it now hold partial values.
   Layout summed_over(std::int64_t dim) const;
   // The split of `dim`, whose size is `length`, even if it is not divided.
   Split split_or_whole(std::int64_t dim, std::int64_t length) const;
-  // The same on a larger mesh, in which mesh dimension i is `mesh_dims[i]`.
+  // This layout on a larger mesh, in which mesh dimension i is `mesh_dims[i]`.
   Layout on(std::span<const int> mesh_dims) const;
 
   // A split that no placement describes exactly, such as a slice's, reads as a Shard.
   std::vector<Placement> placements(int mesh_rank) const;
   Shape local_shape(Shape shape, std::span<const std::int64_t> coordinate) const;
 
-  // Equal for equal layouts, and for no others while this one lives.
+  // The id is equal for equal layouts, and for no others while this one lives.
   std::intptr_t id() const { return reinterpret_cast<std::intptr_t>(data_.get()); }
   bool operator==(const Layout&) const = default;
 

@@ -20,7 +20,7 @@ bool consume(std::string_view& text, std::string_view prefix) {
   return true;
 }
 
-// Their factors come after the letters', and are counted from the right.
+// The factors of the "..." dimensions come after the letters', and are counted from the right.
 Dims batch_dims(std::int64_t count) {
   Dims dims;
   while (count-- > 0) dims.push_back({.factor = kLetters + static_cast<int>(count)});

@@ -34,7 +34,7 @@ class Notation {
     Shape shape;
   };
 
-  // None if an operand's number of dimensions does not fit its term.
+  // Returns nothing if an operand's number of dimensions does not fit its term.
   std::optional<Rule> rule_for(std::span<const Operand> operands) const;
 
  private:

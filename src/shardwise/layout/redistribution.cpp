@@ -94,7 +94,8 @@ class StepPlanner {
     });
   }
 
-  // Out of turn, for the exchange to put right: still less than reducing on every rank.
+  // This scatters before the target's earlier axes have, and the exchange puts the order right. It
+  // still moves less than reducing on every rank.
   void scatter_partials_early() {
     for (const auto& [dim, wanted] : to_.splits()) {
       for (const Split::Axis& axis : wanted.axes()) {
@@ -115,7 +116,7 @@ class StepPlanner {
     }
   }
 
-  // To the target, but for the splits that have only to be gathered.
+  // Moves to the target layout, apart from the splits that have only to be gathered.
   void exchange() {
     Layout::Splits splits;
     std::set<int> mesh_dims;

@@ -30,7 +30,7 @@ struct Step {
   std::int64_t dim = 0;
 };
 
-// The same for every rank. Splits that differ only in their names need no step.
+// The steps are the same for every rank. Splits that differ only in their names need no step.
 std::vector<Step> plan(const Layout& from, const Layout& to, const Shape& shape);
 
 // "reduce_scatter(mesh 0, dim 1) exchange(mesh 1,2) gather(mesh 1, dim 0)"

@@ -35,7 +35,7 @@ struct Overlap {
   Shape shape() const;
   std::int64_t volume() const;
 
-  std::vector<std::vector<Run>> runs;  // Along each dimension.
+  std::vector<std::vector<Run>> runs;  // There is a list of runs for each dimension.
 };
 
 // The coordinates of a mesh are numbered row-major.

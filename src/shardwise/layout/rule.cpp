@@ -93,7 +93,7 @@ class Planner {
       if (settled_.contains(own.factor) || std::ranges::any_of(split.axes(), is_taken)) continue;
       const bool is_reduced = std::ranges::none_of(
           rule_.outputs, [&](const Dims& dims) { return has_factor(dims, own.factor); });
-      // Nothing has a sum, but no maximum.
+      // An empty shard has a sum, but no maximum.
       const bool needs_elements =
           rule_.needs_elements || (is_reduced && rule_.reduction != Reduction::kSum);
       if (needs_elements && split.leaves_an_owner_empty()) continue;

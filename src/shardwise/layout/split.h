@@ -28,7 +28,8 @@ class Split {
   struct Axis {
     int mesh_dim = 0;
     std::int64_t size = 1;
-    std::int64_t split_factor = 1;  // Kept to name the placement; the blocks alone decide.
+    // This only names the placement. The blocks alone decide who holds what.
+    std::int64_t split_factor = 1;
     bool operator==(const Axis&) const = default;
   };
 
@@ -84,7 +85,7 @@ class Split {
   std::optional<Split> period(std::int64_t count) const;
 
   bool has_axis(int mesh_dim) const;
-  // Both go by mesh dimensions and blocks, whatever the placements are named.
+  // These two compare mesh dimensions and blocks, whatever the placements are named.
   bool has_axes_of(const Split& other) const;
   bool divides_like(const Split& other) const;
   bool operator==(const Split&) const = default;

@@ -1,6 +1,6 @@
 #pragma once
 
-// SwiGLU experts that are spread over the ranks of a 1-D mesh, the *line*. For each token,
+// SwiGLU experts that are spread over the ranks of a 1-D mesh. For each token,
 //
 //   y = sum over its choices of scale * down[e] (silu(gate[e] x) * up[e] x)
 //
@@ -24,22 +24,23 @@ class WeightPool;
 class Experts {
  public:
   // Communicates nothing. The ranks compare `name`, and errors quote it.
-  Experts(Sizes sizes, DeviceMesh line, std::string name = "FusedExperts");
+  Experts(Sizes sizes, DeviceMesh expert_mesh, std::string name = "FusedExperts");
   // Another layer with the same settings.
   Experts(const Experts& other);
   Experts& operator=(const Experts&) = delete;
 
-  // Differentiable once. It and its backward are collective. It computes in the tokens' dtype, or
-  // in autocast's, and returns the tokens'.
+  // This is differentiable once, and collective in both directions. It computes in the tokens'
+  // dtype, or in autocast's, and returns the tokens'.
   at::Tensor forward(const Inputs& inputs);
 
-  // For data parallelism around the layer.
+  // These settings serve data parallelism around the layer.
   struct Settings {
     // Ranks with copies of this one's experts, over which the weight gradients are summed too.
     std::vector<comm::Group> replicas{};
-    // What that sum is divided by. With none, by the number of batches on the line.
+    // That sum is divided by this, or with none, by the number of batches on the mesh.
     std::optional<double> gradient_divisor = 1;
-    // Off if something else decides where the weights lie. Ranks then cannot help each other.
+    // Turn this off if something else decides where the weights lie. Ranks then cannot help each
+    // other.
     bool may_pool = true;
   };
   Settings settings;
@@ -50,10 +51,12 @@ class Experts {
                            int ranks_per_batch);
 
   Sizes sizes_;
-  DeviceMesh line_;
+  DeviceMesh expert_mesh_;
   std::string name_;
   std::shared_ptr<WeightPool> pool_;
-  std::optional<std::uint64_t> first_call_;  // Of the group's. It tells layers of one name apart.
+  // This is the number of the layer's first call among the group's. It tells layers of one name
+  // apart.
+  std::optional<std::uint64_t> first_call_;
 };
 
 }  // namespace shardwise::moe

@@ -79,9 +79,9 @@ struct Buffers {
   }
 
   at::Tensor tokens;
-  at::Tensor results;  // Of each row: its output, or the gradient of its token.
+  at::Tensor results;  // Each row has its output here, or in backward the gradient of its token.
   at::Tensor token_of_row;
-  at::Tensor gradients;  // Of the tokens' outputs.
+  at::Tensor gradients;  // These are the gradients of the tokens' outputs.
   at::Tensor scales;
   at::Tensor scale_gradients;
   at::Tensor gate_up_loans;  // Weight gradients on their way to the owners.
@@ -133,7 +133,7 @@ class Pass {
   struct Values {
     at::Tensor tokens;
     at::Tensor gradients;
-    at::Tensor projections;  // Or their gradients.
+    at::Tensor projections;  // In backward these are the projections' gradients.
     at::Tensor hidden;
   };
 
@@ -196,8 +196,8 @@ class Pass {
         break;
       case Kind::kActivation:
         values.hidden = matrix(tile, call_.sizes.intermediate);
-        kernels::swiglu(values.hidden.mutable_data_ptr(), values.projections.const_data_ptr(),
-                        matrix_of(values.hidden));
+        kernels::packed_swiglu(values.hidden.mutable_data_ptr(),
+                               values.projections.const_data_ptr(), matrix_of(values.hidden));
         break;
       case Kind::kDown:
         multiply_into(results, values.hidden, weight(in_.down).t());
@@ -211,12 +211,12 @@ class Pass {
         break;
       case Kind::kActivationGradient:
         values.projections = matrix(tile, 2 * call_.sizes.intermediate);
-        kernels::swiglu_backward(values.hidden.mutable_data_ptr(),
-                                 projections_of(tile).const_data_ptr(),
-                                 rows_in(shared_.scales, tile.rows).const_data_ptr(),
-                                 values.projections.mutable_data_ptr(),
-                                 rows_in(shared_.scale_gradients, tile.rows).mutable_data_ptr(),
-                                 matrix_of(values.hidden));
+        kernels::packed_swiglu_backward(
+            values.hidden.mutable_data_ptr(), projections_of(tile).const_data_ptr(),
+            rows_in(shared_.scales, tile.rows).const_data_ptr(),
+            values.projections.mutable_data_ptr(),
+            rows_in(shared_.scale_gradients, tile.rows).mutable_data_ptr(),
+            matrix_of(values.hidden));
         break;
       case Kind::kGateUpInputGradient:
         multiply_into(results, values.projections, weight(in_.gate_up));
@@ -290,7 +290,7 @@ class Pass {
   Operands out_;
   std::shared_ptr<Workspace> workspace_;
   Buffers shared_;
-  std::vector<Scratch> scratch_;  // For each tile.
+  std::vector<Scratch> scratch_;  // There is one for each tile.
 };
 
 }  // namespace

@@ -36,7 +36,8 @@ struct Operands {
   std::int64_t first_expert = 0;
 };
 
-// Both are collective, and the ranks must have met since their last pass.
+// `run_forward` and `run_backward` are collective, and the ranks must have met since their last
+// pass.
 
 // Fills `projections`, if it is defined, with the gate and up values of this rank's tiles.
 at::Tensor run_forward(const Call& call, const Operands& operands, const at::Tensor& projections);

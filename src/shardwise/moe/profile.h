@@ -23,7 +23,7 @@ struct Span {
   double seconds = 0;
 };
 
-// Throws std::logic_error if it has started already.
+// Throws std::logic_error if profiling has started already.
 void start();
 std::vector<Span> stop();
 

@@ -29,14 +29,16 @@ bool is_computable(const at::Tensor& tensor) {
   return tensor.is_floating_point() && tensor.element_size() > 1;
 }
 
-std::string problem_with_tokens(const Inputs& inputs, const Sizes& sizes, const DeviceMesh& line) {
+std::string problem_with_tokens(const Inputs& inputs, const Sizes& sizes,
+                                const DeviceMesh& expert_mesh) {
   const auto& [tokens, choices, scales, gate_up, down] = inputs;
   for (const at::Tensor& tensor : {tokens, choices, scales}) {
     if (!tensor.defined() || tensor.layout() != at::kStrided) {
       return "x, topk_ids and topk_weights must be dense tensors";
     }
-    if (tensor.device().type() != line.device().type()) {
-      return c10::str("an input is on ", tensor.device(), ", but the experts on ", line.device());
+    if (tensor.device().type() != expert_mesh.device().type()) {
+      return c10::str("an input is on ", tensor.device(), ", but the experts on ",
+                      expert_mesh.device());
     }
   }
   if (tokens.dim() != 2 || tokens.size(1) != sizes.hidden) {
@@ -83,11 +85,11 @@ std::string describe_mode(std::span<const std::int64_t> fields) {
 }
 
 [[noreturn]] void refuse(const comm::Group& group, const std::string& layer,
-                         const std::string& reason, const std::string& own_line) {
+                         const std::string& reason, const std::string& own_expert_mesh) {
   std::string message = layer + " " + reason + ":";
   const std::vector<int> ranks = group.job_ranks();
-  for (std::size_t member = 0; const std::string& line : group.exchange(own_line)) {
-    if (!line.empty()) message += c10::str("\n  rank ", ranks[member], ": ", line);
+  for (std::size_t member = 0; const std::string& expert_mesh : group.exchange(own_expert_mesh)) {
+    if (!expert_mesh.empty()) message += c10::str("\n  rank ", ranks[member], ": ", expert_mesh);
     ++member;
   }
   C10_THROW_ERROR(ValueError, message);
@@ -95,18 +97,19 @@ std::string describe_mode(std::span<const std::int64_t> fields) {
 
 }  // namespace
 
-std::string problem_with_weights(const Inputs& inputs, const Sizes& sizes, const DeviceMesh& line) {
+std::string problem_with_weights(const Inputs& inputs, const Sizes& sizes,
+                                 const DeviceMesh& expert_mesh) {
   for (const auto& [weight, shape] :
        {std::pair{inputs.gate_up, sizes.gate_up()}, std::pair{inputs.down, sizes.down()}}) {
     const bool is_sharded = weight.defined() && is_dtensor(weight) &&
-                            device_mesh_of(weight) == line &&
+                            device_mesh_of(weight) == expert_mesh &&
                             placements_of(weight) == Placements{Shard{0}};
     if (!is_sharded || weight.sizes() != at::IntArrayRef(shape)) {
       return c10::str("a weight must be a DTensor of shape ", at::IntArrayRef(shape),
-                      " with Shard(0) on ", to_string(line));
+                      " with Shard(0) on ", to_string(expert_mesh));
     }
-    if (weight.device().type() != line.device().type()) {
-      return c10::str("the weights are on ", weight.device(), ", not on ", line.device());
+    if (weight.device().type() != expert_mesh.device().type()) {
+      return c10::str("the weights are on ", weight.device(), ", not on ", expert_mesh.device());
     }
   }
   if (!is_computable(inputs.gate_up) || inputs.gate_up.dtype() != inputs.down.dtype()) {
@@ -116,12 +119,12 @@ std::string problem_with_weights(const Inputs& inputs, const Sizes& sizes, const
   return {};
 }
 
-Routing route(const Inputs& inputs, const Sizes& sizes, const DeviceMesh& line, bool needs_pool,
-              const std::string& layer) {
+Routing route(const Inputs& inputs, const Sizes& sizes, const DeviceMesh& expert_mesh,
+              bool needs_pool, const std::string& layer) {
   std::vector<std::int64_t> own(kFields + sizes.experts);
   at::Tensor choices;
-  std::string problem = problem_with_weights(inputs, sizes, line);
-  if (problem.empty()) problem = problem_with_tokens(inputs, sizes, line);
+  std::string problem = problem_with_weights(inputs, sizes, expert_mesh);
+  if (problem.empty()) problem = problem_with_tokens(inputs, sizes, expert_mesh);
   if (problem.empty()) {
     choices = inputs.choices.to(at::kCPU, at::kLong).contiguous();
     problem = count_choices(choices, std::span(own).subspan(kFields));
@@ -135,8 +138,8 @@ Routing route(const Inputs& inputs, const Sizes& sizes, const DeviceMesh& line, 
   }
   own[kHasProblem] = std::int64_t{!problem.empty()};
 
-  const comm::Group& group = line.group(0);
-  const at::Tensor all = group.all_gather(at::tensor(own).to(line.device())).cpu();
+  const comm::Group& group = expert_mesh.group(0);
+  const at::Tensor all = group.all_gather(at::tensor(own).to(expert_mesh.device())).cpu();
   std::vector<std::int64_t> tokens;
   std::vector<std::vector<std::int64_t>> counts;
   std::array<bool, kFields> is_set{};

@@ -36,22 +36,23 @@ struct Inputs {
 struct Routing {
   tiling::Demand demand;
   at::Tensor choices;    // Contiguous int64 on the CPU.
-  at::ScalarType dtype;  // To compute in.
-  bool needs_gradient;   // Of any input on any rank.
-  bool needs_pool;       // On any rank.
+  at::ScalarType dtype;  // The layer computes in this dtype.
+  bool needs_gradient;   // Some input on some rank needs one.
+  bool needs_pool;       // Some rank's weights are not in the pool.
 };
 
-// Of a contiguous tensor on the CPU.
+// `integers` must be a contiguous tensor on the CPU.
 inline std::span<const std::int64_t> values_of(const at::Tensor& integers) {
   return {integers.const_data_ptr<std::int64_t>(), static_cast<std::size_t>(integers.numel())};
 }
 
 // What is wrong with the weights, or "".
-std::string problem_with_weights(const Inputs& inputs, const Sizes& sizes, const DeviceMesh& line);
+std::string problem_with_weights(const Inputs& inputs, const Sizes& sizes,
+                                 const DeviceMesh& expert_mesh);
 
 // Collective. Bad inputs on any rank raise on all, and the group goes on.
-Routing route(const Inputs& inputs, const Sizes& sizes, const DeviceMesh& line, bool needs_pool,
-              const std::string& layer);
+Routing route(const Inputs& inputs, const Sizes& sizes, const DeviceMesh& expert_mesh,
+              bool needs_pool, const std::string& layer);
 
 // A number for each of `choices`, in its shape: those of an expert count up from its `starts`.
 at::Tensor number_choices(const at::Tensor& choices, std::vector<std::int64_t> starts);

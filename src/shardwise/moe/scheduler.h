@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "shardwise/plan/task_graph.h"
-#include "shardwise/shm/watch.h"
+#include "shardwise/shm/watchdog.h"
 
 namespace shardwise::moe {
 
@@ -20,8 +20,8 @@ namespace shardwise::moe {
 // graph as long as the ranks meet in between.
 class Scoreboard {
  public:
-  struct alignas(shm::kCacheLine) Seat {
-    std::atomic<std::uint64_t> last_pass;  // That the rank has finished.
+  struct alignas(shm::kCacheLine) RankState {
+    std::atomic<std::uint64_t> last_pass;  // This is the last pass that the rank has finished.
     std::atomic<shm::Clock::rep> seen_idle;
   };
 
@@ -29,7 +29,7 @@ class Scoreboard {
   // `memory` is zeroed at first.
   Scoreboard(shm::Output memory, int ranks);
 
-  Seat& seat(int rank) const;
+  RankState& state_of(int rank) const;
   std::atomic<std::uint32_t>& counter(int rank, tasks::EventId event) const;
 
  private:
@@ -40,16 +40,19 @@ class Scoreboard {
 class Scheduler {
  public:
   struct Pass {
-    std::uint64_t number;  // Above that of any earlier one, and the same on all ranks.
+    // The number is above that of any earlier pass, and the same on all ranks.
+    std::uint64_t number;
     std::string name;
     shm::Duration timeout;
   };
 
-  Scheduler(const tasks::Graph& graph, Scoreboard scoreboard, shm::Roster& roster, Pass pass);
+  Scheduler(const tasks::Graph& graph, Scoreboard scoreboard, shm::StatusTable& status_table,
+            Pass pass);
 
   // Each worker calls this. It returns when no task is left to take, or something has failed.
   void work(int worker, const std::function<void(const tasks::Task&)>& execute) noexcept;
-  // After the workers. Throws the first failure, which the other ranks then get too.
+  // Call this after the workers have returned. It throws the first failure, which the other ranks
+  // then get too.
   void finish();
 
  private:
@@ -57,18 +60,18 @@ class Scheduler {
   std::size_t first_ready() const;
   bool is_over() const { return has_failed_ || first_open_ == tasks_.size(); }
   void wait_for_work(int worker);
-  shm::Absentees absentees() const;
+  shm::AwaitedMembers awaited_members() const;
   void signal(const tasks::Task& task);
   void fail(const std::string& cause);
 
   const tasks::Graph& graph_;
   Scoreboard scoreboard_;
-  shm::Roster& roster_;
+  shm::StatusTable& status_table_;
   Pass pass_;
 
-  std::vector<const tasks::Task*> tasks_;  // This rank's.
+  std::vector<const tasks::Task*> tasks_;  // These are this rank's tasks.
   std::vector<std::atomic<bool>> is_taken_;
-  std::atomic<std::size_t> first_open_ = 0;  // All before it are taken.
+  std::atomic<std::size_t> first_open_ = 0;  // All tasks before this one are taken.
   std::atomic<int> busy_workers_ = 0;
   std::atomic<bool> has_failed_ = false;
   std::exception_ptr failure_;

@@ -7,7 +7,7 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
-#include "shardwise/device/autograd.h"
+#include "shardwise/autograd/nodes.h"
 #include "shardwise/device/memory.h"
 #include "shardwise/dtensor/impl.h"
 #include "shardwise/moe/pass.h"
@@ -75,7 +75,8 @@ class ExpertsBackward final : public torch::autograd::Node {
   }
 
  private:
-  // A rank computes for the others too. This is also the fence before the pass.
+  // A rank computes for the others too, so it must know which gradients they want. This is also the
+  // fence before the pass.
   tasks::Wanted agree_on_wanted() const {
     const auto is_wanted = [&](Slot slot) {
       return std::int64_t{task_should_compute_output(slot)};
@@ -96,7 +97,8 @@ class ExpertsBackward final : public torch::autograd::Node {
 
 }  // namespace
 
-// In both, a parameter must not get an inference tensor for its shard.
+// `hold` and `renew` leave inference mode, since a parameter must not get an inference tensor for
+// its shard.
 bool WeightPool::hold(const at::Tensor& gate_up, const at::Tensor& down) {
   if (places_.empty() || !places_[0].fits(gate_up) || !places_[1].fits(down)) return false;
   const c10::InferenceMode lasting(false);
@@ -118,9 +120,9 @@ at::Tensor WeightPool::whole(std::size_t index, const at::Tensor& held) const {
 }
 
 at::Tensor tiled_experts(const Inputs& inputs, const Routing& routing, const Sizes& sizes,
-                         const DeviceMesh& line, std::shared_ptr<WeightPool> pool,
+                         const DeviceMesh& expert_mesh, std::shared_ptr<WeightPool> pool,
                          std::string layer, std::uint64_t call_number) {
-  const comm::Group& group = line.group(0);
+  const comm::Group& group = expert_mesh.group(0);
   std::vector<std::int64_t> starts;
   starts.reserve(sizes.experts);
   for (std::int64_t expert = 0; expert < sizes.experts; ++expert) {

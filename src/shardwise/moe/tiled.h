@@ -20,7 +20,7 @@ class WeightPool {
  public:
   // Moves this rank's shards in, unless they are there. False if the pool is not made for them.
   bool hold(const at::Tensor& gate_up, const at::Tensor& down);
-  // Makes it for them. Collective.
+  // Makes the pool anew for these weights. Collective.
   void renew(const comm::Group& group, const at::Tensor& gate_up, const at::Tensor& down);
 
   // All experts of the weights that it holds.
@@ -36,7 +36,7 @@ class WeightPool {
 // Without a `pool`, each rank computes its own experts. In backward, the ranks compare
 // `layer` and `call_number`.
 at::Tensor tiled_experts(const Inputs& inputs, const Routing& routing, const Sizes& sizes,
-                         const DeviceMesh& line, std::shared_ptr<WeightPool> pool,
+                         const DeviceMesh& expert_mesh, std::shared_ptr<WeightPool> pool,
                          std::string layer, std::uint64_t call_number);
 
 }  // namespace shardwise::moe

@@ -10,7 +10,8 @@
 
 namespace shardwise::moe {
 
-// Layers do not own it: ranks collect their garbage at different times, and must all have the same.
+// Layers do not own the workspace: ranks collect their garbage at different times, and must all
+// have the same.
 std::shared_ptr<Workspace> Workspace::of(const comm::Group& group) {
   static std::mutex mutex;
   static auto& workspaces = *new std::map<const comm::Backend*, std::shared_ptr<Workspace>>;
@@ -39,7 +40,7 @@ void Workspace::run(const tasks::Graph& graph, const std::string& name,
   reserve(scoreboard_, Scoreboard::bytes_for(graph, group_.size()));
   const comm::Backend& backend = *group_.backend();
   Scheduler scheduler(graph, {{scoreboard_->data(), scoreboard_->size()}, group_.size()},
-                      backend.communicator().roster(), {++passes_, name, backend.timeout()});
+                      backend.communicator().status_table(), {++passes_, name, backend.timeout()});
   // Within this region, ATen runs each product on the thread that calls it.
   at::parallel_for(0, at::get_num_threads(), 1, [&](std::int64_t first, std::int64_t /*last*/) {
     const auto worker = static_cast<int>(first);
@@ -48,7 +49,7 @@ void Workspace::run(const tasks::Graph& graph, const std::string& name,
   scheduler.finish();
 }
 
-// With room to spare, since the routing changes from step to step.
+// This leaves room to spare, since the routing changes from step to step.
 void Workspace::reserve(std::shared_ptr<shm::Segment>& segment, std::size_t bytes) const {
   if (segment && segment->size() >= bytes) return;
   segment.reset();

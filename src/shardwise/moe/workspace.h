@@ -16,13 +16,14 @@ namespace shardwise::moe {
 
 class Workspace {
  public:
-  // For a group with shared memory.
+  // Returns the workspace of `group`, which must have shared memory.
   static std::shared_ptr<Workspace> of(const comm::Group& group);
   explicit Workspace(comm::Group group) : group_(std::move(group)) {}
 
-  // The ranks must have met since their last pass, and must pass the same to these two.
+  // For `buffers` and `run`, the ranks must have met since their last pass, and must pass the same
+  // arguments.
 
-  // At least `bytes`, with anything in them. They last until the next call.
+  // Returns at least `bytes`, with anything in them. They last until the next call.
   std::byte* buffers(std::size_t bytes);
   // Runs this rank's tasks on torch's threads, of which each is a worker.
   void run(const tasks::Graph& graph, const std::string& name,

@@ -45,11 +45,11 @@ bool divides_evenly(const Split& heads, std::int64_t unit) {
 }  // namespace
 
 at::Tensor context_attention(Qkv inputs, const Mask& mask, const Scoring& scoring,
-                             const DeviceMesh& line, ContextMethod method) {
+                             const DeviceMesh& submesh, ContextMethod method) {
   check_shapes(inputs, mask);
   auto& [query, key, value] = inputs;
   for (at::Tensor* tensor : {&query, &key, &value}) *tensor = by_position(*tensor);
-  const Joined joined(query, line);
+  const Joined joined(query, submesh);
   const DeviceMesh& mesh = joined.mesh;
   std::int64_t copies = query.size(kHeads) / key.size(kHeads);
 
@@ -73,7 +73,7 @@ at::Tensor context_attention(Qkv inputs, const Mask& mask, const Scoring& scorin
   const Layout of_queries({{kPositions, sequence}, {kHeads, heads}}, {});
   const Layout of_keys = of_queries.with(kHeads, heads.shrunk(copies).value());
   const auto local = [&](const at::Tensor& tensor, const Layout& layout) {
-    return to_local(redistribute(Joined(tensor, line).dtensor, mesh, layout));
+    return to_local(redistribute(Joined(tensor, submesh).dtensor, mesh, layout));
   };
   // Replicas draw alike, and the others each for themselves.
   const std::int64_t place = (heads.owner_at(mesh.coordinate()) * sequence.owner_count()) +
@@ -81,7 +81,7 @@ at::Tensor context_attention(Qkv inputs, const Mask& mask, const Scoring& scorin
   const std::uint64_t seed = scoring.dropout > 0 ? dtensor::draw_key(mesh, {}) + place : 0;
   const at::Tensor output = ring_attention(
       {local(query, of_queries), local(key, of_keys), local(value, of_keys)}, mask, scoring,
-      sequence, is_ring ? std::optional(line.group(0)) : std::nullopt, seed);
+      sequence, is_ring ? std::optional(submesh.group(0)) : std::nullopt, seed);
 
   Shape shape = query.sizes().vec();
   shape.back() = value.size(-1);

@@ -13,10 +13,10 @@ enum class ContextMethod : std::uint8_t {
   kRing,     // Each rank keeps its positions for all heads, and the keys go round.
 };
 
-// Self-attention, with the work spread over the 1-D mesh `line`. The inputs are DTensors in any
+// Self-attention, with the work spread over the 1-D mesh `submesh`. The inputs are DTensors in any
 // layout, or plain, as [samples, heads, positions, features]; heads that are split along other mesh
-// dimensions stay so. The result has its positions in a zigzag over the line. Collective.
+// dimensions stay so. The result has its positions in a zigzag over the submesh. Collective.
 at::Tensor context_attention(Qkv inputs, const Mask& mask, const Scoring& scoring,
-                             const DeviceMesh& line, ContextMethod method);
+                             const DeviceMesh& submesh, ContextMethod method);
 
 }  // namespace shardwise::nn

@@ -3,7 +3,7 @@
 #include <numeric>
 #include <utility>
 
-#include "shardwise/device/autograd.h"
+#include "shardwise/autograd/nodes.h"
 #include "shardwise/device/cpu_allocator.h"
 #include "shardwise/dtensor/dtensor.h"
 #include "shardwise/dtensor/impl.h"
@@ -14,39 +14,40 @@ namespace {
 
 using dtensor::contents_of;
 
-DeviceMesh join(const DeviceMesh& mesh, const DeviceMesh& line) {
-  const std::optional<DeviceMesh> joined = mesh.joined_with(line);
-  TORCH_CHECK_VALUE(joined, "a layer that is parallel over ", to_string(line), " got a DTensor on ",
-                    to_string(mesh), "; take both from the dimensions of one mesh");
+DeviceMesh join(const DeviceMesh& mesh, const DeviceMesh& submesh) {
+  const std::optional<DeviceMesh> joined = mesh.joined_with(submesh);
+  TORCH_CHECK_VALUE(joined, "a layer that is parallel over ", to_string(submesh),
+                    " got a DTensor on ", to_string(mesh),
+                    "; take both from the dimensions of one mesh");
   return *joined;
 }
 
 }  // namespace
 
-Joined::Joined(const at::Tensor& tensor, const DeviceMesh& line)
+Joined::Joined(const at::Tensor& tensor, const DeviceMesh& submesh)
     : dtensor(is_dtensor(tensor)
                   ? tensor
-                  : from_local(tensor, line, Placements{Replicate{}}, tensor.sizes().vec())),
-      mesh(join(device_mesh_of(dtensor), line)),
+                  : from_local(tensor, submesh, Placements{Replicate{}}, tensor.sizes().vec())),
+      mesh(join(device_mesh_of(dtensor), submesh)),
       layout(contents_of(dtensor).layout.on(device_mesh_of(dtensor).dims_in(mesh).value())),
-      axis{line.dims_in(mesh).value().at(0), line.shape().at(0)} {}
+      axis{submesh.dims_in(mesh).value().at(0), submesh.shape().at(0)} {}
 
-at::Tensor shard_weight(const at::Tensor& weight, const DeviceMesh& line, std::int64_t dim,
+at::Tensor shard_weight(const at::Tensor& weight, const DeviceMesh& submesh, std::int64_t dim,
                         std::span<const std::int64_t> parts, std::optional<std::int64_t> groups,
                         std::optional<int> source) {
   TORCH_CHECK_VALUE(std::reduce(parts.begin(), parts.end()) == weight.size(dim), "parts of sizes ",
                     at::IntArrayRef(parts.data(), parts.size()), " do not make up ",
                     weight.size(dim), " features");
-  if (line.device().is_cpu()) cache_cpu_memory();
-  const Layout layout({{dim, Split::of_parts({0, line.shape().at(0)}, parts, groups)}}, {});
-  const at::Tensor whole = distribute_tensor(weight, line, {Replicate{}}, source);
-  return dtensor::shard_whole(contents_of(whole).local, line, layout);
+  if (submesh.device().is_cpu()) cache_cpu_memory();
+  const Layout layout({{dim, Split::of_parts({0, submesh.shape().at(0)}, parts, groups)}}, {});
+  const at::Tensor whole = distribute_tensor(weight, submesh, {Replicate{}}, source);
+  return dtensor::shard_whole(contents_of(whole).local, submesh, layout);
 }
 
-at::Tensor place(const at::Tensor& tensor, const DeviceMesh& line, const Placement& placement) {
-  const auto [dtensor, mesh, now, axis] = Joined(tensor, line);
-  // On the line alone, which also checks the placement against the shape.
-  const Layout alone = Layout::of({&placement, 1}, tensor.sizes().vec(), line.shape());
+at::Tensor place(const at::Tensor& tensor, const DeviceMesh& submesh, const Placement& placement) {
+  const auto [dtensor, mesh, now, axis] = Joined(tensor, submesh);
+  // The placement is first applied to the submesh alone, which also checks it against the shape.
+  const Layout alone = Layout::of({&placement, 1}, tensor.sizes().vec(), submesh.shape());
   Layout layout = now.without(axis.mesh_dim);
   for (const auto& [dim, split] : alone.splits()) {
     const std::int64_t length = split.length();
@@ -60,8 +61,8 @@ at::Tensor place(const at::Tensor& tensor, const DeviceMesh& line, const Placeme
   return redistribute(dtensor, mesh, Layout(layout.splits(), std::move(partials)));
 }
 
-at::Tensor fan_out(const at::Tensor& tensor, const DeviceMesh& line) {
-  at::Tensor whole = place(tensor, line, Replicate{});
+at::Tensor fan_out(const at::Tensor& tensor, const DeviceMesh& submesh) {
+  at::Tensor whole = place(tensor, submesh, Replicate{});
   if (!whole.is_same(tensor)) return whole;  // Its backward reduces already.
   const dtensor::Contents& contents = contents_of(tensor);
   return autograd::connect(
@@ -71,9 +72,9 @@ at::Tensor fan_out(const at::Tensor& tensor, const DeviceMesh& line) {
       });
 }
 
-at::Tensor split_sequence(const at::Tensor& tensor, const DeviceMesh& line, std::int64_t dim) {
-  if (line.device().is_cpu()) cache_cpu_memory();
-  const auto [dtensor, mesh, now, axis] = Joined(tensor, line);
+at::Tensor split_sequence(const at::Tensor& tensor, const DeviceMesh& submesh, std::int64_t dim) {
+  if (submesh.device().is_cpu()) cache_cpu_memory();
+  const auto [dtensor, mesh, now, axis] = Joined(tensor, submesh);
   const Split present = now.split_or_whole(dim, tensor.size(dim));
   if (!present.axes().empty() && present.axes().front().mesh_dim == axis.mesh_dim) return dtensor;
   // Sequence parallelism goes on within each rank's share.

@@ -1,7 +1,7 @@
 #pragma once
 
-// How tensor and context parallelism lay out weights and activations. Each speaks of one *line*, a
-// 1-D mesh, and leaves a tensor as it is along the other dimensions of the mesh that the line is a
+// How tensor and context parallelism lay out weights and activations. Each function speaks of one
+// 1-D `submesh`, and leaves a tensor as it is along the other dimensions of the mesh that it is a
 // slice of. A plain tensor counts as replicated. None of this changes a value or a gradient.
 
 #include <cstdint>
@@ -15,31 +15,32 @@
 
 namespace shardwise::nn {
 
-// A tensor as seen from the smallest mesh that has both its own and a line.
+// A tensor as seen from the smallest mesh that has both its own and a submesh.
 struct Joined {
-  Joined(const at::Tensor& tensor, const DeviceMesh& line);
+  Joined(const at::Tensor& tensor, const DeviceMesh& submesh);
 
   at::Tensor dtensor;
   DeviceMesh mesh;
   Layout layout;
-  Split::Axis axis;  // The line's.
+  Split::Axis axis;  // This is the submesh's dimension in `mesh`.
 };
 
 // A leaf that is split along `dim` as `Split::of_parts` does it. The values are those of the
 // `source` rank, or with none, each rank's own.
-at::Tensor shard_weight(const at::Tensor& weight, const DeviceMesh& line, std::int64_t dim,
+at::Tensor shard_weight(const at::Tensor& weight, const DeviceMesh& submesh, std::int64_t dim,
                         std::span<const std::int64_t> parts, std::optional<std::int64_t> groups,
                         std::optional<int> source);
 
-// Any split of the dimension serves for a Shard, so that heads stay whole.
-at::Tensor place(const at::Tensor& tensor, const DeviceMesh& line, const Placement& placement);
+// Gives `tensor` this placement along the submesh. Any split of the dimension serves for a Shard,
+// so that heads stay whole.
+at::Tensor place(const at::Tensor& tensor, const DeviceMesh& submesh, const Placement& placement);
 
-// Replicated, as the input of one or more column-parallel layers. Their partial gradients are
-// summed on each rank first, and reduced once.
-at::Tensor fan_out(const at::Tensor& tensor, const DeviceMesh& line);
+// Replicates the input of one or more column-parallel layers. Their partial gradients are summed on
+// each rank first, and reduced once.
+at::Tensor fan_out(const at::Tensor& tensor, const DeviceMesh& submesh);
 
-// With `dim` in a zigzag over the line.
-at::Tensor split_sequence(const at::Tensor& tensor, const DeviceMesh& line, std::int64_t dim);
+// Splits `dim` in a zigzag over the submesh.
+at::Tensor split_sequence(const at::Tensor& tensor, const DeviceMesh& submesh, std::int64_t dim);
 
 // Looks `indices` up in a DTensor whose rows are split, and gives a partial sum. Neither the table
 // nor its gradient is ever whole.

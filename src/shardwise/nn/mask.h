@@ -28,15 +28,16 @@ class Mask {
   Mask padded(const at::Tensor& is_token) const;
 
   std::int64_t length() const { return first_.size(1); }
-  // Over all samples. It is kCausal only if the two ranges are the same.
+  // Says how much of these keys these queries see, over all samples. It is kCausal only if the two
+  // ranges are the same.
   Coverage coverage(Interval queries, Interval keys) const;
-  // As [samples or 1, 1, queries, keys].
+  // Returns which keys each query sees, as [samples or 1, 1, queries, keys].
   at::Tensor visible(Interval queries, Interval keys, at::Device device) const;
 
  private:
   Mask(at::Tensor first, at::Tensor stop);
 
-  // On the CPU, as [samples or 1, length].
+  // These are on the CPU, as [samples or 1, length].
   at::Tensor first_;
   at::Tensor stop_;
   at::Tensor is_token_;

@@ -13,7 +13,7 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 // One rank's keys and values, or their gradients, in one buffer.
-struct Parcel {
+struct KvBlock {
   at::Tensor flat;
   at::Tensor key;
   at::Tensor value;
@@ -46,9 +46,9 @@ class Ring final : public torch::CustomClassHolder {
   Qkv backward(const Qkv& own, const Attended& total, const at::Tensor& output_gradient) const {
     const at::Tensor query_gradient = zeros_by_position(own.query, own.query.size(3));
     Tiling tiling = new_tiling();
-    Parcel following;
+    KvBlock following;
     go_round(own, [&](const Qkv& inputs, int step) {
-      Parcel sums = parcel_for(own, step, wide(own.query));
+      KvBlock sums = block_for(own, step, wide(own.query));
       sums.flat.zero_();
       tiling.backward(inputs, sequence_.intervals_of(owner_at(step)), total, output_gradient,
                       {query_gradient, sums.key, sums.value});
@@ -67,7 +67,7 @@ class Ring final : public torch::CustomClassHolder {
     return like.options().dtype(at::toOpMathType(like.scalar_type()));
   }
 
-  // Laid out as the caller's tensors are.
+  // The result lies in memory as the caller's tensors do.
   static at::Tensor zeros_by_position(const at::Tensor& query, std::int64_t features) {
     return at::zeros({query.size(0), query.size(2), query.size(1), features}, wide(query))
         .transpose(1, 2);
@@ -77,7 +77,7 @@ class Ring final : public torch::CustomClassHolder {
   // Whose keys this rank has at `step`.
   int owner_at(int step) const { return (rank_ + size_ - step) % size_; }
 
-  Parcel parcel_for(const Qkv& own, int step, at::TensorOptions options) const {
+  KvBlock block_for(const Qkv& own, int step, at::TensorOptions options) const {
     const std::int64_t length = sequence_.size_of(owner_at(step));
     const Shape keys{own.key.size(0), own.key.size(1), length, own.key.size(3)};
     const Shape values{keys[0], keys[1], length, own.value.size(3)};
@@ -86,27 +86,27 @@ class Ring final : public torch::CustomClassHolder {
     return {flat, flat.slice(0, 0, middle).view(keys), flat.slice(0, middle).view(values)};
   }
 
-  // Starts sending the parcel of `step` to the next rank, and returns the one that is coming.
-  Parcel pass_on(const Parcel& parcel, const Qkv& own, int step) const {
-    Parcel coming = parcel_for(own, step + 1, parcel.flat.options());
+  // Starts sending the block of `step` to the next rank, and returns the one that is coming.
+  KvBlock pass_on(const KvBlock& block, const Qkv& own, int step) const {
+    KvBlock coming = block_for(own, step + 1, block.flat.options());
     comm::Group::Splits sent(size_);
     comm::Group::Splits received(size_);
-    sent[(rank_ + 1) % size_] = parcel.flat.numel();
+    sent[(rank_ + 1) % size_] = block.flat.numel();
     received[owner_at(1)] = coming.flat.numel();
     const comm::ScopedLabel label("ring attention");
-    coming.sent = parcel.flat;
-    coming.pending = group_.value().start_all_to_all(coming.flat, parcel.flat, received, sent);
+    coming.sent = block.flat;
+    coming.pending = group_.value().start_all_to_all(coming.flat, block.flat, received, sent);
     return coming;
   }
 
   template <class Visit>
   void go_round(const Qkv& own, Visit visit) const {
-    Parcel here = parcel_for(own, 0, own.key.options());
+    KvBlock here = block_for(own, 0, own.key.options());
     here.key.copy_(own.key);
     here.value.copy_(own.value);
     for (int step = 0; step < size_; ++step) {
       here.pending.wait();
-      Parcel coming = step + 1 < size_ ? pass_on(here, own, step) : Parcel();
+      KvBlock coming = step + 1 < size_ ? pass_on(here, own, step) : KvBlock();
       visit(Qkv{own.query, here.key, here.value}, step);
       here = std::move(coming);
     }
@@ -121,8 +121,8 @@ class Ring final : public torch::CustomClassHolder {
   std::uint64_t seed_;
 };
 
-// Between [samples, positions, heads, features] and the tiles' order. Kernels read rows in one
-// piece.
+// Converts between [samples, positions, heads, features] and the tiles' order. Kernels read rows in
+// one piece.
 at::Tensor swapped(const at::Tensor& tensor) {
   return (tensor.stride(3) == 1 ? tensor : tensor.contiguous()).transpose(1, 2);
 }

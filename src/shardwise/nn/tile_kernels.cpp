@@ -67,10 +67,10 @@ Qkv backward(const Qkv& inputs, const at::Tensor& visible, bool is_causal, doubl
 
 }  // namespace fused
 
-namespace spelled_out {
+namespace math {
 namespace {
 
-// With the query heads of each of `like`'s heads end to end, as if they were more positions.
+// Puts the query heads of each of `like`'s heads end to end, as if they were more positions.
 at::Tensor grouped(const at::Tensor& tensor, const at::Tensor& like) {
   return widened(tensor).reshape({like.size(0), like.size(1), -1, tensor.size(3)});
 }
@@ -126,5 +126,5 @@ Qkv backward(const Qkv& inputs, const at::Tensor& visible, const Scoring& scorin
           grouped(weights.mul_(factors), key).mT().matmul(grouped(output_gradient, key))};
 }
 
-}  // namespace spelled_out
+}  // namespace math
 }  // namespace shardwise::nn

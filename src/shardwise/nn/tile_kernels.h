@@ -7,7 +7,7 @@
 
 namespace shardwise::nn {
 
-// With zero for a query that sees no key, so that subtracting it gives no NaN.
+// Returns `lse` with zero for a query that sees no key, so that subtracting it gives no NaN.
 at::Tensor finite(const at::Tensor& lse);
 
 // ATen's flash attention.
@@ -21,7 +21,7 @@ Qkv backward(const Qkv& inputs, const at::Tensor& visible, bool is_causal, doubl
 }  // namespace fused
 
 // Matrix products, for any device, dtype and scoring.
-namespace spelled_out {
+namespace math {
 
 Attended attend(const Qkv& inputs, const at::Tensor& visible, const Scoring& scoring,
                 const at::Generator& generator);
@@ -29,5 +29,5 @@ Qkv backward(const Qkv& inputs, const at::Tensor& visible, const Scoring& scorin
              const at::Generator& generator, const Attended& total,
              const at::Tensor& output_gradient);
 
-}  // namespace spelled_out
+}  // namespace math
 }  // namespace shardwise::nn

@@ -13,7 +13,7 @@ namespace {
 
 using enum Mask::Coverage;
 
-// For a tile whose mask or scores are written out.
+// This bounds the memory of a tile whose mask or scores are written out.
 constexpr std::int64_t kLongestSide = 1024;
 
 }  // namespace
@@ -30,7 +30,7 @@ void Tiling::attend(const Qkv& inputs, std::span<const Interval> keys, const Att
     const Attended part =
         is_fused(inputs, tile.coverage)
             ? fused::attend(tile.of(inputs), visible, tile.coverage == kCausal, scoring_.scale)
-            : spelled_out::attend(tile.of(inputs), visible, scoring_, generator_);
+            : math::attend(tile.of(inputs), visible, scoring_, generator_);
     const at::Tensor lse = tile.queries.of(total.lse);
     lse.copy_(at::logaddexp(lse, part.lse));
     const at::Tensor share = part.lse.sub(finite(lse)).exp_().unsqueeze(-1);
@@ -44,11 +44,11 @@ void Tiling::backward(const Qkv& inputs, std::span<const Interval> keys, const A
     const at::Tensor visible = visible_in(tile, inputs);
     const Attended result{tile.queries.of(total.output), finite(tile.queries.of(total.lse))};
     const at::Tensor arriving = tile.queries.of(output_gradient);
-    const Qkv part = is_fused(inputs, tile.coverage)
-                         ? fused::backward(tile.of(inputs), visible, tile.coverage == kCausal,
-                                           scoring_.scale, result, arriving)
-                         : spelled_out::backward(tile.of(inputs), visible, scoring_, generator_,
-                                                 result, arriving);
+    const Qkv part =
+        is_fused(inputs, tile.coverage)
+            ? fused::backward(tile.of(inputs), visible, tile.coverage == kCausal, scoring_.scale,
+                              result, arriving)
+            : math::backward(tile.of(inputs), visible, scoring_, generator_, result, arriving);
     const Qkv sums = tile.of(gradients);
     sums.query.add_(part.query);
     sums.key.add_(part.key);

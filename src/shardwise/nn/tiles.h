@@ -48,7 +48,7 @@ class Tiling {
  private:
   struct Range {
     Interval positions;
-    std::int64_t offset = 0;  // In the local tensor.
+    std::int64_t offset = 0;  // This is where the range starts in the local tensor.
 
     at::Tensor of(const at::Tensor& local) const {
       return local.narrow(2, offset, positions.size());
@@ -68,7 +68,7 @@ class Tiling {
   std::vector<Tile> tiles_for(const Qkv& inputs, std::span<const Interval> keys) const;
   void cut(const Qkv& inputs, Range queries, Range keys, std::vector<Tile>& tiles) const;
   bool is_fused(const Qkv& inputs, Mask::Coverage coverage) const;
-  // Undefined where a kernel needs none.
+  // Returns the tile's mask, or an undefined tensor where its kernel needs none.
   at::Tensor visible_in(const Tile& tile, const Qkv& inputs) const;
 
   Mask mask_;

@@ -6,7 +6,7 @@
 
 #include "shardwise/device/memory.h"
 #include "shardwise/device/streams.h"
-#include "shardwise/offload/speedometer.h"
+#include "shardwise/offload/bandwidth_meter.h"
 #include "shardwise/offload/tier.h"
 
 namespace shardwise::offload {
@@ -23,11 +23,11 @@ class HostTier final : public Tier {
   explicit HostTier(c10::Device device) : device(device), side(device) {}
 
   std::unique_ptr<Copy> start_writing(const c10::Storage& storage) override;
-  plan::Bandwidth bandwidth() const override { return speedometer.bandwidth(); }
+  plan::Bandwidth bandwidth() const override { return meter.bandwidth(); }
 
   c10::Device device;
   SideStream side;
-  Speedometer speedometer;
+  BandwidthMeter meter;
 };
 
 // It is the host that waits, not the computation's stream. The device still has its queue to work
@@ -56,8 +56,8 @@ class HostCopy final : public Copy {
     const Transfer transfer = std::move(*transfer_);
     transfer_.reset();
     transfer.end.synchronize();
-    tier_.speedometer.note(transfer.direction, pinned_.nbytes(),
-                           transfer.start.elapsedTime(transfer.end) / 1000);
+    tier_.meter.note(transfer.direction, pinned_.nbytes(),
+                     transfer.start.elapsedTime(transfer.end) / 1000);
   }
 
   c10::Storage start_reading() override {

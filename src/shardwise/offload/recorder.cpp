@@ -8,7 +8,7 @@ namespace {
 
 constexpr std::int64_t kNotYet = std::numeric_limits<std::int64_t>::max();
 
-bool is_lent(const plan::Lifetime& life) {
+bool is_in_use(const plan::Lifetime& life) {
   return !life.uses.empty() && life.uses.back().stop == kNotYet;
 }
 
@@ -23,12 +23,12 @@ void Recorder::note_idle(std::size_t storage, std::int64_t bytes) {
   plan::Lifetime& life = storages_[storage];
   life.bytes = bytes;
   life.span.start = std::min(life.span.start, now());
-  if (is_lent(life)) life.uses.back().stop = now();
+  if (is_in_use(life)) life.uses.back().stop = now();
 }
 
-void Recorder::note_lent(std::size_t storage) {
+void Recorder::note_in_use(std::size_t storage) {
   plan::Lifetime& life = storages_[storage];
-  if (!is_lent(life)) life.uses.push_back({now(), kNotYet});
+  if (!is_in_use(life)) life.uses.push_back({now(), kNotYet});
 }
 
 void Recorder::note_freed(std::size_t storage) { storages_[storage].span.stop = now(); }
@@ -43,7 +43,7 @@ plan::Trace Recorder::trace() const {
   for (plan::Lifetime& life : trace.storages) {
     life.span.stop = std::min(life.span.stop, now());
     life.span.start = std::min(life.span.start, life.span.stop);
-    if (is_lent(life)) life.uses.back().stop = life.span.stop;
+    if (is_in_use(life)) life.uses.back().stop = life.span.stop;
     std::erase_if(life.uses, [](const Interval& use) { return use.size() <= 0; });
   }
   for (const Sample& sample : samples_) {

@@ -20,7 +20,7 @@ struct Event {
 
 // The state of memory after a tick, in bytes.
 struct Sample {
-  double seconds = 0;  // Of computation since the step began.
+  double seconds = 0;  // This is the time spent computing since the step began.
   std::int64_t resident = 0;
   std::int64_t away = 0;
   std::int64_t reserved = 0;
@@ -32,14 +32,14 @@ class Recorder {
   // Returns the number of a storage that is new to this step.
   std::size_t add();
   void note_idle(std::size_t storage, std::int64_t bytes);
-  void note_lent(std::size_t storage);
+  void note_in_use(std::size_t storage);
   void note_freed(std::size_t storage);
   void tick(const Event& event, const Sample& sample);
 
   std::int64_t now() const { return std::ssize(events_); }
   const std::vector<Event>& events() const { return events_; }
   const std::vector<Sample>& samples() const { return samples_; }
-  // Whatever has not ended ends now.
+  // Returns the trace so far, in which whatever has not ended ends now.
   plan::Trace trace() const;
 
  private:

@@ -4,7 +4,7 @@
 
 #include <torch/csrc/autograd/function.h>
 
-#include "shardwise/device/autograd.h"
+#include "shardwise/autograd/nodes.h"
 #include "shardwise/dtensor/impl.h"
 
 namespace shardwise::offload {
@@ -56,22 +56,22 @@ void VersionCheck::verify() const {
 SavedTensor::SavedTensor(const at::Tensor& tensor)
     : check_(tensor), tensor_(tensor.is_leaf() ? tensor : tensor.tensor_data()) {}
 
-SavedTensor::SavedTensor(const at::Tensor& tensor, Keeper::Claim claim)
+SavedTensor::SavedTensor(const at::Tensor& tensor, Offloader::Handle handle)
     : check_(tensor),
       tensor_(moved_to(tensor, c10::Storage(c10::Storage::use_byte_size_t(), 0,
                                             c10::DataPtr(nullptr, tensor.device())))),
-      claim_(std::move(claim)) {}
+      handle_(std::move(handle)) {}
 
 at::Tensor SavedTensor::unpack() const {
   check_.verify();
-  return claim_ ? moved_to(tensor_, claim_->use()) : tensor_;
+  return handle_ ? moved_to(tensor_, handle_->use()) : tensor_;
 }
 
 c10::Storage offloadable_storage(const at::Tensor& tensor) {
   const at::TensorBase& base = base_of(tensor);
   if (base.is_leaf() && base.requires_grad()) return {};
   const dtensor::DTensorImpl* wrapper = dtensor::impl_of(tensor);
-  if (wrapper != nullptr && wrapper->contents().mirror) return {};
+  if (wrapper != nullptr && wrapper->contents().shadow) return {};
 
   const at::Tensor& local = dtensor::local_of(tensor);
   const c10::TensorImpl& impl = *local.unsafeGetTensorImpl();

@@ -5,7 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "shardwise/offload/keeper.h"
+#include "shardwise/offload/offloader.h"
 
 namespace shardwise::offload {
 
@@ -19,7 +19,7 @@ class VersionCheck {
  private:
   c10::VariableVersion version_;
   std::uint32_t expected_;
-  // For the message.
+  // These are kept only to word the error.
   std::string type_;
   c10::DimVector sizes_;
   std::string origin_;
@@ -29,23 +29,23 @@ class VersionCheck {
 // What autograd keeps in place of a tensor.
 class SavedTensor {
  public:
-  // It stays in memory.
+  // This form keeps the tensor in memory.
   explicit SavedTensor(const at::Tensor& tensor);
-  // `claim` is on `offloadable_storage(tensor)`.
-  SavedTensor(const at::Tensor& tensor, Keeper::Claim claim);
+  // `handle` is on `offloadable_storage(tensor)`.
+  SavedTensor(const at::Tensor& tensor, Offloader::Handle handle);
 
   // The tensor, with its own strides and version, and no history.
   at::Tensor unpack() const;
 
  private:
   VersionCheck check_;
-  at::Tensor tensor_;  // With an empty storage, if there is a claim.
-  std::optional<Keeper::Claim> claim_;
+  at::Tensor tensor_;  // The tensor has an empty storage if there is a handle.
+  std::optional<Offloader::Handle> handle_;
 };
 
-// That of a plain tensor, or of a DTensor's shard. Null for a parameter or a view of one, for
-// memory that is not torch's to free, such as a pooled weight's, and for every other kind of
-// tensor.
+// Returns the storage of a plain tensor, or of a DTensor's shard. It is null for a parameter or a
+// view of one, for memory that is not torch's to free, such as a pooled weight's, and for every
+// other kind of tensor.
 c10::Storage offloadable_storage(const at::Tensor& tensor);
 
 // Whether `tensor` is, or is a view of, a result of an op that autograd has recorded.

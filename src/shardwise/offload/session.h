@@ -11,7 +11,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "shardwise/offload/keeper.h"
+#include "shardwise/offload/offloader.h"
 #include "shardwise/offload/saved_tensor.h"
 
 namespace shardwise::offload {
@@ -24,26 +24,26 @@ class Session {
   // The result stays good after `end`, and after the session itself.
   SavedTensor save(const at::Tensor& tensor);
 
-  // Around one or more steps, as for a keeper.
+  // Call `begin` before one or more steps, and `end` after them, or `abandon` if one failed.
   void begin();
   void end();
   void abandon();
 
-  // Both are of the device that has saved most.
+  // These two describe the device that has saved most.
   Stats stats();
   std::vector<Sample> timeline();
 
  private:
-  using Keepers = std::vector<std::pair<c10::Device, std::shared_ptr<Keeper>>>;
+  using Offloaders = std::vector<std::pair<c10::Device, std::shared_ptr<Offloader>>>;
 
-  std::shared_ptr<Keeper> keeper_for(c10::Device device);
-  Keepers keepers();
-  std::shared_ptr<Keeper> busiest();
+  std::shared_ptr<Offloader> offloader_for(c10::Device device);
+  Offloaders offloaders();
+  std::shared_ptr<Offloader> busiest();
 
   std::int64_t budget_;
   std::filesystem::path directory_;
   std::mutex mutex_;
-  Keepers keepers_;
+  Offloaders offloaders_;
 };
 
 }  // namespace shardwise::offload

@@ -65,7 +65,7 @@ SpillFile::~SpillFile() {
 
 plan::Bandwidth SpillFile::bandwidth() const {
   const std::scoped_lock lock(mutex_);
-  return speedometer_.bandwidth();
+  return meter_.bandwidth();
 }
 
 void SpillFile::serve() {
@@ -86,7 +86,7 @@ void SpillFile::run(Extent& extent, std::unique_lock<std::mutex>& lock) {
   std::string problem = transfer(extent);
   const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
   lock.lock();
-  if (problem.empty()) speedometer_.note(extent.direction_, extent.buffer_.size(), taken.count());
+  if (problem.empty()) meter_.note(extent.direction_, extent.buffer_.size(), taken.count());
   extent.problem_ = std::move(problem);
   extent.progress_ = Extent::Progress::kOver;
   changed_.notify_all();
@@ -191,7 +191,8 @@ bool SpillFile::Extent::is_over() const {
 
 void SpillFile::Extent::wait() {
   std::unique_lock lock(file_.mutex_);
-  if (progress_ == Progress::kQueued) file_.run(*this, lock);  // Not behind less urgent ones.
+  // This thread does the transfer, so that it does not wait behind less urgent ones.
+  if (progress_ == Progress::kQueued) file_.run(*this, lock);
   file_.changed_.wait(lock, [&] { return progress_ == Progress::kOver; });
   if (problem_.empty()) return;
   const std::string what = shm::describe_bytes(buffer_.size()) + " of activations ";

@@ -12,7 +12,7 @@
 #include <string>
 #include <thread>
 
-#include "shardwise/offload/speedometer.h"
+#include "shardwise/offload/bandwidth_meter.h"
 #include "shardwise/shm/bytes.h"
 #include "shardwise/shm/file.h"
 #include "shardwise/shm/free_list.h"
@@ -44,11 +44,11 @@ class SpillFile {
   shm::File file_;
   bool is_direct_;
 
-  mutable std::mutex mutex_;  // For all below, and the extents' transfers.
+  mutable std::mutex mutex_;  // This guards all below, and the extents' transfers.
   std::condition_variable changed_;
   std::list<Extent*> queue_;
   shm::FreeList free_;
-  Speedometer speedometer_;
+  BandwidthMeter meter_;
   bool is_closing_ = false;
   std::thread worker_;
 };
@@ -66,7 +66,7 @@ class SpillFile::Extent {
 
   // What `start_reading` needs: the buffer's size, and up to a page more.
   std::size_t room_to_read() const;
-  // After a write that succeeded. Returns where in `room` the bytes will be.
+  // Call this only after a write that succeeded. It returns where in `room` the bytes will be.
   shm::Output start_reading(shm::Output room);
 
   bool is_over() const;
@@ -84,12 +84,12 @@ class SpillFile::Extent {
   shm::Output buffer_;
   std::size_t head_ = 0;  // The edge before the body.
   std::size_t body_ = 0;
-  std::size_t offset_ = 0;  // In the file, of the edges. The body follows them.
+  std::size_t offset_ = 0;  // This is where the edges start in the file. The body follows them.
   std::uint64_t checksum_ = 0;
 
   Direction direction_ = Direction::kWrite;
   Progress progress_ = Progress::kOver;
-  std::list<Extent*>::iterator place_;  // In the queue.
+  std::list<Extent*>::iterator place_;  // This is the extent's place in the file's queue.
   std::atomic<bool> is_abandoned_{false};
   std::string problem_;
 };

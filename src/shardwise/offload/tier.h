@@ -17,7 +17,7 @@ class Copy {
  public:
   virtual ~Copy() = default;
 
-  // Both are about the transfer that was started last. `wait` raises if it failed.
+  // These two are about the transfer that was started last. `wait` raises if it failed.
   virtual bool is_over() const = 0;
   virtual void wait() = 0;
   // A new storage, which has the bytes after `wait`.

@@ -12,7 +12,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
-#include "shardwise/device/autograd.h"
+#include "shardwise/autograd/nodes.h"
 #include "shardwise/kernels/layers.h"
 #include "shardwise/ops/define.h"
 #include "shardwise/ops/product.h"

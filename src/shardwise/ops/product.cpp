@@ -5,7 +5,7 @@
 #include <ATen/OpMathType.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
-#include "shardwise/device/compat.h"
+#include "shardwise/compat/compat.h"
 #include "shardwise/ops/define.h"
 #include "shardwise/ops/product_routes.h"
 

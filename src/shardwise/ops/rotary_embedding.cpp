@@ -43,8 +43,8 @@ at::Tensor rotary_embedding_kernel(const at::Tensor& input, const at::Tensor& co
   const at::Tensor cosines = cos.expand({x.size(0), -1, -1}).contiguous();
   const at::Tensor sines = sin.expand({x.size(0), -1, -1}).contiguous();
   for_row_blocks(cosines, [&](const RowBlock& rows) {
-    kernels::rotate(rows.out(output), rows.in(x), rows.in(cosines), rows.in(sines), x.size(2),
-                    rows.shape);
+    kernels::rotary_embedding(rows.out(output), rows.in(x), rows.in(cosines), rows.in(sines),
+                              x.size(2), rows.shape);
   });
   return output;
 }

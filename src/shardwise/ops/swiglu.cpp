@@ -1,4 +1,4 @@
-// silu(gate) * up
+// The activation of a gated MLP, silu(gate) * up.
 
 #include <tuple>
 
@@ -31,7 +31,7 @@ at::Tensor swiglu_kernel(const at::Tensor& gate, const at::Tensor& up) {
   const at::Tensor gates = gate.contiguous();
   const at::Tensor ups = up.contiguous();
   for_row_blocks(gates, [&](const RowBlock& rows) {
-    kernels::gated_silu(rows.out(output), rows.in(gates), rows.in(ups), rows.shape);
+    kernels::swiglu(rows.out(output), rows.in(gates), rows.in(ups), rows.shape);
   });
   return output;
 }
@@ -58,8 +58,8 @@ SwigluGradients swiglu_backward_kernel(const at::Tensor& gradient, const at::Ten
   const at::Tensor gates = gate.contiguous();
   const at::Tensor ups = up.contiguous();
   for_row_blocks(gates, [&](const RowBlock& rows) {
-    kernels::gated_silu_backward(rows.out(std::get<0>(results)), rows.out(std::get<1>(results)),
-                                 rows.in(gradients), rows.in(gates), rows.in(ups), rows.shape);
+    kernels::swiglu_backward(rows.out(std::get<0>(results)), rows.out(std::get<1>(results)),
+                             rows.in(gradients), rows.in(gates), rows.in(ups), rows.shape);
   });
   return results;
 }

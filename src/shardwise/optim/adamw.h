@@ -19,7 +19,7 @@ struct AdamWOptions {
 
 // What AdamW keeps for one parameter, under the names that torch.optim.AdamW gives them.
 struct AdamWState {
-  // Adds what is missing.
+  // Creates the state that is still missing.
   void complete(const at::Tensor& parameter, bool amsgrad);
 
   at::Tensor step;  // A plain scalar.
@@ -40,7 +40,7 @@ struct AdamWEntry {
 // a gradient that is laid out unlike its parameter.
 void adamw_step(std::span<const AdamWEntry> entries, const AdamWOptions& options);
 
-// The same with the state kept, from each parameter's `.grad`.
+// An optimizer that keeps the state itself, and calls `adamw_step` with each parameter's `.grad`.
 class AdamW {
  public:
   explicit AdamW(const std::vector<at::Tensor>& parameters, AdamWOptions options = {});

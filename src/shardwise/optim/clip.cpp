@@ -16,7 +16,7 @@
 namespace shardwise {
 namespace {
 
-// In blocks of a fixed size, so that the result does not depend on the number of threads.
+// This sums blocks of a fixed size, so that the result does not depend on the number of threads.
 double sum_of_squares(const at::Tensor& tensor, kernels::DType dtype) {
   constexpr std::int64_t kBlock = 262'144;
   const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());

@@ -12,7 +12,7 @@ namespace shardwise {
 
 // For a model whose other stages are on the other ranks of a pipeline.
 struct OtherStages {
-  DeviceMesh line;
+  DeviceMesh line;  // This is the 1-D mesh of the pipeline's ranks.
   // Further gradients to scale, of tied weights that another rank counts.
   std::vector<at::Tensor> copies{};
 };
@@ -25,7 +25,8 @@ struct OtherStages {
 at::Tensor clip_grad_norm_(std::span<const at::Tensor> parameters, double max_norm,
                            double norm_type = 2, bool error_if_nonfinite = false);
 
-// Its two halves: each parameter's gradient once, and the clipping of those.
+// These are the two halves of `clip_grad_norm_`: listing each parameter's gradient once, and
+// clipping those.
 std::vector<at::Tensor> gradients_of(std::span<const at::Tensor> parameters);
 at::Tensor clip_norm_(std::span<const at::Tensor> gradients, double max_norm, double norm_type,
                       bool error_if_nonfinite, const std::optional<OtherStages>& others = {});

@@ -12,7 +12,8 @@ namespace shardwise::optim {
 // before them a batch. A convolution's *kernel* is one matrix, with a row for each entry of its
 // first dimension.
 struct Reading {
-  std::optional<bool> is_kernel{};  // By default, if it has four dimensions or more.
+  // By default a parameter is a kernel if it has four dimensions or more.
+  std::optional<bool> is_kernel{};
   // A fused weight is several matrices, whose sizes are in this ratio.
   std::vector<std::int64_t> parts{1};
   bool splits_columns = false;
@@ -26,7 +27,8 @@ struct Matrix {
   std::int64_t columns = 0;
 };
 
-// Together they cover the parameter. Throws a ValueError if it cannot be read this way.
+// Returns matrices that together cover the parameter. Throws a ValueError if it cannot be read this
+// way.
 std::vector<Matrix> matrices_of(const Shape& shape, const Reading& reading);
 
 }  // namespace shardwise::optim

@@ -25,7 +25,8 @@ double scale_of(const Matrix& matrix, MuonOptions::Scaling scaling) {
 // All that decides who orthogonalises a parameter's matrices.
 struct Member {
   std::size_t entry = 0;
-  std::size_t position = 0;  // Among the crew's parameters, with or without a gradient.
+  // This is its index among the group's parameters, with or without a gradient.
+  std::size_t position = 0;
   Layout layout;
   Shape shape;
   Reading reading;
@@ -71,8 +72,8 @@ class Update {
 };
 
 // The mesh whose ranks share the work on a parameter, and its layout there.
-std::pair<std::optional<DeviceMesh>, Layout> home_of(const at::Tensor& parameter,
-                                                     const std::optional<DeviceMesh>& replicas) {
+std::pair<std::optional<DeviceMesh>, Layout> mesh_and_layout_of(
+    const at::Tensor& parameter, const std::optional<DeviceMesh>& replicas) {
   const dtensor::DTensorImpl* impl = dtensor::impl_of(parameter);
   if (impl == nullptr) return {replicas, Layout()};
   const DeviceMesh& mesh = impl->contents().mesh;
@@ -85,13 +86,14 @@ std::pair<std::optional<DeviceMesh>, Layout> home_of(const at::Tensor& parameter
 }  // namespace
 
 // The parameters whose matrices can travel together: those of one mesh, device and `ns_dtype`.
-class Muon::Crew {
+class Muon::MatrixGroup {
  public:
-  Crew(const std::optional<DeviceMesh>& mesh, at::TensorOptions options, const Settings& settings)
+  MatrixGroup(const std::optional<DeviceMesh>& mesh, at::TensorOptions options,
+              const Settings& settings)
       : mesh_(mesh),
         options_(options),
         bucket_bytes_(settings.bucket_bytes),
-        courier_(mesh, options, settings.group_of) {}
+        exchange_(mesh, options, settings.group_of) {}
 
   bool serves(const std::optional<DeviceMesh>& mesh, at::TensorOptions options) const {
     return mesh == mesh_ && options.type_equal(options_) && options.device() == options_.device();
@@ -100,19 +102,19 @@ class Muon::Crew {
   // Changes no parameter and no state.
   void prepare(std::vector<Member> members) {
     if (members != members_) assign(std::move(members));
-    courier_.prepare();
+    exchange_.prepare();
   }
 
   void step(std::span<const Entry> entries) const {
     std::vector<Update> updates;
     updates.reserve(members_.size());
     for (const Member& member : members_) updates.emplace_back(entries[member.entry]);
-    courier_.run({
+    exchange_.run({
         .supply =
             [&](const plan::Piece& piece) {
               return updates[jobs_[piece.assignment.task].member].direction(piece.in_shard);
             },
-        .perform = [&](auto own, const at::Tensor& desk) { orthogonalize_all(own, desk); },
+        .perform = [&](auto own, const at::Tensor& staging) { orthogonalize_all(own, staging); },
         .receive =
             [&](const plan::Piece& piece, const at::Tensor& result) {
               const Job& job = jobs_[piece.assignment.task];
@@ -144,14 +146,15 @@ class Muon::Crew {
         jobs.push_back({i, std::move(matrix)});
       }
     }
-    courier_.assign(std::move(tasks), bucket_bytes_,
-                    c10::str("Muon's step on ", jobs.size(), " matrices, plan ", hash % 1'000'000));
+    exchange_.assign(
+        std::move(tasks), bucket_bytes_,
+        c10::str("Muon's step on ", jobs.size(), " matrices, plan ", hash % 1'000'000));
     members_ = std::move(members);
     jobs_ = std::move(jobs);
   }
 
-  // Neighbours on the desk that are alike go as one batch.
-  void orthogonalize_all(std::span<const plan::Assignment> own, const at::Tensor& desk) const {
+  // Neighbours in the staging buffer that are alike go as one batch.
+  void orthogonalize_all(std::span<const plan::Assignment> own, const at::Tensor& staging) const {
     while (!own.empty()) {
       const Job& first = jobs_[own.front().task];
       const NewtonSchulz& iteration = members_[first.member].iteration;
@@ -161,7 +164,7 @@ class Muon::Crew {
                members_[job.member].iteration != iteration;
       });
       const Shape shape{unlike - own.begin(), first.matrix.rows, first.matrix.columns};
-      const at::Tensor flat = desk.narrow(0, own.front().offset, c10::multiply_integers(shape));
+      const at::Tensor flat = staging.narrow(0, own.front().offset, c10::multiply_integers(shape));
       orthogonalize_(flat.view(shape), iteration);
       own = own.subspan(shape[0]);
     }
@@ -170,9 +173,9 @@ class Muon::Crew {
   std::optional<DeviceMesh> mesh_;
   at::TensorOptions options_;
   std::int64_t bucket_bytes_;
-  Courier courier_;
+  MatrixExchange exchange_;
   std::vector<Member> members_;
-  std::vector<Job> jobs_;  // One for each task.
+  std::vector<Job> jobs_;  // There is one for each task.
 };
 
 void MuonState::complete(const at::Tensor& parameter) {
@@ -192,36 +195,37 @@ Muon::~Muon() = default;
 void Muon::step(std::span<const Entry> entries) {
   const at::NoGradGuard no_grad;
   const comm::OptimizerPhase phase;
-  struct Shift {
-    Crew* crew;
+  struct GroupWork {
+    MatrixGroup* group;
     std::vector<Member> members{};
     std::size_t parameters = 0;
   };
-  // In the order of the entries, so that ranks meet on their meshes in one order.
-  std::vector<Shift> shifts;
+  // These are in the order of the entries, so that ranks meet on their meshes in one order.
+  std::vector<GroupWork> work_by_group;
   for (std::size_t i = 0; i < entries.size(); ++i) {
     const auto& [parameter, gradient, state, options] = entries[i];
-    const auto [mesh, layout] = home_of(parameter, settings_.replica_mesh);
+    const auto [mesh, layout] = mesh_and_layout_of(parameter, settings_.replica_mesh);
     const at::Device device = mesh ? mesh->device() : parameter.device();
-    Crew* crew = &crew_for(mesh, at::TensorOptions(options->ns_dtype).device(device));
-    auto shift = std::ranges::find(shifts, crew, &Shift::crew);
-    if (shift == shifts.end()) shift = shifts.insert(shift, {crew});
-    const std::size_t position = shift->parameters++;
+    MatrixGroup* group = &group_for(mesh, at::TensorOptions(options->ns_dtype).device(device));
+    auto work = std::ranges::find(work_by_group, group, &GroupWork::group);
+    if (work == work_by_group.end()) work = work_by_group.insert(work, {group});
+    const std::size_t position = work->parameters++;
     if (!gradient.defined()) continue;
     TORCH_CHECK_VALUE(!parameter.is_complex(), "Muon takes no complex parameters");
     check_inputs("Muon", parameter, gradient, {state.momentum_buffer}, state.master);
-    shift->members.push_back(
+    work->members.push_back(
         {i, position, layout, parameter.sizes().vec(), options->reading, options->iteration});
   }
-  for (Shift& shift : shifts) shift.crew->prepare(std::move(shift.members));
-  for (const Shift& shift : shifts) shift.crew->step(entries);
+  for (GroupWork& work : work_by_group) work.group->prepare(std::move(work.members));
+  for (const GroupWork& work : work_by_group) work.group->step(entries);
 }
 
-Muon::Crew& Muon::crew_for(const std::optional<DeviceMesh>& mesh, at::TensorOptions options) {
-  for (const auto& crew : crews_) {
-    if (crew->serves(mesh, options)) return *crew;
+Muon::MatrixGroup& Muon::group_for(const std::optional<DeviceMesh>& mesh,
+                                   at::TensorOptions options) {
+  for (const auto& group : groups_) {
+    if (group->serves(mesh, options)) return *group;
   }
-  return *crews_.emplace_back(std::make_unique<Crew>(mesh, options, settings_));
+  return *groups_.emplace_back(std::make_unique<MatrixGroup>(mesh, options, settings_));
 }
 
 }  // namespace shardwise::optim

@@ -8,8 +8,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "shardwise/optim/courier.h"
 #include "shardwise/optim/matrices.h"
+#include "shardwise/optim/matrix_exchange.h"
 #include "shardwise/optim/newton_schulz.h"
 
 namespace shardwise::optim {
@@ -34,7 +34,7 @@ struct MuonOptions {
 
 // What Muon keeps for one parameter. It is sharded as the parameter is.
 struct MuonState {
-  // Adds what is missing.
+  // Creates the state that is still missing.
   void complete(const at::Tensor& parameter);
 
   at::Tensor momentum_buffer;
@@ -73,12 +73,12 @@ class Muon {
   void step(std::span<const Entry> entries);
 
  private:
-  class Crew;
+  class MatrixGroup;
 
-  Crew& crew_for(const std::optional<DeviceMesh>& mesh, at::TensorOptions options);
+  MatrixGroup& group_for(const std::optional<DeviceMesh>& mesh, at::TensorOptions options);
 
   Settings settings_;
-  std::vector<std::unique_ptr<Crew>> crews_;
+  std::vector<std::unique_ptr<MatrixGroup>> groups_;
 };
 
 }  // namespace shardwise::optim

@@ -29,7 +29,7 @@ std::int64_t band_count(std::int64_t side, at::Device device) {
   return device.is_cpu() ? std::clamp<std::int64_t>(side / kLeastRows, 1, kMostBands) : 1;
 }
 
-// Of the work of a general product.
+// Returns the work of a symmetric product, as a share of a general one's.
 double symmetric_share(std::int64_t side, at::Device device) {
   const auto bands = static_cast<double>(band_count(side, device));
   return (bands + 1) / (2 * bands);

@@ -3,8 +3,8 @@
 #include <ATen/Functions.h>
 
 #include "shardwise/dtensor/impl.h"
-#include "shardwise/dtensor/mirror.h"
 #include "shardwise/dtensor/redistribute.h"
+#include "shardwise/dtensor/shadow_copy.h"
 
 namespace shardwise::optim {
 namespace {
@@ -20,12 +20,12 @@ at::ScalarType state_dtype(const at::Tensor& parameter) {
   return needs_master(parameter) ? at::kFloat : parameter.scalar_type();
 }
 
-// Whether writing to `shard_of(tensor, model)` changes `tensor`, and no less than it should.
-bool lies_as(const at::Tensor& tensor, const at::Tensor& model) {
-  if (impl_of(tensor) == nullptr) return shard_layout(model).is_replicated();
+// Whether writing to `shard_of(tensor, like)` changes `tensor`, and no less than it should.
+bool lies_as(const at::Tensor& tensor, const at::Tensor& like) {
+  if (impl_of(tensor) == nullptr) return shard_layout(like).is_replicated();
   const dtensor::Contents& contents = contents_of(tensor);
-  return !contents.mirror && contents.layout == shard_layout(model) &&
-         (contents.layout.is_replicated() || contents.mesh == contents_of(model).mesh);
+  return !contents.shadow && contents.layout == shard_layout(like) &&
+         (contents.layout.is_replicated() || contents.mesh == contents_of(like).mesh);
 }
 
 }  // namespace
@@ -34,22 +34,22 @@ Layout shard_layout(const at::Tensor& tensor) {
   return impl_of(tensor) != nullptr ? contents_of(tensor).layout.without_partials() : Layout();
 }
 
-at::Tensor shard_of(const at::Tensor& tensor, const at::Tensor& model) {
-  const Layout layout = shard_layout(model);
+at::Tensor shard_of(const at::Tensor& tensor, const at::Tensor& like) {
+  const Layout layout = shard_layout(like);
   if (impl_of(tensor) == nullptr) {
     TORCH_CHECK_TYPE(!tensor.unsafeGetTensorImpl()->is_python_dispatch(),
                      "expected a plain tensor or a DTensor, got another tensor subclass; use "
                      "torch's own optimizers and clipping for it");
     if (layout.is_replicated()) return tensor;
-    return dtensor::redistribute_local(tensor, contents_of(model).mesh, Layout(), layout);
+    return dtensor::redistribute_local(tensor, contents_of(like).mesh, Layout(), layout);
   }
   const dtensor::Contents& from = contents_of(tensor);
-  if (from.mirror) from.mirror->refresh();
-  const DeviceMesh& mesh = layout.is_replicated() ? from.mesh : contents_of(model).mesh;
+  if (from.shadow) from.shadow->refresh();
+  const DeviceMesh& mesh = layout.is_replicated() ? from.mesh : contents_of(like).mesh;
   return dtensor::redistribute_local(from.local, from.mesh, from.layout, mesh, layout);
 }
 
-at::Tensor over_shard(const at::Tensor& shard, const DeviceMesh& mesh, const Layout& layout,
+at::Tensor wrap_shard(const at::Tensor& shard, const DeviceMesh& mesh, const Layout& layout,
                       const Shape& shape) {
   const Shape expected = layout.local_shape(shape, mesh.coordinate());
   TORCH_CHECK_VALUE(shard.sizes().equals(expected), "this rank's shard of a tensor of shape ",
@@ -58,12 +58,12 @@ at::Tensor over_shard(const at::Tensor& shard, const DeviceMesh& mesh, const Lay
   return dtensor::wrap({shard.tensor_data(), mesh, layout}, dtensor::Geometry::dense(shape));
 }
 
-WritableShard::WritableShard(const at::Tensor& tensor, const at::Tensor& model,
+WritableShard::WritableShard(const at::Tensor& tensor, const at::Tensor& like,
                              at::MemoryFormat format)
     : tensor_(tensor),
-      model_(model),
-      values_(shard_of(tensor, model)),
-      is_copy_(!lies_as(tensor, model) ||
+      like_(like),
+      values_(shard_of(tensor, like)),
+      is_copy_(!lies_as(tensor, like) ||
                (format != at::MemoryFormat::Preserve && !values_.is_contiguous(format))) {
   if (is_copy_) values_ = values_.clone(format);
 }
@@ -72,10 +72,10 @@ void WritableShard::commit() const {
   // Autograd's count of in-place changes does not see writes to the shard.
   if (!tensor_.is_inference()) tensor_.unsafeGetTensorImpl()->bump_version();
   if (!is_copy_) return;
-  const Layout layout = shard_layout(model_);
+  const Layout layout = shard_layout(like_);
   tensor_.copy_(layout.is_replicated()
                     ? values_
-                    : over_shard(values_, contents_of(model_).mesh, layout, tensor_.sizes().vec()));
+                    : wrap_shard(values_, contents_of(like_).mesh, layout, tensor_.sizes().vec()));
 }
 
 Weight::Weight(const at::Tensor& parameter, const at::Tensor& master, at::MemoryFormat format)

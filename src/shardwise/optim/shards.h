@@ -1,7 +1,8 @@
 #pragma once
 
 // An optimizer works on this rank's shards. Gradient and state are brought to the layout of their
-// parameter, the *model*, which communicates only if they do not have it already.
+// parameter, which the functions here get as `like`. That communicates only if they do not have it
+// already.
 
 #include <initializer_list>
 #include <optional>
@@ -16,24 +17,24 @@ namespace shardwise::optim {
 // The tensor's layout once partial values are reduced. A plain tensor's is replicated.
 Layout shard_layout(const at::Tensor& tensor);
 
-// This rank's piece of `tensor`: an alias, if it lies as `model` does.
-at::Tensor shard_of(const at::Tensor& tensor, const at::Tensor& model);
+// This rank's piece of `tensor`: an alias, if it lies as `like` does.
+at::Tensor shard_of(const at::Tensor& tensor, const at::Tensor& like);
 
 // A DTensor that aliases `shard`, also on another device than the mesh's. Autograd does not know.
-at::Tensor over_shard(const at::Tensor& shard, const DeviceMesh& mesh, const Layout& layout,
+at::Tensor wrap_shard(const at::Tensor& shard, const DeviceMesh& mesh, const Layout& layout,
                       const Shape& shape);
 
 // A shard to update in place. Where that has to be a copy, `commit` carries it back.
 class WritableShard {
  public:
-  WritableShard(const at::Tensor& tensor, const at::Tensor& model, at::MemoryFormat format);
+  WritableShard(const at::Tensor& tensor, const at::Tensor& like, at::MemoryFormat format);
 
   const at::Tensor& values() const { return values_; }
   void commit() const;
 
  private:
   at::Tensor tensor_;
-  at::Tensor model_;
+  at::Tensor like_;
   at::Tensor values_;
   bool is_copy_ = false;
 };

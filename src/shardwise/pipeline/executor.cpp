@@ -10,7 +10,7 @@
 
 #include "shardwise/device/cpu_allocator.h"
 #include "shardwise/dtensor/dtensor.h"
-#include "shardwise/pipeline/pass.h"
+#include "shardwise/pipeline/microbatch_graph.h"
 #include "shardwise/plan/transfers.h"
 
 namespace shardwise::pipeline {
@@ -62,10 +62,10 @@ class Executor::Run {
   Run(Executor& executor, const Step& step)
       : executor_(executor),
         step_(step),
-        line_(executor.line_),
+        pipeline_mesh_(executor.pipeline_mesh_),
         last_stage_(static_cast<int>(executor.placement_.size()) - 1),
-        links_(line_),
-        ties_(step.ties, line_, links_) {}
+        messenger_(pipeline_mesh_),
+        ties_(step.ties, pipeline_mesh_, messenger_) {}
 
   at::Tensor perform(const Program& program) {
     if (!std::exchange(executor_.are_ties_equal_, true)) ties_.share_values();
@@ -79,46 +79,47 @@ class Executor::Run {
         attempt(describe(action), [&] { compute(action); });
       }
     }
-    links_.flush();
+    messenger_.flush();
     at::Tensor loss = conclude();
-    if (regret_) return {};
+    if (failure_) return {};
     if (step_.has_backward) ties_.sum_gradients();
-    links_.flush();
+    messenger_.flush();
     return loss;
   }
 
   void raise_if_failed() const {
     if (error_) std::rethrow_exception(error_);
-    if (regret_) raise(Failure::of_ranks({regret_->rank}, regret_->cause));
+    if (failure_) raise(Failure::of_ranks({failure_->rank}, failure_->cause));
   }
 
-  // For a failure between the stages, after which the ranks are no longer in step.
-  void break_off() {
-    const Regret& regret = give_up({own_job_rank(), first_line_of(std::current_exception())});
-    line_.group(0).give_up(Failure::of_ranks({regret.rank}, regret.cause));
+  // Handles a failure between the stages, after which the ranks are no longer in step.
+  void abort() {
+    const FailureNotice& failure =
+        give_up({own_job_rank(), first_line_of(std::current_exception())});
+    pipeline_mesh_.group(0).give_up(Failure::of_ranks({failure.rank}, failure.cause));
   }
 
  private:
   using Key = std::pair<int, int>;  // Stage and microbatch.
 
-  int own_job_rank() const { return line_.ranks()[line_.group(0).rank()]; }
+  int own_job_rank() const { return pipeline_mesh_.ranks()[pipeline_mesh_.group(0).rank()]; }
   int peer_of(const Action& transfer) const {
     return executor_.placement_[transfer.other_end().stage];
   }
 
-  const Regret& give_up(Regret regret) {
-    if (regret_) return *regret_;
+  const FailureNotice& give_up(FailureNotice failure) {
+    if (failure_) return *failure_;
     for (const comm::Group& group : step_.companions)
-      group.give_up(Failure::of_ranks({regret.rank}, regret.cause));
-    passes_.clear();
-    return regret_.emplace(std::move(regret));
+      group.give_up(Failure::of_ranks({failure.rank}, failure.cause));
+    graphs_.clear();
+    return failure_.emplace(std::move(failure));
   }
 
-  // After a failure, anywhere on the line, nothing more is computed.
+  // After a failure on any rank of the pipeline, nothing more is computed.
   template <class Work>
   void attempt(const std::string& what, const Work& work) {
     try {
-      if (!regret_) work();
+      if (!failure_) work();
     } catch (...) {
       error_ = std::current_exception();
       give_up({own_job_rank(), what + " raised " + first_line_of(error_)});
@@ -135,7 +136,7 @@ class Executor::Run {
       forward(stage, microbatch);
       seconds = &cost.forward;
     } else if (kind == kWeight) {
-      passes_.extract({stage, microbatch}).mapped().backward_to_weights();
+      graphs_.extract({stage, microbatch}).mapped().backward_to_weights();
       seconds = &cost.weight;
     } else {
       backward(stage, microbatch, /*is_whole=*/kind == kBackward);
@@ -152,7 +153,7 @@ class Executor::Run {
     };
     Tensors inputs = stage == 0 ? Tensors() : take(activations_, {stage, microbatch});
     Tensors outputs = step_.has_backward
-                          ? passes_[{stage, microbatch}].forward(std::move(inputs), run)
+                          ? graphs_[{stage, microbatch}].forward(std::move(inputs), run)
                           : run(std::move(inputs));
     if (stage < last_stage_) activations_[{stage + 1, microbatch}] = std::move(outputs);
   }
@@ -170,8 +171,8 @@ class Executor::Run {
   void backward(int stage, int microbatch, bool is_whole) {
     const Key key(stage, microbatch);
     const Tensors gradients = take(gradients_, key);
-    Tensors found = is_whole ? passes_.extract(key).mapped().backward(gradients)
-                             : passes_.at(key).backward_to_inputs(gradients);
+    Tensors found = is_whole ? graphs_.extract(key).mapped().backward(gradients)
+                             : graphs_.at(key).backward_to_inputs(gradients);
     if (stage > 0) gradients_[{stage - 1, microbatch}] = std::move(found);
   }
 
@@ -183,20 +184,20 @@ class Executor::Run {
     Packet packet;
     attempt(describe(action), [&] {
       auto& waiting = action.kind == kSendForward ? activations_ : gradients_;
-      packet = pack(take(waiting, {action.other_end().stage, action.microbatch}), line_);
+      packet = pack(take(waiting, {action.other_end().stage, action.microbatch}), pipeline_mesh_);
     });
-    if (regret_) {
-      links_.send(*regret_, peer_of(action));
+    if (failure_) {
+      messenger_.send(*failure_, peer_of(action));
     } else {
-      links_.send(packet, peer_of(action));
+      messenger_.send(packet, peer_of(action));
     }
   }
 
   void receive(const Action& action) {
-    auto message = links_.receive(peer_of(action));
-    if (auto* regret = std::get_if<Regret>(&message)) {
-      give_up(std::move(*regret));
-    } else if (!regret_) {
+    auto message = messenger_.receive(peer_of(action));
+    if (auto* failure = std::get_if<FailureNotice>(&message)) {
+      give_up(std::move(*failure));
+    } else if (!failure_) {
       auto& waiting = action.kind == kReceiveForward ? activations_ : gradients_;
       waiting[{action.stage, action.microbatch}] = std::get<Tensors>(std::move(message));
     }
@@ -211,56 +212,58 @@ class Executor::Run {
       for (const comm::Group& group : step_.replicas) group.all_reduce(sum, Reduction::kAvg);
       own = {sum.item<double>(), sum.scalar_type()};
     });
-    if (error_) own.problem = regret_.value().cause;
+    if (error_) own.problem = failure_.value().cause;
 
     const comm::ScopedLabel label("the end of a pipeline's step");
-    const std::vector<std::string> all = line_.group(0).exchange(own.to_bytes());
+    const std::vector<std::string> all = pipeline_mesh_.group(0).exchange(own.to_bytes());
     for (std::size_t rank = 0; rank < all.size(); ++rank) {
       const Outcome outcome = Outcome::of(all[rank]);
-      if (!outcome.problem.empty()) give_up({line_.ranks()[rank], outcome.problem});
+      if (!outcome.problem.empty()) give_up({pipeline_mesh_.ranks()[rank], outcome.problem});
     }
     const Outcome last = Outcome::of(all[executor_.placement_.back()]);
     if (last.dtype == at::ScalarType::Undefined) return {};
-    return at::scalar_tensor(last.loss, last.dtype).to(line_.device());
+    return at::scalar_tensor(last.loss, last.dtype).to(pipeline_mesh_.device());
   }
 
   Executor& executor_;
   const Step& step_;
-  const DeviceMesh& line_;
+  const DeviceMesh& pipeline_mesh_;
   int last_stage_;
-  Links links_;
+  Messenger messenger_;
   Ties ties_;
 
-  // By the stage that they are for.
+  // These are keyed by the stage that they are for.
   std::map<Key, Tensors> activations_;
   std::map<Key, Tensors> gradients_;
-  std::map<Key, Pass> passes_;
+  std::map<Key, MicrobatchGraph> graphs_;
   Tensors terms_;
 
-  std::optional<Regret> regret_;
-  std::exception_ptr error_;  // If the cause is on this rank.
+  std::optional<FailureNotice> failure_;
+  std::exception_ptr error_;  // This is set if the cause of the failure is on this rank.
 };
 
-Executor::Executor(Plan plan, DeviceMesh line) : plan_(std::move(plan)), line_(std::move(line)) {
+Executor::Executor(Plan plan, DeviceMesh pipeline_mesh)
+    : plan_(std::move(plan)), pipeline_mesh_(std::move(pipeline_mesh)) {
   check_complete(plan_);
-  TORCH_CHECK_VALUE(line_.ndim() == 1 && plan_.ranks.size() == line_.ranks().size(),
-                    "the schedule is for ", plan_.ranks.size(),
-                    " rank(s) in a row, but the stages are on ", to_string(line_));
+  TORCH_CHECK_VALUE(
+      pipeline_mesh_.ndim() == 1 && plan_.ranks.size() == pipeline_mesh_.ranks().size(),
+      "the schedule is for ", plan_.ranks.size(), " rank(s) in a row, but the stages are on ",
+      to_string(pipeline_mesh_));
   simulate(plan_);
   placement_ = plan_.placement();
   microbatches_ = plan_.microbatches();
   whole_step_ = program_for(microbatches_, /*has_backward=*/true);
   measured_.assign(placement_.size(), {0, 0, 0});
-  if (line_.device().is_cpu()) cache_cpu_memory();
+  if (pipeline_mesh_.device().is_cpu()) cache_cpu_memory();
 }
 
 Program Executor::program_for(int microbatches, bool has_backward) const {
   const Plan part = filtered(plan_, [&](const Action& action) {
     return action.microbatch < microbatches && (has_backward || action.kind == kForward);
   });
-  const comm::Group& group = line_.group(0);
-  const Plan full = group.queues_sends(line_.device()) ? with_queued_transfers(part)
-                                                       : with_blocking_transfers(part);
+  const comm::Group& group = pipeline_mesh_.group(0);
+  const Plan full = group.queues_sends(pipeline_mesh_.device()) ? with_queued_transfers(part)
+                                                                : with_blocking_transfers(part);
   return full.ranks[group.rank()];
 }
 
@@ -281,7 +284,7 @@ at::Tensor Executor::run(const Step& step) {
   try {
     loss = run.perform(is_whole ? whole_step_ : part);
   } catch (...) {
-    run.break_off();
+    run.abort();
     throw;
   }
   run.raise_if_failed();
@@ -291,7 +294,7 @@ at::Tensor Executor::run(const Step& step) {
 std::vector<StageCost> Executor::measured_costs() const {
   const std::string own(reinterpret_cast<const char*>(measured_.data()),
                         measured_.size() * sizeof(StageCost));
-  const std::vector<std::string> all = line_.group(0).exchange(own);
+  const std::vector<std::string> all = pipeline_mesh_.group(0).exchange(own);
   std::vector<StageCost> costs(measured_.size());
   for (std::size_t stage = 0; stage < costs.size(); ++stage) {
     std::memcpy(&costs[stage], &all[placement_[stage]][stage * sizeof(StageCost)],

@@ -1,8 +1,8 @@
 #pragma once
 
-// Runs any plan on the ranks of a 1-D mesh, the *line*, over any c10d backend.
+// Runs any plan on the ranks of a 1-D mesh, over any c10d backend.
 //
-//   Executor executor(make_plan(Family::kOneFOneB, 2, 4), line);
+//   Executor executor(make_plan(Family::kOneFOneB, 2, 4), mesh);
 //   const at::Tensor loss = executor.run({.forward = [&](int stage, int microbatch, Tensors in) {
 //     return stage == 0 ? Tensors{first(x[microbatch])} : Tensors{loss_of(in[0], y[microbatch])};
 //   }});
@@ -20,7 +20,8 @@ struct Step {
   // Gets the outputs of the stage before. The last stage returns the microbatch's term of the loss,
   // or nothing if there is none.
   std::function<Tensors(int stage, int microbatch, Tensors inputs)> forward;
-  // These two are the same on all ranks. There may be fewer microbatches than the plan has.
+  // `has_backward` and `microbatches` are the same on all ranks. There may be fewer microbatches
+  // than the plan has.
   bool has_backward = true;
   std::optional<int> microbatches{};
   std::vector<Tie> ties{};
@@ -34,11 +35,11 @@ struct Step {
 class Executor {
  public:
   // Throws std::invalid_argument if `plan` is incomplete or would deadlock. Communicates nothing.
-  Executor(Plan plan, DeviceMesh line);
+  Executor(Plan plan, DeviceMesh pipeline_mesh);
 
   // Adds to the weights' gradients, and returns the sum of the terms, the same on all ranks.
   // Collective. If a stage throws, the ranks finish the transfers that the plan has left, so the
-  // line stays usable. Then its own rank throws the same, and the others a RankFailedError.
+  // mesh stays usable. Then its own rank throws the same, and the others a RankFailedError.
   at::Tensor run(const Step& step);
 
   // The mean seconds that each stage took on its host in the last step. Collective.
@@ -50,7 +51,7 @@ class Executor {
   Program program_for(int microbatches, bool has_backward) const;
 
   Plan plan_;
-  DeviceMesh line_;
+  DeviceMesh pipeline_mesh_;
   std::vector<int> placement_;
   int microbatches_;
   Program whole_step_;

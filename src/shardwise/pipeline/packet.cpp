@@ -75,9 +75,9 @@ class Reader {
   std::span<const std::int64_t> words_;
 };
 
-std::vector<int> dims_across(const DeviceMesh& mesh, const DeviceMesh& line) {
-  const auto dims = mesh.dims_in(line.root());
-  TORCH_CHECK_VALUE(dims && !line.dims_in(mesh), "a stage on ", to_string(line),
+std::vector<int> dims_across(const DeviceMesh& mesh, const DeviceMesh& pipeline_mesh) {
+  const auto dims = mesh.dims_in(pipeline_mesh.root());
+  TORCH_CHECK_VALUE(dims && !pipeline_mesh.dims_in(mesh), "a stage on ", to_string(pipeline_mesh),
                     " passes on a DTensor on ", to_string(mesh),
                     "; take the two from different dimensions of one mesh");
   return *dims;
@@ -91,7 +91,7 @@ void add_payload(Tensors& payloads, const at::Tensor& local) {
 
 }  // namespace
 
-Packet pack(const Tensors& tensors, const DeviceMesh& line) {
+Packet pack(const Tensors& tensors, const DeviceMesh& pipeline_mesh) {
   Writer writer;
   Tensors payloads;
   for (const at::Tensor& tensor : tensors) {
@@ -109,7 +109,7 @@ Packet pack(const Tensors& tensors, const DeviceMesh& line) {
                tensor.requires_grad());
     writer.put_list(tensor.sizes());
     if (is_dtensor(tensor)) {
-      writer.put_list(dims_across(device_mesh_of(tensor), line));
+      writer.put_list(dims_across(device_mesh_of(tensor), pipeline_mesh));
       writer.put_layout(dtensor::contents_of(tensor).layout);
     }
     add_payload(payloads, local);
@@ -117,29 +117,30 @@ Packet pack(const Tensors& tensors, const DeviceMesh& line) {
   return {std::move(writer.words), std::move(payloads)};
 }
 
-Room make_room(std::span<const std::int64_t> description, const DeviceMesh& line) {
-  Room room;
+ReceiveBuffers make_receive_buffers(std::span<const std::int64_t> description,
+                                    const DeviceMesh& pipeline_mesh) {
+  ReceiveBuffers buffers;
   for (Reader reader(description); reader.has_more();) {
-    at::Tensor& tensor = room.tensors.emplace_back();
+    at::Tensor& tensor = buffers.tensors.emplace_back();
     const auto form = reader.take<Form>();
     if (form == Form::kNone) continue;
     const auto options = at::TensorOptions(reader.take<at::ScalarType>())
-                             .device(form == Form::kOnCpu ? at::kCPU : line.device());
+                             .device(form == Form::kOnCpu ? at::kCPU : pipeline_mesh.device());
     const bool requires_grad = reader.take<bool>();
     const Shape shape = reader.take_list();
     if (form == Form::kSpread) {
-      const DeviceMesh mesh = line.root().slice(reader.take_list<int>());
+      const DeviceMesh mesh = pipeline_mesh.root().slice(reader.take_list<int>());
       const Layout layout = reader.take_layout();
       const at::Tensor local = at::empty(layout.local_shape(shape, mesh.coordinate()), options);
-      add_payload(room.payloads, local);
+      add_payload(buffers.payloads, local);
       tensor = from_local(local, mesh, layout, shape);
     } else {
       tensor = at::empty(shape, options);
-      add_payload(room.payloads, tensor);
+      add_payload(buffers.payloads, tensor);
     }
     tensor = tensor.variable_data().set_requires_grad(requires_grad);
   }
-  return room;
+  return buffers;
 }
 
 }  // namespace shardwise::pipeline

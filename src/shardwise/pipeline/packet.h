@@ -12,7 +12,7 @@
 
 namespace shardwise::pipeline {
 
-// Plain, DTensors, or undefined.
+// Each may be plain, a DTensor, or undefined.
 using Tensors = std::vector<at::Tensor>;
 
 struct Packet {
@@ -20,15 +20,16 @@ struct Packet {
   Tensors payloads;                       // The bytes of each local tensor that has any.
 };
 
-// `line` is the mesh of the pipeline's ranks. A DTensor must be on other dimensions of the mesh
-// that it is a slice of, and arrives on the same dimensions through the receiver.
-Packet pack(const Tensors& tensors, const DeviceMesh& line);
+// A DTensor must be on other dimensions of the mesh
+// that `pipeline_mesh` is a slice of, and arrives on the same dimensions through the receiver.
+Packet pack(const Tensors& tensors, const DeviceMesh& pipeline_mesh);
 
 // Uninitialised tensors, and the payloads through which to fill them.
-struct Room {
+struct ReceiveBuffers {
   Tensors tensors;
   Tensors payloads;
 };
-Room make_room(std::span<const std::int64_t> description, const DeviceMesh& line);
+ReceiveBuffers make_receive_buffers(std::span<const std::int64_t> description,
+                                    const DeviceMesh& pipeline_mesh);
 
 }  // namespace shardwise::pipeline

@@ -67,8 +67,10 @@ void Ties::sum_gradients() {
   }
 }
 
-void Ties::send(const at::Tensor& tensor, int to) { links_.send(pack({tensor}, line_), to); }
+void Ties::send(const at::Tensor& tensor, int to) {
+  messenger_.send(pack({tensor}, pipeline_mesh_), to);
+}
 
-at::Tensor Ties::receive(int from) { return std::get<Tensors>(links_.receive(from)).at(0); }
+at::Tensor Ties::receive(int from) { return std::get<Tensors>(messenger_.receive(from)).at(0); }
 
 }  // namespace shardwise::pipeline

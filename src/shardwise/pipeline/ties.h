@@ -5,26 +5,31 @@
 #include <span>
 #include <vector>
 
-#include "shardwise/pipeline/links.h"
+#include "shardwise/pipeline/messenger.h"
 
 namespace shardwise::pipeline {
 
 // The copies have one shape and layout. Ranks list their common ties in one order.
 struct Tie {
   at::Tensor parameter;
-  std::vector<int> ranks;  // On the line, with this one. The first is the *keeper*.
+  // These are the pipeline's ranks that have a copy, this one included. The first is the owner.
+  std::vector<int> ranks;
 };
 
 class Ties {
  public:
-  Ties(std::span<const Tie> ties, const DeviceMesh& line, Links& links)
-      : ties_(ties), line_(line), rank_(line.group(0).rank()), links_(links) {}
+  Ties(std::span<const Tie> ties, const DeviceMesh& pipeline_mesh, Messenger& messenger)
+      : ties_(ties),
+        pipeline_mesh_(pipeline_mesh),
+        rank_(pipeline_mesh.group(0).rank()),
+        messenger_(messenger) {}
 
-  // Gives every copy the keeper's values.
+  // Gives every copy the owner's values.
   void share_values();
-  // Before a step: of the gradient so far, which all copies have, only the keeper's counts.
+  // Before a step all copies have the gradient so far, which must count once. So this drops all but
+  // the owner's.
   void drop_copied_gradients();
-  // After it.
+  // After a step, this gives every copy the sum of all copies' gradients.
   void sum_gradients();
 
  private:
@@ -32,9 +37,9 @@ class Ties {
   at::Tensor receive(int from);
 
   std::span<const Tie> ties_;
-  const DeviceMesh& line_;
+  const DeviceMesh& pipeline_mesh_;
   int rank_;
-  Links& links_;
+  Messenger& messenger_;
 };
 
 }  // namespace shardwise::pipeline

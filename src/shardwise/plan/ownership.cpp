@@ -57,8 +57,8 @@ struct Reach {
   bool is_whole = true;
 };
 
-struct Desk {
-  double cost = 0;  // Of all buckets.
+struct Load {
+  double cost = 0;  // This is the rank's cost over all buckets.
   std::size_t bucket = 0;
   std::int64_t used = 0;
   std::int64_t scattered = 0;
@@ -120,25 +120,25 @@ std::vector<Bucket> assign_owners(std::span<const Task> tasks, const Shape& mesh
   std::ranges::stable_sort(
       order, {}, [&](int task) { return std::pair(candidates[task]->size(), -tasks[task].cost); });
 
-  std::vector<Desk> desks(product(mesh_shape));
+  std::vector<Load> loads(product(mesh_shape));
   std::vector<Bucket> buckets;
   for (const int task : order) {
     const int owner =
-        std::ranges::min(*candidates[task], {}, [&](int rank) { return desks[rank].cost; });
+        std::ranges::min(*candidates[task], {}, [&](int rank) { return loads[rank].cost; });
     const Reach& reach = reaches[task];
     const std::int64_t volume = volume_of(tasks[task].box);
-    Desk& desk = desks[owner];
-    if (desk.used > 0 && desk.scattered + (volume * reach.replicas) > capacity) {
-      desk = {.cost = desk.cost, .bucket = desk.bucket + 1};
+    Load& load = loads[owner];
+    if (load.used > 0 && load.scattered + (volume * reach.replicas) > capacity) {
+      load = {.cost = load.cost, .bucket = load.bucket + 1};
     }
-    if (desk.bucket == buckets.size()) buckets.emplace_back();
-    Bucket& bucket = buckets[desk.bucket];
-    bucket.assignments.push_back({task, owner, desk.used});
+    if (load.bucket == buckets.size()) buckets.emplace_back();
+    Bucket& bucket = buckets[load.bucket];
+    bucket.assignments.push_back({task, owner, load.used});
     bucket.gathers = bucket.gathers || !reach.is_whole;
     bucket.scatters = bucket.scatters || !reach.is_whole || reach.replicas > 1;
-    desk.cost += tasks[task].cost;
-    desk.used += volume;
-    desk.scattered += volume * reach.replicas;
+    load.cost += tasks[task].cost;
+    load.used += volume;
+    load.scattered += volume * reach.replicas;
   }
   for (Bucket& bucket : buckets) {
     std::ranges::stable_sort(bucket.assignments, {}, &Assignment::owner);
@@ -157,22 +157,22 @@ std::string to_string(std::span<const Bucket> buckets) {
   return text;
 }
 
-Itinerary itinerary_of(int rank, const Bucket& bucket, std::span<const Task> tasks,
-                       const Shape& mesh_shape) {
-  Itinerary itinerary;
+TransferPlan plan_transfers(int rank, const Bucket& bucket, std::span<const Task> tasks,
+                            const Shape& mesh_shape) {
+  TransferPlan transfers;
   std::vector<Assignment> own;
   for (const Assignment& assignment : bucket.assignments) {
-    add_pieces(itinerary.held, tasks[assignment.task], assignment, rank, mesh_shape);
+    add_pieces(transfers.held, tasks[assignment.task], assignment, rank, mesh_shape);
     if (assignment.owner == rank) own.push_back(assignment);
   }
   const std::int64_t holders = bucket.scatters ? product(mesh_shape) : 0;
   for (int holder = 0; holder < holders; ++holder) {
     if (holder == rank) continue;
     for (const Assignment& assignment : own) {
-      add_pieces(itinerary.owned, tasks[assignment.task], assignment, holder, mesh_shape);
+      add_pieces(transfers.owned, tasks[assignment.task], assignment, holder, mesh_shape);
     }
   }
-  return itinerary;
+  return transfers;
 }
 
 }  // namespace shardwise::plan

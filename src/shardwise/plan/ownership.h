@@ -1,8 +1,9 @@
 #pragma once
 
 // Work that needs part of a sharded tensor in one piece, such as orthogonalising a matrix, is a
-// *task*. One rank, its *owner*, gathers the pieces on its *desk*, does the work, and scatters the
-// result to all who hold those pieces. Ranks are numbered by their place in the mesh, row-major.
+// *task*. One rank, its *owner*, gathers the pieces in its staging buffer, does the work, and
+// scatters the result to all who hold those pieces. Ranks are numbered by their place in the mesh,
+// row-major.
 
 #include <cstdint>
 #include <span>
@@ -20,7 +21,7 @@ Shape shape_of(const Box& box);
 std::int64_t volume_of(const Box& box);
 
 struct Task {
-  Layout layout;  // Of the tensor, without partial values.
+  Layout layout;  // This is the tensor's layout, without partial values.
   Shape shape;
   Box box;
   double cost = 0;
@@ -29,10 +30,11 @@ struct Task {
 struct Assignment {
   int task = 0;
   int owner = 0;
-  std::int64_t offset = 0;  // On the owner's desk, in elements.
+  // This is where the task starts in the owner's staging buffer, in elements.
+  std::int64_t offset = 0;
 };
 
-// The tasks that are on the desks at one time.
+// The tasks that are in the staging buffers at one time.
 struct Bucket {
   std::vector<Assignment> assignments;  // By owner, then by offset.
   bool gathers = false;                 // Some owner lacks a piece.
@@ -59,12 +61,12 @@ struct Piece {
 };
 
 // What one rank takes part in during a bucket.
-struct Itinerary {
+struct TransferPlan {
   std::vector<Piece> held;   // Its own pieces of all tasks, by owner.
   std::vector<Piece> owned;  // The other ranks' pieces of its own tasks, by holder.
 };
 
-Itinerary itinerary_of(int rank, const Bucket& bucket, std::span<const Task> tasks,
-                       const Shape& mesh_shape);
+TransferPlan plan_transfers(int rank, const Bucket& bucket, std::span<const Task> tasks,
+                            const Shape& mesh_shape);
 
 }  // namespace shardwise::plan

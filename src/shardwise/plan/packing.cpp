@@ -14,7 +14,7 @@ bool has_labels(std::span<const Token> tokens) {
 }
 
 // Nothing can predict the first token of a part that is cut off from what came before it.
-Token as_opening(Token token) { return (token & kIdBits) | kOpens; }
+Token as_document_start(Token token) { return (token & kIdBits) | kDocumentStart; }
 
 }  // namespace
 
@@ -25,7 +25,7 @@ Packer::Packer(std::size_t length) : length_(length) {
 std::vector<Row> Packer::add_text(std::span<const Token> tokens) {
   std::vector<Row> done;
   for (const Token token : tokens) {
-    text_.push_back(text_.empty() ? as_opening(token) : token);
+    text_.push_back(text_.empty() ? as_document_start(token) : token);
     if (text_.size() == length_) close(std::exchange(text_, {}), done);
   }
   return done;
@@ -36,7 +36,7 @@ std::vector<Row> Packer::add_whole(std::span<const Token> tokens) {
   if (tokens.empty() || !has_labels(tokens.subspan(1))) return done;
 
   Row& row = tokens.size() > length_ ? done.emplace_back() : best_fit(tokens.size());
-  row.push_back(as_opening(tokens.front()));
+  row.push_back(as_document_start(tokens.front()));
   row.insert(row.end(), tokens.begin() + 1, tokens.end());
   if (open_.size() > kOpenRows) {
     const auto fullest = std::ranges::max_element(open_, {}, std::ranges::size);

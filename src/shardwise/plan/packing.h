@@ -12,8 +12,8 @@ namespace shardwise::packing {
 using Token = std::uint32_t;
 using Row = std::vector<Token>;
 
-constexpr Token kLabelled = 0x2000'0000;  // It is predicted.
-constexpr Token kOpens = 0x4000'0000;     // It attends to nothing before it.
+constexpr Token kLabelled = 0x2000'0000;       // The token is predicted, and so counts in the loss.
+constexpr Token kDocumentStart = 0x4000'0000;  // The token attends to nothing before it.
 constexpr Token kIdBits = kLabelled - 1;
 constexpr Token kPadding = 0x8000'0000;
 
@@ -24,7 +24,8 @@ class Packer {
 
   // Text runs on from row to row.
   std::vector<Row> add_text(std::span<const Token> tokens);
-  // Goes into the fullest row that has room. If it is longer than a row, it gets a longer one.
+  // The tokens go into the fullest row that has room. If they are longer than a row, they get a
+  // longer one.
   std::vector<Row> add_whole(std::span<const Token> tokens);
   std::vector<Row> finish();
 

@@ -16,8 +16,8 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 // The first layer of each stage, and then the number of layers.
 using Cuts = std::vector<int>;
 
-// Those with the least score, which `add(score, cost)` builds up stage by stage. `sums` has the
-// cost of the layers before each.
+// Returns the cuts with the least score, which `add(score, cost)` builds up stage by stage. `sums`
+// has the cost of the layers before each.
 std::pair<Cuts, double> best_cuts(std::span<const double> sums, int stages,
                                   const std::function<double(double, double)>& add) {
   const int layers = static_cast<int>(sums.size()) - 1;

@@ -68,7 +68,8 @@ std::vector<std::vector<int>> choose_writers(std::span<const Tensor> tensors) {
       pieces[entry->second].holders.push_back(rank);
     }
   }
-  // The least choice first, and then the largest: the small ones even out what is left.
+  // Pieces with the fewest holders go first, and then the largest, so that the small ones even out
+  // what is left.
   std::ranges::stable_sort(
       pieces, {}, [](const Piece& piece) { return std::pair{piece.holders.size(), -piece.bytes}; });
   std::map<int, std::int64_t> loads;

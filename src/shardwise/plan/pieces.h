@@ -32,7 +32,7 @@ bool is_grid(const Shape& shape, std::span<const Region> regions);
 struct Read {
   Interval span;  // The elements of the piece from the box's first to its last.
   Shape shape;
-  Shape place;  // Of its first element in the local tensor.
+  Shape place;  // This is the index of the box's first element in the local tensor.
 };
 
 // What `wanted` needs of the piece `stored`, in spans of at most `longest` elements.

@@ -21,7 +21,7 @@ struct Gap {
   std::size_t storage = 0;
   std::int64_t bytes = 0;
   Interval ticks;
-  bool ends_in_use = false;  // Or else with the storage.
+  bool ends_in_use = false;  // Otherwise the gap ends with the storage's life.
 
   std::int64_t next_use() const {
     return ends_in_use ? ticks.stop : std::numeric_limits<std::int64_t>::max();
@@ -99,7 +99,8 @@ class Candidates {
   Heap<double> unripe_;
 };
 
-// Sorted by drop. Adds what they free to `room`, as if each came back only at its gap's end.
+// Returns the absences, sorted by their drops. Adds what they free to `room`, as if each came back
+// only at its gap's end.
 std::vector<Absence> choose_absences(const std::vector<Gap>& gaps,
                                      const std::vector<double>& seconds, double ripening_rate,
                                      Room& room) {

@@ -28,7 +28,7 @@ struct Bandwidth {
 
 struct Trace {
   std::vector<Lifetime> storages;
-  std::vector<double> seconds;         // Of computation, up to each tick.
+  std::vector<double> seconds;         // This is the time spent computing up to each tick.
   std::vector<std::int64_t> reserved;  // The part of the budget to leave unused at each tick.
 };
 
@@ -46,8 +46,9 @@ struct Action {
 };
 
 struct Residency {
-  std::vector<Action> actions;  // Sorted.
-  // Above the budget only if storages that are in use together are, and then the least possible.
+  std::vector<Action> actions;  // The actions are sorted.
+  // The peak is above the budget only if storages that are in use together are, and is then the
+  // least possible.
   std::int64_t peak = 0;
   double stall_seconds = 0;
 };

@@ -13,7 +13,7 @@ namespace {
 using enum Action::Kind;
 using std::to_string;
 
-// The first for each family is its own.
+// The first name of each family is the one that is printed.
 constexpr auto kNames = std::to_array<std::pair<std::string_view, Family>>({
     {"gpipe", Family::kGPipe},
     {"1f1b", Family::kOneFOneB},
@@ -46,7 +46,7 @@ Program one_stage(int rank, int microbatches, int lead) {
 }
 
 // Microbatches go in rounds of at least `ranks`, each through all of the rank's stages.
-Program interleaved(int rank, int ranks, int laps, int microbatches) {
+Program interleaved(int rank, int ranks, int stages_on_rank, int microbatches) {
   const std::int64_t rounds = microbatches / ranks;
   const auto start_of = [&](int round) {
     return static_cast<int>(((std::int64_t{round} * microbatches) + rounds - 1) / rounds);
@@ -54,14 +54,16 @@ Program interleaved(int rank, int ranks, int laps, int microbatches) {
   Program forwards;
   Program backwards;
   for (int round = 0; round < rounds; ++round) {
-    for (int lap = 0; lap < laps; ++lap) {
+    for (int local_stage = 0; local_stage < stages_on_rank; ++local_stage) {
       for (int microbatch = start_of(round); microbatch < start_of(round + 1); ++microbatch) {
-        forwards.push_back({(lap * ranks) + rank, kForward, microbatch});
-        backwards.push_back({((laps - 1 - lap) * ranks) + rank, kBackward, microbatch});
+        forwards.push_back({(local_stage * ranks) + rank, kForward, microbatch});
+        backwards.push_back(
+            {((stages_on_rank - 1 - local_stage) * ranks) + rank, kBackward, microbatch});
       }
     }
   }
-  return alternate(forwards, backwards, ((laps - 1) * start_of(1)) + (2 * (ranks - 1 - rank)));
+  return alternate(forwards, backwards,
+                   ((stages_on_rank - 1) * start_of(1)) + (2 * (ranks - 1 - rank)));
 }
 
 // Qi, Wan, Amar and Lin (2024), "Pipeline parallelism with controllable memory". Microbatches go
@@ -97,16 +99,16 @@ Program zero_bubble_v(int rank, int ranks, int microbatches) {
   return program;
 }
 
-int laps_of(Family family, std::optional<int> wanted) {
+int count_stages_on_rank(Family family, std::optional<int> wanted) {
   const int usual = family == Family::kGPipe || family == Family::kOneFOneB ? 1 : 2;
-  const int laps = wanted.value_or(usual);
-  if (family == Family::kInterleaved ? laps < 2 : laps != usual) {
+  const int stages_on_rank = wanted.value_or(usual);
+  if (family == Family::kInterleaved ? stages_on_rank < 2 : stages_on_rank != usual) {
     throw std::invalid_argument("the " + std::string(name_of(family)) + " schedule takes " +
                                 to_string(usual) +
                                 (family == Family::kInterleaved ? " or more" : "") +
-                                " stage(s) on each rank, got " + to_string(laps));
+                                " stage(s) on each rank, got " + to_string(stages_on_rank));
   }
-  return laps;
+  return stages_on_rank;
 }
 
 }  // namespace
@@ -129,7 +131,7 @@ std::string_view name_of(Family family) {
 
 std::vector<int> placement_of(Family family, int ranks, std::optional<int> stages_per_rank) {
   if (ranks < 1) throw std::invalid_argument("a pipeline needs a rank, got " + to_string(ranks));
-  std::vector<int> holders(std::int64_t{ranks} * laps_of(family, stages_per_rank));
+  std::vector<int> holders(std::int64_t{ranks} * count_stages_on_rank(family, stages_per_rank));
   for (int stage = 0; stage < std::ssize(holders); ++stage) {
     const bool is_way_up = family == Family::kZeroBubbleV && stage >= ranks;
     holders[stage] = is_way_up ? (2 * ranks) - 1 - stage : stage % ranks;
@@ -140,7 +142,8 @@ std::vector<int> placement_of(Family family, int ranks, std::optional<int> stage
 int fewest_microbatches(Family family, int ranks) { return family == Family::kGPipe ? 1 : ranks; }
 
 Plan make_plan(Family family, int ranks, int microbatches, std::optional<int> stages_per_rank) {
-  const int laps = static_cast<int>(placement_of(family, ranks, stages_per_rank).size()) / ranks;
+  const int stages_on_rank =
+      static_cast<int>(placement_of(family, ranks, stages_per_rank).size()) / ranks;
   if (const int fewest = fewest_microbatches(family, ranks); microbatches < fewest) {
     throw std::invalid_argument("the " + std::string(name_of(family)) + " schedule on " +
                                 to_string(ranks) + " rank(s) needs " + to_string(fewest) +
@@ -152,7 +155,7 @@ Plan make_plan(Family family, int ranks, int microbatches, std::optional<int> st
     if (family == Family::kZeroBubbleV) {
       plan.ranks.push_back(zero_bubble_v(rank, ranks, microbatches));
     } else if (family == Family::kInterleaved) {
-      plan.ranks.push_back(interleaved(rank, ranks, laps, microbatches));
+      plan.ranks.push_back(interleaved(rank, ranks, stages_on_rank, microbatches));
     } else {
       const int lead = family == Family::kGPipe ? microbatches : ranks - 1 - rank;
       plan.ranks.push_back(one_stage(rank, microbatches, lead));

@@ -28,7 +28,7 @@ std::string_view name_of(Family family);
 // takes two by default.
 std::vector<int> placement_of(Family family, int ranks, std::optional<int> stages_per_rank = {});
 
-// With fewer, the pipeline would never fill.
+// With fewer microbatches than this, the pipeline would never fill.
 int fewest_microbatches(Family family, int ranks);
 
 Plan make_plan(Family family, int ranks, int microbatches, std::optional<int> stages_per_rank = {});

@@ -1,6 +1,6 @@
 #pragma once
 
-// Runs a pipeline's plan on paper.
+// Simulates a pipeline's plan, without running any stage.
 
 #include <cstdint>
 #include <span>
@@ -11,7 +11,8 @@
 
 namespace shardwise::pipeline {
 
-// Of one microbatch in one stage, in any units. A whole backward costs `input` plus `weight`.
+// The cost of one microbatch in one stage, in any units. A whole backward costs `input` plus
+// `weight`.
 struct StageCost {
   double forward = 1;
   double input = 1;
@@ -24,7 +25,7 @@ enum class Sends : std::uint8_t { kQueue, kBlock };
 
 struct Costs {
   std::vector<StageCost> stages{};  // One for each stage, or none for the defaults.
-  double transfer = 0;              // From one rank to another, while both may compute.
+  double transfer = 0;  // This is the time from one rank to another, during which both may compute.
   Sends sends = Sends::kQueue;
 };
 
@@ -37,7 +38,7 @@ using Timeline = std::vector<TimedAction>;
 
 struct Simulation {
   std::vector<Timeline> ranks;
-  std::vector<double> peak_activations;  // For each rank.
+  std::vector<double> peak_activations;  // There is one for each rank.
   double duration = 0;
   double bubble = 0;  // The share of all ranks' time in which they are idle.
 };

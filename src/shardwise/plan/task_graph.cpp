@@ -86,8 +86,8 @@ class Builder {
 
   const Demand& demand_;
   Graph graph_;
-  std::vector<EventId> published_;  // For each rank.
-  std::vector<TaskIds> serving_;    // The same.
+  std::vector<EventId> published_;  // There is one for each rank.
+  std::vector<TaskIds> serving_;    // There is a list for each rank.
 };
 
 }  // namespace

@@ -15,12 +15,12 @@
 namespace shardwise::tasks {
 
 enum class Kind : std::uint8_t {
-  // On a block of the rank's own tokens.
+  // These work on a block of the rank's own tokens.
   kPublish,  // Puts them where all ranks can read them.
   kCombine,  // Sums the results of their rows.
-  // On an expert of its own.
+  // This works on one of the rank's own experts.
   kCollect,  // Completes the weight gradients with those of the loans.
-  // On a tile.
+  // These work on a tile.
   kDispatch,  // Fetches the tokens of its rows.
   kGateUp,
   kActivation,
@@ -35,7 +35,7 @@ enum class Kind : std::uint8_t {
 
 std::string_view name_of(Kind kind);
 constexpr bool is_on_tile(Kind kind) { return kind >= Kind::kDispatch; }
-// The others compute.
+// The kinds that do not move data compute.
 constexpr bool moves_data(Kind kind) {
   return kind <= Kind::kDispatch || kind == Kind::kDispatchGradient;
 }
@@ -69,7 +69,7 @@ struct Wanted {
   bool down = true;
 };
 
-// In both, a rank's last task ends after all reads of its weights.
+// In both graphs, a rank's last task ends after all reads of its weights.
 Graph forward(const tiling::Demand& demand, const tiling::Tiling& tiling);
 Graph backward(const tiling::Demand& demand, const tiling::Tiling& tiling, Wanted wanted);
 

@@ -53,7 +53,7 @@ struct Tile {
 struct Tiling {
   std::vector<Tile> tiles;
   std::vector<std::int64_t> loads;  // The rows of each rank.
-  std::vector<std::int64_t> loans;  // The expert of each.
+  std::vector<std::int64_t> loans;  // This has the expert of each loan.
 };
 
 // Products of more rows are no faster, and their operands leave the cache between tasks.

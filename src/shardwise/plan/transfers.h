@@ -7,12 +7,12 @@
 
 namespace shardwise::pipeline {
 
-// For sends that queue: each as early and each receive as late as it can be. No rank waits for
-// anything that it does not need yet.
+// This is for a backend whose sends queue. Each send is as early and each receive as late as it can
+// be, so no rank waits for anything that it does not need yet.
 Plan with_queued_transfers(const Plan& plan);
 
-// For a backend that runs a rank's sends and receives one after another, as NCCL does on its
-// stream. All ranks meet in one order: that in which stages of equal cost would send.
+// This is for a backend that runs a rank's sends and receives one after another, as NCCL does on
+// its stream. All ranks meet in one order: that in which stages of equal cost would send.
 Plan with_blocking_transfers(const Plan& plan);
 
 }  // namespace shardwise::pipeline

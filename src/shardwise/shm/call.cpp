@@ -78,7 +78,7 @@ std::string describe(const Header& header, std::string_view label) {
   return text.str();
 }
 
-std::uint64_t Ledger::balance(int member) const {
+std::uint64_t PartSizes::checksum(int member) const {
   std::uint64_t sum = 0;
   for (std::size_t other = 0; other < sent.size(); ++other) {
     sum += hash_of_part(member, other, sent[other]) - hash_of_part(other, member, expected[other]);
@@ -86,7 +86,7 @@ std::uint64_t Ledger::balance(int member) const {
   return sum;
 }
 
-std::string Ledger::describe(kernels::DType dtype) const {
+std::string PartSizes::describe(kernels::DType dtype) const {
   return "sending " + describe_counts(sent, dtype) + " and expecting " +
          describe_counts(expected, dtype) + " elements";
 }

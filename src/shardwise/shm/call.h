@@ -25,7 +25,7 @@ enum class CallKind : std::uint8_t {
   kReceive,
 };
 
-// As in torch.distributed: "all_reduce", "recv".
+// The name is that of torch.distributed, such as "all_reduce" or "recv".
 const char* name_of(CallKind kind);
 
 // What every member must agree on for one collective. It travels on the cache line that signals
@@ -37,9 +37,9 @@ struct Header {
   kernels::DType dtype = kernels::DType::kUInt8;
   kernels::ReduceOp op = kernels::ReduceOp::kSum;
   bool is_leaving = false;  // The call comes from a release callback.
-  std::int32_t root = 0;    // As a rank of the job. For a message, its other end.
+  std::int32_t root = 0;    // The root is a rank of the job. A message has its other end here.
   std::uint64_t count = 0;
-  std::uint64_t tag = 0;  // A hash of the label. For a message, its tag.
+  std::uint64_t tag = 0;  // A collective has a hash of its label here, and a message its tag.
 
   bool operator==(const Header&) const = default;
 };
@@ -48,13 +48,13 @@ struct Header {
 std::string describe(const Header& header, std::string_view label = {});
 
 // The bytes that one member sends to each, and expects from each. Only the two ends know the size
-// of a part, yet all must notice a disagreement. So each member posts its *balance*, the hashes of
-// what it sends less those of what it expects, and the balances must add up to zero.
-struct Ledger {
+// of a part, yet all must notice a disagreement. So each member posts a checksum, the hashes of
+// what it sends less those of what it expects, and the checksums must add up to zero.
+struct PartSizes {
   std::vector<std::size_t> sent;
   std::vector<std::size_t> expected;
 
-  std::uint64_t balance(int member) const;
+  std::uint64_t checksum(int member) const;
   // "sending [4, 8] and expecting [4, 4] elements"
   std::string describe(kernels::DType dtype) const;
 };
@@ -70,7 +70,7 @@ struct Call {
   Header header;
   std::string_view label;
   Duration timeout;
-  const Ledger* ledger = nullptr;  // None if the header tells all sizes.
+  const PartSizes* part_sizes = nullptr;  // This is null if the header tells all sizes.
 };
 
 }  // namespace shardwise::shm

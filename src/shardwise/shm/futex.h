@@ -26,7 +26,7 @@ inline void wake_all(const Word& word) {
 }
 
 // Says that there may be news. With nobody asleep on it, ringing makes no system call.
-struct Bell {
+struct Doorbell {
   Word rings;
   Word sleepers;
 

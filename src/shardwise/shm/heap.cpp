@@ -32,7 +32,7 @@ std::optional<Heap::Block> Heap::allocate(std::size_t bytes) {
 }
 
 std::size_t Heap::prepare_to_grow(std::size_t bytes, int members) {
-  // They were too small, and their memory may be what the new one needs.
+  // The unused segments were too small, and their memory may be what the new one needs.
   arenas_.remove_if([](const Arena& arena) {
     return arena.free.free_before(arena.region_bytes) == arena.region_bytes;
   });

@@ -13,7 +13,8 @@ namespace shardwise::shm {
 // The *symmetric heap*: blocks of which each member has a copy, and can reach everyone's. It grows
 // by whole segments, each with a region for every member, so a block never moves.
 //
-// This is only the books. They stay equal as long as all members make the same calls.
+// This class only does the accounting, which stays equal on all members as long as they make the
+// same calls.
 class Heap {
  public:
   struct Block {
@@ -26,7 +27,7 @@ class Heap {
     Output on(int member) const { return {segment->data() + start_on(member), bytes}; }
   };
 
-  // In bytes for one member.
+  // The bytes are those of one member.
   struct Statistics {
     std::size_t allocations = 0;
     std::size_t allocated_bytes = 0;
@@ -35,9 +36,9 @@ class Heap {
     std::size_t segments = 0;
   };
 
-  // None if the heap must grow first.
+  // Returns nothing if the heap must grow first.
   std::optional<Block> allocate(std::size_t bytes);
-  // Once no member uses the block any more.
+  // Call this only once no member uses the block any more.
   void release(const Block& block);
 
   // Drops unused segments, and returns the size of the regions in one with room for `bytes`.

@@ -18,7 +18,8 @@ std::vector<int> Membership::members_on(int host) const {
   return members;
 }
 
-// By place on the host, so that with equal hosts two members are each other's proxy.
+// A member's place on its host picks the proxy, so that with equal hosts two members are each
+// other's proxy.
 int Membership::proxy_of(int member, int host) const {
   if (host_of(member) == host) return member;
   const std::size_t place = std::count(hosts.begin(), hosts.begin() + member, hosts[member]);

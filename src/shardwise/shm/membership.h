@@ -14,9 +14,11 @@ struct Membership {
   int rank = 0;
   std::vector<int> job_ranks;  // Each member's rank in the whole job, which messages use.
   Duration timeout = std::chrono::minutes(30);
-  Duration patience = std::chrono::minutes(1);  // A longer wait is reported.
+  // A wait that lasts longer than this is reported on stderr.
+  Duration report_after = std::chrono::minutes(1);
   std::vector<int> hosts{};  // Each member's host, counted from 0. Empty if there is only one.
-  int ranks_on_host = 0;     // In all groups together, if known: they compete for the cores.
+  // This counts the ranks of all groups together, if known, since they compete for the cores.
+  int ranks_on_host = 0;
 
   int size() const { return static_cast<int>(job_ranks.size()); }
   std::string name_of(int member) const { return "rank " + std::to_string(job_ranks[member]); }

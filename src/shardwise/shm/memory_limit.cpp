@@ -40,7 +40,7 @@ std::optional<fs::path> own_cgroup(const fs::path& root, const std::string& cont
   return std::nullopt;
 }
 
-void narrow_by_cgroups(Room& room, const fs::path& root, const CgroupVersion& version) {
+void narrow_by_cgroups(AvailableMemory& room, const fs::path& root, const CgroupVersion& version) {
   std::optional<fs::path> cgroup = own_cgroup(root, version.controller);
   // A container may see its cgroup's full name, and only the end of it mounted.
   for (; cgroup; cgroup = cgroup->empty() ? std::nullopt : std::optional(cgroup->parent_path())) {
@@ -59,9 +59,10 @@ void narrow_by_cgroups(Room& room, const fs::path& root, const CgroupVersion& ve
 
 }  // namespace
 
-Room memory_room(const fs::path& root) {
+AvailableMemory available_memory(const fs::path& root) {
   const auto available = number_in(root / "proc/meminfo", "MemAvailable:");
-  Room room{available ? *available * kKiB : std::numeric_limits<std::size_t>::max(), "on its host"};
+  AvailableMemory room{available ? *available * kKiB : std::numeric_limits<std::size_t>::max(),
+                       "on its host"};
   narrow_by_cgroups(room, root, {"", "sys/fs/cgroup", "memory.max", "memory.current", ""});
   narrow_by_cgroups(room, root,
                     {"memory", "sys/fs/cgroup/memory", "memory.limit_in_bytes",
@@ -70,7 +71,7 @@ Room memory_room(const fs::path& root) {
 }
 
 void check_room_for(std::size_t bytes) {
-  const Room room = memory_room();
+  const AvailableMemory room = available_memory();
   const std::size_t usable = room.bytes - (room.bytes / 32);  // Page tables take memory too.
   if (bytes <= usable) return;
   raise({"cannot have " + describe_bytes(bytes) + " of shared memory for all ranks together: " +
@@ -78,7 +79,7 @@ void check_room_for(std::size_t bytes) {
 }
 
 void commit(const File& file, std::size_t offset, std::size_t bytes) {
-  // In steps, since a signal undoes a whole call.
+  // The pages are taken in steps, since a signal undoes a whole call.
   constexpr std::size_t kStep = 16 * kMiB;
   for (std::size_t done = 0; done < bytes; done += kStep) {
     const auto length = static_cast<off_t>(std::min(kStep, bytes - done));

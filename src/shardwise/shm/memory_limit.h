@@ -11,14 +11,14 @@
 
 namespace shardwise::shm {
 
-struct Room {
+struct AvailableMemory {
   std::size_t bytes;
-  std::string bound;  // What sets it.
+  std::string bound;  // This names the limit that sets `bytes`.
 };
 
 // The least of the host's available memory and what each enclosing cgroup has left, counting page
 // cache as free. `root` holds proc/ and sys/.
-Room memory_room(const std::filesystem::path& root = "/");
+AvailableMemory available_memory(const std::filesystem::path& root = "/");
 
 // Raises unless there is room for `bytes`, and a little to spare.
 void check_room_for(std::size_t bytes);

@@ -65,7 +65,7 @@ Segment::Segment(const File& file, std::size_t bytes, std::uint64_t id) : size_(
   void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   checked(address == MAP_FAILED ? -1 : 0, "map " + describe_bytes(bytes) + " of shared memory");
   data_ = static_cast<std::byte*>(address);
-  // Only a hint: most systems allow no huge pages for shared memory.
+  // This is only a hint, since most systems allow no huge pages for shared memory.
   madvise(data_, bytes, MADV_HUGEPAGE);
 }
 

@@ -26,7 +26,7 @@ class Segment {
 
   std::byte* data() const { return data_; }
   std::size_t size() const { return size_; }
-  // The same in every process of the host, and never 0.
+  // The id is the same in every process of the host, and never 0.
   std::uint64_t id() const { return id_; }
 
   // The memory as an array of a type whose initial state is all zeros.

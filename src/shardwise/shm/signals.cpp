@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "shardwise/shm/watch.h"
+#include "shardwise/shm/watchdog.h"
 
 namespace shardwise::shm {
 namespace {
@@ -38,20 +38,20 @@ Comparison comparison_named(std::string_view name) {
 }
 
 template <class Integer>
-void signal(Roster& roster, int owner, Integer& flag, Integer value, SignalOp op) {
-  roster.check();
+void signal(StatusTable& status_table, int owner, Integer& flag, Integer value, SignalOp op) {
+  status_table.check();
   if (op == SignalOp::kSet) {
     std::atomic_ref(flag).store(value);
   } else {
     std::atomic_ref(flag).fetch_add(value);
   }
-  roster.bell(owner).ring();
+  status_table.doorbell(owner).ring();
 }
 
 template <class Integer>
-Integer wait(Roster& roster, Integer& flag, Comparison comparison, Integer value,
+Integer wait(StatusTable& status_table, Integer& flag, Comparison comparison, Integer value,
              Duration timeout) {
-  roster.check();
+  status_table.check();
   const auto start = Clock::now();
   Integer seen{};
   bool is_met = false;
@@ -60,26 +60,29 @@ Integer wait(Roster& roster, Integer& flag, Comparison comparison, Integer value
     return is_met = holds(seen, comparison, value);
   };
 
-  Watch watch(timeout + (2 * kWatchInterval), Watch::Need::kAny);
+  Watchdog watchdog(timeout + (2 * kWatchdogInterval), Watchdog::Need::kAny);
   const auto look = [&] {
-    std::vector<int> others = roster.members().neighbours();
-    std::erase(others, roster.rank());
-    Absentees absentees;
-    for (const int member : others) absentees.push_back({member, roster.status(member)});
+    std::vector<int> others = status_table.members().neighbours();
+    std::erase(others, status_table.rank());
+    AwaitedMembers awaited_members;
+    for (const int member : others)
+      awaited_members.push_back({member, status_table.status(member)});
     if (has_come()) return;
     const std::string call = "wait(flag " +
                              std::string(kComparisons[static_cast<std::size_t>(comparison)]) + " " +
                              std::to_string(value) + "), with the flag at " + std::to_string(seen);
-    if (Clock::now() - start >= timeout) raise(lateness(roster, others, timeout, call));
-    if (const auto failure = watch.look(roster, absentees, call)) roster.fail(*failure);
+    if (Clock::now() - start >= timeout)
+      raise(timeout_failure(status_table, others, timeout, call));
+    if (const auto failure = watchdog.check(status_table, awaited_members, call))
+      status_table.fail(*failure);
   };
-  wait_until(roster, has_come, look, std::min(timeout, kWatchInterval));
+  wait_until(status_table, has_come, look, std::min(timeout, kWatchdogInterval));
   return seen;
 }
 
-template void signal(Roster&, int, std::int32_t&, std::int32_t, SignalOp);
-template void signal(Roster&, int, std::int64_t&, std::int64_t, SignalOp);
-template std::int32_t wait(Roster&, std::int32_t&, Comparison, std::int32_t, Duration);
-template std::int64_t wait(Roster&, std::int64_t&, Comparison, std::int64_t, Duration);
+template void signal(StatusTable&, int, std::int32_t&, std::int32_t, SignalOp);
+template void signal(StatusTable&, int, std::int64_t&, std::int64_t, SignalOp);
+template std::int32_t wait(StatusTable&, std::int32_t&, Comparison, std::int32_t, Duration);
+template std::int64_t wait(StatusTable&, std::int64_t&, Comparison, std::int64_t, Duration);
 
 }  // namespace shardwise::shm

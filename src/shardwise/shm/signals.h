@@ -7,24 +7,25 @@
 #include <cstdint>
 #include <string_view>
 
-#include "shardwise/shm/roster.h"
+#include "shardwise/shm/status_table.h"
 
 namespace shardwise::shm {
 
 enum class SignalOp : std::uint8_t { kSet, kAdd };
 enum class Comparison : std::uint8_t { kEq, kNe, kLt, kLe, kGt, kGe };
 
-// From "set" or "add", and from "eq" to "ge". They throw std::invalid_argument for other names.
+// These parse "set" or "add", and "eq" to "ge". They throw std::invalid_argument for other names.
 SignalOp signal_op_named(std::string_view name);
 Comparison comparison_named(std::string_view name);
 
-// For std::int32_t and std::int64_t. `flag` is the copy that belongs to `owner`.
+// `Integer` is std::int32_t or std::int64_t. `flag` is the copy that belongs to `owner`.
 template <class Integer>
-void signal(Roster& roster, int owner, Integer& flag, Integer value, SignalOp op);
+void signal(StatusTable& status_table, int owner, Integer& flag, Integer value, SignalOp op);
 
 // Returns the value of this member's `flag` that compared true with `value`. After `timeout` it
 // raises and the group goes on. The group fails if a member dies or all others have left.
 template <class Integer>
-Integer wait(Roster& roster, Integer& flag, Comparison comparison, Integer value, Duration timeout);
+Integer wait(StatusTable& status_table, Integer& flag, Comparison comparison, Integer value,
+             Duration timeout);
 
 }  // namespace shardwise::shm

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from shardwise._C import ID_BITS, LABELLED, OPENS, PADDING
+from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED, PADDING
 
 IGNORED = -100
 
@@ -37,7 +37,7 @@ class Microbatch:
         # Padding is only ever at the end, where causal attention hides it from the real tokens.
         inputs = (rows & ID_BITS).long()
         labels = inputs.masked_fill(rows & LABELLED == 0, IGNORED).roll(-1, dims=1)
-        opens = rows & OPENS != 0
+        opens = rows & DOCUMENT_START != 0
         columns = torch.arange(rows.shape[1], device="cpu")
         positions = columns - (columns * opens).cummax(dim=1).values
         return cls(inputs, labels, rows >= 0, positions if opens[:, 1:].any() else None)
@@ -95,7 +95,7 @@ def _dealt(pieces: list[torch.Tensor], rank: int, ranks: int) -> list[torch.Tens
 
 def documents_in(rows: torch.Tensor) -> list[torch.Tensor]:
     tokens = rows[rows >= 0]
-    starts = (tokens & OPENS).nonzero().flatten().tolist()
+    starts = (tokens & DOCUMENT_START).nonzero().flatten().tolist()
     return list(tokens.tensor_split(starts[1:]))
 
 

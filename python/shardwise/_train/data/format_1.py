@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise._C import ID_BITS, LABELLED, OPENS
+from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED
 from shardwise._train.data import records, rows
 from shardwise._train.data.cache import Reading
 from shardwise._train.data.columns import Columns
@@ -121,7 +121,7 @@ class _Reader:
 
 
 def _opened(tokens: list[int]) -> list[int]:
-    return [tokens[0] & ID_BITS | OPENS, *tokens[1:]]
+    return [tokens[0] & ID_BITS | DOCUMENT_START, *tokens[1:]]
 
 
 def _shared(first: str, second: str) -> int:

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from shardwise._C import OPENS, Packer
+from shardwise._C import DOCUMENT_START, Packer
 from shardwise._train.data.tokens import Run
 
 LONGEST_AUTO = 1024
@@ -23,7 +23,7 @@ class Spool:
         self._tokens_by_room: collections.Counter[int] = collections.Counter()
         length = 0
         for tokens, has_prompt in runs:
-            if (tokens[:1] & OPENS).any():
+            if (tokens[:1] & DOCUMENT_START).any():
                 self._count(length)
                 length = 0
             length += len(tokens)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from shardwise._C import ID_BITS, LABELLED, OPENS
+from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED
 from shardwise._input_errors import InputError
 from shardwise._train.data.pieces import Document, Piece, in_parts
 from shardwise._train.problems import located
@@ -77,7 +77,7 @@ class Encoder:
             if index == 0:
                 if not document.is_chat and ids[:1] != self._opening:
                     tokens = np.concatenate([np.array(self._opening, np.int32), tokens])
-                tokens[:1] = tokens[:1] & ID_BITS | OPENS
+                tokens[:1] = tokens[:1] & ID_BITS | DOCUMENT_START
             if job.piece.stop:
                 is_closed = True
                 self.tally.stop_ids.update(ids[-1:])

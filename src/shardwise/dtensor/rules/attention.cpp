@@ -4,7 +4,7 @@
 namespace shardwise::dtensor::rules {
 namespace {
 
-// By batch and by head, with the heads of one key-value group kept together.
+// Attention splits by batch and by head, with the heads of one key-value group kept together.
 std::optional<Rule> attention(const Call& call) {
   const at::Tensor& query = call.argument("query").toTensor();
   const at::Tensor& key = call.argument("key").toTensor();

@@ -19,7 +19,7 @@ std::optional<Rule> scatter(const Call& call) {
   return Rule{.inputs = std::vector(call.operands().size(), dims), .outputs = {dims}};
 }
 
-// Unlike a scatter's, its index may be split along `dim` too.
+// A gather's index may be split along `dim` too, unlike a scatter's.
 std::optional<Rule> gather(const Call& call) {
   std::optional<Rule> rule = scatter(call);
   if (rule) rule->outputs[0] = rule->inputs[1] = distinct_dims(call.self().dim());

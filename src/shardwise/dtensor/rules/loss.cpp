@@ -53,7 +53,7 @@ std::optional<Rule> each_element(const Call& call) {
 bool nll_mean(Call& call) {
   if (!reduces_by(call, at::Reduction::Mean) || !rerun(call, at::Reduction::Sum)) return false;
   const auto results = std::span(call.stack()).last(2);
-  // Adding zero reduces them.
+  // Adding zero turns the partial sums into whole ones, which the division needs.
   const at::Tensor weight = results[1].toTensor().add(0);
   results[0] = results[0].toTensor().add(0).div(weight);
   results[1] = weight;
@@ -99,7 +99,7 @@ bool nll_over_classes(Call& call) {
   const auto weight = call.argument("weight").toOptional<at::Tensor>();
   const bool is_weighted = weight && weight->defined();
   if (target.sizes() != sample_shape || (is_weighted && !weight->sizes().equals(scores.size(1)))) {
-    return false;  // For the op to refuse.
+    return false;  // The op itself will refuse this, in its own words.
   }
 
   const DeviceMesh& mesh = contents_of(scores).mesh;

@@ -106,14 +106,14 @@ void add_mutation_rules(Table& table) {
   table.decompose({"set_"}, set);
 }
 
-std::optional<Treatment> treat_as_out_variant(const c10::OperatorHandle& op) {
+std::optional<OpStrategy> treat_as_out_variant(const c10::OperatorHandle& op) {
   // For these the dtype of `out` is the dtype to compute in, which the twin would not know.
   const bool takes_dtype_from_out = op.schema().argumentIndexWithName("dtype").has_value();
   const auto twin = functional_twin(op.schema());
   const std::size_t count = op.schema().returns().size();
   if (!twin || count != twin->schema().returns().size()) return std::nullopt;
 
-  return Treatment{.decomposition = [=](Call& call) {
+  return OpStrategy{.decomposition = [=](Call& call) {
     const auto outs = call.operands().last(count);
     if (takes_dtype_from_out && outs[0].tensor.dtype() != call.self().dtype()) return false;
     torch::jit::drop(call.stack(), count);

@@ -67,7 +67,7 @@ bool has_pointwise_overload(const std::string& name, std::initializer_list<std::
   });
 }
 
-bool has_lanes(std::string_view name) {
+bool is_foreach(std::string_view name) {
   if (name == "aten::_fused_adam" || name == "aten::_fused_adamw" || name == "aten::_fused_sgd" ||
       name == "aten::_fused_adagrad") {
     return true;
@@ -89,7 +89,7 @@ void add_pointwise_rules(Table& table) {
              "neg", "neg_", "zero_"},
             pointwise({{0}}));
   table.add({"_to_copy", "fill_", "fill", "floor_divide", "floor_divide_"}, pointwise());
-  // Pointwise, though ATen does not tag them all so.
+  // These are pointwise, though ATen does not tag them all so.
   table.add(
       {"masked_fill", "masked_fill_", "elu_backward", "leaky_relu_backward", "hardtanh_backward",
        "softplus_backward", "hardswish", "hardswish_", "hardswish_backward", "hardsigmoid_backward",
@@ -98,12 +98,12 @@ void add_pointwise_rules(Table& table) {
   table.add({"clone"}, identity);
 }
 
-std::optional<Treatment> treat_as_pointwise(const c10::OperatorHandle& op) {
+std::optional<OpStrategy> treat_as_pointwise(const c10::OperatorHandle& op) {
   std::string name = op.operator_name().name;
   if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
-  if (has_lanes(name)) return Treatment{.has_lanes = true};
+  if (is_foreach(name)) return OpStrategy{.is_foreach = true};
   if (is_tagged_pointwise(op) || has_pointwise_overload(name, {op.operator_name().overload_name})) {
-    return Treatment{.rule = pointwise()};
+    return OpStrategy{.rule = pointwise()};
   }
   return std::nullopt;
 }

@@ -9,7 +9,7 @@
 namespace shardwise::dtensor::rules {
 namespace {
 
-// Empty for all of them, as ATen has it.
+// An empty list stands for all dimensions, as in ATen.
 Shape reduced_dims(const Call& call) {
   const c10::IValue& dims = call.argument("dim");
   if (dims.isNone()) return {};
@@ -43,7 +43,7 @@ RuleFunction reduction(Reduction how) {
   };
 }
 
-// For an op whose results for shards cannot be combined.
+// The reduced dimensions must be whole, for an op whose results on shards cannot be combined.
 Rule over_whole_dims(const Call& call) {
   Rule rule = reduction(Reduction::kSum)(call).value();
   for (Dim& dim : rule.inputs[0]) {
@@ -90,7 +90,7 @@ Decomposition find_extreme(bool is_max) {
   };
 }
 
-// In two passes, since the difference of two sums would cancel.
+// The variance takes two passes, since the difference of two sums would cancel.
 bool variance(Call& call) {
   const at::Tensor& self = call.self();
   if (!reduces_a_split(call) || self.numel() == 0 || !self.is_floating_point()) return false;

@@ -25,7 +25,7 @@ void Table::mark_contiguous(std::initializer_list<const char*> names) {
   for (const char* name : names) entries_.at(qualified(name)).is_contiguous = true;
 }
 
-const Treatment* Table::find(const c10::OperatorName& op) const {
+const OpStrategy* Table::find(const c10::OperatorName& op) const {
   auto found = entries_.find(op.name + "." + op.overload_name);
   if (found == entries_.end()) found = entries_.find(op.name);
   return found == entries_.end() ? nullptr : &found->second;
@@ -34,7 +34,7 @@ const Treatment* Table::find(const c10::OperatorName& op) const {
 std::vector<std::string> Table::names() const {
   std::vector<std::string> names;
   names.reserve(entries_.size());
-  for (const auto& [name, treatment] : entries_) names.push_back(name);
+  for (const auto& [name, strategy] : entries_) names.push_back(name);
   return names;
 }
 
@@ -59,12 +59,12 @@ const Table& table() {
 
 std::vector<std::string> ops_with_rules() { return rules::table().names(); }
 
-Treatment treatment_of(const c10::OperatorHandle& op) {
+OpStrategy strategy_of(const c10::OperatorHandle& op) {
   if (std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out)) {
-    return rules::treat_as_out_variant(op).value_or(Treatment{});
+    return rules::treat_as_out_variant(op).value_or(OpStrategy{});
   }
-  if (const Treatment* named = rules::table().find(op.operator_name())) return *named;
-  return rules::treat_as_pointwise(op).value_or(Treatment{});
+  if (const OpStrategy* named = rules::table().find(op.operator_name())) return *named;
+  return rules::treat_as_pointwise(op).value_or(OpStrategy{});
 }
 
 }  // namespace shardwise::dtensor

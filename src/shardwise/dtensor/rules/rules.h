@@ -25,16 +25,16 @@ using RuleFunction = std::function<std::optional<Rule>(const Call&)>;
 // Carries out a call by other means, mostly other ops, and returns true; or leaves it to the rule.
 using Decomposition = std::function<bool(Call&)>;
 
-struct Treatment {
+struct OpStrategy {
   Decomposition decomposition{};
   RuleFunction rule{};
-  // The op is a pointwise op on each *lane*: on the tensors at one index of its lists.
-  bool has_lanes = false;
+  // The op is a foreach op: a pointwise op on the tensors at each index of its lists.
+  bool is_foreach = false;
   // Its results are contiguous, whereas most ops' lie in memory as an operand does.
   bool is_contiguous = false;
 };
 
-Treatment treatment_of(const c10::OperatorHandle& op);
+OpStrategy strategy_of(const c10::OperatorHandle& op);
 // The ops that are named in this folder, as rules::Table names them.
 std::vector<std::string> ops_with_rules();
 
@@ -43,7 +43,7 @@ std::vector<std::string> ops_with_rules();
 RuleFunction notated(std::string_view text, const Rule& traits = {});
 bool takes_tensors(const c10::Argument& argument);
 
-// Broadcasting of `operands`, with as many outputs.
+// The rule of an op that broadcasts `operands` against each other, and has that many `outputs`.
 Rule pointwise_rule(std::span<const Operand> operands, std::size_t outputs);
 
 namespace rules {
@@ -56,11 +56,11 @@ class Table {
   void decompose(std::initializer_list<const char*> names, const Decomposition& decomposition);
   void mark_contiguous(std::initializer_list<const char*> names);
 
-  const Treatment* find(const c10::OperatorName& op) const;
+  const OpStrategy* find(const c10::OperatorName& op) const;
   std::vector<std::string> names() const;
 
  private:
-  std::unordered_map<std::string, Treatment> entries_;
+  std::unordered_map<std::string, OpStrategy> entries_;
 };
 
 void add_along_rules(Table& table);
@@ -76,9 +76,9 @@ void add_pointwise_rules(Table& table);
 void add_reduction_rules(Table& table);
 void add_view_rules(Table& table);
 
-// For ops that the table does not name.
-std::optional<Treatment> treat_as_pointwise(const c10::OperatorHandle& op);
-std::optional<Treatment> treat_as_out_variant(const c10::OperatorHandle& op);
+// These two serve the ops that the table does not name.
+std::optional<OpStrategy> treat_as_pointwise(const c10::OperatorHandle& op);
+std::optional<OpStrategy> treat_as_out_variant(const c10::OperatorHandle& op);
 
 }  // namespace rules
 }  // namespace shardwise::dtensor

@@ -6,8 +6,8 @@
 #include <ATen/WrapDimUtilsMulti.h>
 #include <c10/util/accumulate.h>
 
-#include "shardwise/dtensor/mirror.h"
 #include "shardwise/dtensor/rules/rules.h"
+#include "shardwise/dtensor/shadow_copy.h"
 #include "shardwise/dtensor/views.h"
 
 namespace shardwise::dtensor::rules {
@@ -185,8 +185,8 @@ bool as_strided(Call& call) {
   if (!contents.layout.is_replicated() || !has_strides(contents.local, self.strides())) {
     TORCH_CHECK(self.is_non_overlapping_and_dense() && self.storage_offset() == 0,
                 "as_strided cannot address a slice of a sharded DTensor; call clone() first");
-    contents.mirror = Mirror::of(self, Layout(), memory_order(self));
-    contents.local = contents.mirror->local;
+    contents.shadow = ShadowCopy::of(self, Layout(), memory_order(self));
+    contents.local = contents.shadow->local;
     contents.layout = Layout();
   }
   const std::int64_t offset =
