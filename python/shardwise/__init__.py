@@ -14,6 +14,7 @@ from shardwise.errors import (
     CollectiveMismatchError,
     Error,
     NativeUnavailableError,
+    PooledWriteError,
     RankFailedError,
 )
 from shardwise.native import _loader
@@ -30,6 +31,7 @@ __all__ = [
     "MixedPrecisionPolicy",
     "NativeUnavailableError",
     "Partial",
+    "PooledWriteError",
     "PrepareModuleInput",
     "PrepareModuleOutput",
     "RankFailedError",

@@ -17,7 +17,7 @@ from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.signals import StoppedError
 from shardwise._utils.text import printable
-from shardwise.errors import CheckpointError, Error, InputError, RankFailedError
+from shardwise.errors import CheckpointError, Error, InputError, PooledWriteError, RankFailedError
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,6 @@ class Request:
     dry_run: bool
 
 
-_UNPOOL = "--parallel.pooled=false"
 _MOST_RANKS = 256  # That one command starts.
 _MOST_PLANNED_RANKS = 2**16
 
@@ -108,9 +107,10 @@ def _run_rank(request: Request, store: Path | None) -> Failure | None:
         failure = Failure(str(error), is_on_every_rank=True)
     except KeyboardInterrupt:
         failure = INTERRUPTED
+    except PooledWriteError as error:
+        failure = Failure(f"{error}\nWith `shardwise train`, pass --parallel.pooled=false.")
     except Error as error:
-        message = str(error).replace("pooled=False to fully_shard for this module", _UNPOOL)
-        failure = Failure(message, is_consequence=isinstance(error, RankFailedError))
+        failure = Failure(str(error), is_consequence=isinstance(error, RankFailedError))
     except Exception:
         failure = Failure(f"rank {os.environ.get('RANK', 0)} failed:\n{traceback.format_exc()}")
 

@@ -76,4 +76,4 @@ class TorchDTensorConverter:
             return cast(torch.Tensor, x)
         mesh = self._mesh(x.device_mesh)
         placements = native_placements(x.placements, mesh)
-        return _C.over_shard(awaited(local_tensor_of(x)), mesh, placements, x.shape)
+        return _C.wrap_shard(awaited(local_tensor_of(x)), mesh, placements, x.shape)

@@ -33,7 +33,7 @@ class SharedInput:
         state = None if x.is_inference() else (version_of(x), torch.is_grad_enabled())
         if self._last is not None and self._last[0] is x and self._last[1] == state:
             return self._last[2]
-        prepared = _C.fan_out(x, self._mesh._native)
+        prepared = _C.replicate_input(x, self._mesh._native)
         # An inference tensor has no version, to show that it is unchanged.
         self._last = (x, state, prepared) if self._is_within_parent and state else None
         return prepared
@@ -95,7 +95,7 @@ class PlanContext:
             )
             parameter = nn.Parameter(spread.detach(), weight.requires_grad)
             vars(parameter).update(vars(weight))
-            _C.bring_gradient_home(parameter)
+            _C.match_gradient_layout(parameter)
             _already_sharded[weight] = weakref.ref(parameter)
         for holder, key in self._places.pop(id(weight)):
             parameter_table(holder)[key] = parameter

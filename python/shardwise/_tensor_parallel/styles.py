@@ -268,7 +268,7 @@ def _converted(
         return value
     x = _taken_as(value, mesh, given)
     if wanted == _REPLICATE and not is_local:
-        return _C.fan_out(x, mesh._native)
+        return _C.replicate_input(x, mesh._native)
     return _placed(x, mesh, wanted or given, is_local)
 
 

@@ -16,7 +16,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
-from shardwise._C import ID_BITS, OPENS, PADDING
+from shardwise._C import DOCUMENT_START, ID_BITS, PADDING
 from shardwise._data.batches import Batching
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._models.description import Description
@@ -208,7 +208,7 @@ def _two_texts(rows: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Ten
 
 
 def _row(*documents: torch.Tensor) -> torch.Tensor:
-    return torch.cat([torch.cat([one[:1] | OPENS, one[1:]]) for one in documents])
+    return torch.cat([torch.cat([one[:1] | DOCUMENT_START, one[1:]]) for one in documents])
 
 
 def _stacked(*rows: torch.Tensor) -> torch.Tensor:

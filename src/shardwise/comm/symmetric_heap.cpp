@@ -81,9 +81,11 @@ Backend& SymmetricHeap::backend() const {
 // ranks go on, or none does.
 template <class Describe>
 void SymmetricHeap::agree(const char* action, const Describe& describe) {
-  constexpr char kRefusal = '!';
+  // A rank's message is one of these codes, and then what it will do or why it cannot.
+  enum Code : char { kAccepted, kRefused };
   Backend& own = *group_.backend();
-  if (own.communicator().roster().failure()) backend();  // Its error says more, if it is closed.
+  // If the heap is closed, this raises an error that says more than the group's.
+  if (own.communicator().status_table().failure()) backend();
   std::string mine;
   try {
     std::unique_lock lock(mutex_);
@@ -91,9 +93,9 @@ void SymmetricHeap::agree(const char* action, const Describe& describe) {
     if (!id_) id_ = own.getSequenceNumberForGroup();
     const std::uint64_t id = *id_;
     lock.unlock();
-    mine = c10::str(describe(), ") on heap ", id);
+    mine = char{kAccepted} + c10::str(describe(), ") on heap ", id);
   } catch (const std::invalid_argument& error) {
-    mine = kRefusal + std::string(error.what());
+    mine = char{kRefused} + std::string(error.what());
   }
   std::vector<std::string> all;
   const ScopedLabel label(std::string("Heap.") + action);
@@ -104,9 +106,9 @@ void SymmetricHeap::agree(const char* action, const Describe& describe) {
   const shm::Membership& members = group_.backend()->communicator().members();
   std::string calls;
   for (int member = 0; member < members.size(); ++member) {
-    require(!all[member].starts_with(kRefusal), "on ", members.name_of(member), ", ",
-            all[member].substr(1));
-    calls += c10::str("\n  ", members.name_of(member), ": ", action, "(", all[member]);
+    const std::string text = all[member].substr(1);
+    require(all[member].front() == kAccepted, "on ", members.name_of(member), ", ", text);
+    calls += c10::str("\n  ", members.name_of(member), ": ", action, "(", text);
   }
   if (std::ranges::count(all, mine) == members.size()) return;
   raise({"the ranks made different calls on a heap:" + calls +
@@ -146,7 +148,7 @@ at::Tensor SymmetricHeap::empty(at::IntArrayRef shape, at::ScalarType dtype) {
 at::Tensor SymmetricHeap::zeros(at::IntArrayRef shape, at::ScalarType dtype) {
   at::Tensor tensor = empty(shape, dtype);
   std::fill_n(static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes(), std::byte{});
-  barrier();  // Or the zeros might overwrite a quicker rank's signal.
+  barrier();  // Without this, the zeros might overwrite a quicker rank's signal.
   return tensor;
 }
 
@@ -207,7 +209,7 @@ void SymmetricHeap::get(const at::Tensor& destination, const at::Tensor& source,
 void SymmetricHeap::signal(const at::Tensor& flag, std::int64_t value, int rank,
                            shm::SignalOp op) const {
   with_flag(peer(flag, rank), value, [&](auto& theirs, auto narrow) {
-    shm::signal(group_.backend()->communicator().roster(), rank, theirs, narrow, op);
+    shm::signal(group_.backend()->communicator().status_table(), rank, theirs, narrow, op);
   });
 }
 
@@ -217,7 +219,7 @@ std::int64_t SymmetricHeap::wait(const at::Tensor& flag, std::int64_t value,
   allocation_of(flag);
   require(timeout.value_or(shm::Duration{}) >= shm::Duration{}, "a timeout cannot be negative");
   return with_flag(flag, value, [&](auto& mine, auto narrow) -> std::int64_t {
-    return shm::wait(group_.backend()->communicator().roster(), mine, comparison, narrow,
+    return shm::wait(group_.backend()->communicator().status_table(), mine, comparison, narrow,
                      timeout.value_or(group_.backend()->timeout()));
   });
 }
@@ -232,7 +234,7 @@ void SymmetricHeap::close() {
   is_closed_ = true;
   heap_ = {};
   const auto dropped = std::exchange(allocations_, {});
-  lock.unlock();  // A storage may take a Python object with it.
+  lock.unlock();  // Freeing a storage may free a Python object, and so run any code.
 }
 
 }  // namespace shardwise::comm

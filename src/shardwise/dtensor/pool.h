@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -26,10 +27,10 @@ class Pooled {
 
   bool fits(const at::Tensor& dtensor) const;
   // Moves this rank's shard in, unless it is there. Aliases of the values that it replaces keep
-  // them. Only outside a window.
+  // them. Call it only outside a window.
   void hold(const at::Tensor& dtensor);
 
-  // All rows. Asking it for a pointer to write through raises.
+  // The storage of all rows. Asking it for a pointer to write through raises.
   const c10::Storage& whole() const { return whole_; }
   // Gives the tensors that read `whole` a private copy, so that they may outlive the window.
   void release_readers();
@@ -45,6 +46,10 @@ class Pooled {
   at::Tensor own_rows_;
   c10::Storage whole_;
 };
+
+// Whether `message` is that of the error with which torch refuses a write to a pooled tensor. That
+// error has no type or code of its own, so this provokes one and compares the two.
+bool is_refused_write(std::string_view message);
 
 // Opening and closing are fences: every rank of `groups` has finished writing before any reads, and
 // has finished reading before any writes. Destroying an open window communicates nothing.
