@@ -36,7 +36,6 @@ struct ProductBackward final : torch::autograd::Node {
 
   using Node::Node;
   std::string name() const override { return "ProductBackward"; }
-  torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override;
   void release_variables() override;
 
   // Each is saved only if the other needs a gradient.
@@ -45,6 +44,9 @@ struct ProductBackward final : torch::autograd::Node {
   bool is_left_column_major = false;
   bool is_right_column_major = false;
   std::string route;
+
+ protected:
+  torch::autograd::variable_list apply(torch::autograd::variable_list&& gradients) override;
 };
 
 }  // namespace shardwise::ops
