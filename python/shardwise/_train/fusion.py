@@ -61,7 +61,7 @@ class FusedHead:
     def giving_loss(
         self, labels: torch.Tensor, scale: float
     ) -> contextlib.AbstractContextManager[None]:
-        def loss(hidden: torch.Tensor) -> torch.Tensor:
+        def loss(hidden: torch.Tensor) -> Any:
             return ops.linear_cross_entropy(
                 hidden, self._head.weight, self._head.bias, labels, scale
             )
