@@ -18,6 +18,7 @@ from torch._C._distributed_c10d import FileStore as FileStore, HashStore as Hash
 from torch.nn.utils import clip_grad, parametrize
 from torch.optim import optimizer
 from torch.utils import _foreach_utils, _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # Modules. Writing to a table runs no hook or check, and a table keeps its Nones and duplicates.
 parameter_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
@@ -27,6 +28,7 @@ non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persi
 Convolution = nn.modules.conv._ConvNd
 # What torch.compile and activation checkpointing call the module that they wrap.
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
+COMPILED_CALL = "_compiled_call_impl"  # The attribute that `Module.compile` sets.
 EXTRA_STATE = "_extra_state"  # The end of its key in a state dict.
 
 

@@ -9,11 +9,13 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
 from torch import nn
 
 import shardwise as sw
 from families import FAMILIES, assert_same_step, blocks_of, model_of, tokens, twins
-from shardwise._models import families
+from shardwise._models import families, trials
 from shardwise._nn.changes import Patch
 
 
@@ -75,6 +77,105 @@ def test_a_model_that_is_not_from_transformers():
     assert str(sw.describe(nn.ReLU())) == "ReLU"
     with pytest.raises(TypeError, match="got a str"):
         sw.describe("gpt2")
+
+
+def test_shared_blocks_are_described():
+    model = nn.ModuleDict({"inner": nn.ModuleDict({"layers": nn.ModuleList([nn.Linear(2, 2)])})})
+    model["alias"] = model["inner"]["layers"]
+    assert lines_of(model)[1:3] == ["block | inner.layers.0 | Linear", "block | alias.0 | Linear"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_traced_blocks_are_described():
+    traced = torch.jit.trace(nn.Sequential(nn.Linear(2, 2)), torch.ones(2))
+    assert sw.describe(nn.ModuleList([traced])).blocks == ["0"]
+
+
+def test_a_model_with_two_text_configs_is_described():
+    model = model_of("llama")
+    model.config.text_encoder = model.config.decoder = transformers.T5Config()  # As MusicGen has.
+    assert sw.describe(model).decoder == "model.layers"
+
+
+def test_a_sequential_head_does_not_hide_the_backbone():
+    head = nn.Sequential(*(nn.TransformerEncoderLayer(48, 2, 8) for _ in range(2)))
+    found = sw.describe(nn.ModuleDict({"body": model_of("llama"), "head": head}))
+    assert (found.backbone, found.context_obstacle) == ("body.model", None)
+
+
+def test_an_embedding_is_found_beside_a_module_named_as_adapters_name_theirs():
+    model = nn.ModuleDict({"table": nn.Embedding(3, 2), "base_layer": nn.Linear(2, 2)})
+    assert sw.describe(model).embeddings == ["table"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_the_default_dtype_changes_no_trial(dtype):
+    model = model_of("mixtral")
+    found, loss = sw.describe(model), transformers.models.mixtral.modeling_mixtral
+    torch.set_default_dtype(dtype)
+    try:
+        assert sw.describe(model) == found
+        assert trials.is_usual_balancing_loss(loss.load_balancing_loss_func)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_experts_are_tried_without_weights_of_their_own_size():
+    config = transformers.MixtralConfig(num_hidden_layers=1, intermediate_size=2**40)
+    with torch.device("meta"):
+        [experts] = sw.describe(transformers.MixtralModel(config)).experts.values()
+    assert experts.obstacle is None
+
+
+def test_experts_that_average_are_not_taken_for_those_that_sum():
+    model = model_of("mixtral", num_hidden_layers=1)
+    layer = model.model.layers[0].mlp.experts
+
+    class Averaging(type(layer)):
+        def forward(self, x, ids, weights):
+            return super().forward(x, ids, weights) / ids.shape[1]
+
+    model.config._experts_implementation = "eager"
+    layer.__class__ = Averaging
+    assert "does not compute" in sw.describe(layer).experts[""].obstacle
+
+
+def test_a_compiled_module_is_tried_without_being_run():
+    norm = nn.RMSNorm(4, 1e-5)
+    mlp = model_of("llama").model.layers[0].mlp
+    graphs = []
+    for module in (norm, mlp.act_fn):
+        module.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    assert sw.describe(norm).norms == {"": "eps"}
+    assert sw.describe(mlp).mlps[""]
+    assert not graphs
+
+
+class SplitNorm(nn.RMSNorm):
+    def forward(self, x):
+        squares = x.detach().square().mean(-1, keepdim=True)
+        dist.all_reduce(squares)
+        return F.rms_norm(x, x.shape[-1:], self.weight, self.eps)
+
+
+def check_one_rank_describes():
+    model = nn.Sequential(SplitNorm(4, 1e-5), sw.moe.FusedExperts(8, 8, 2))
+    if dist.get_rank() == 0:
+        found = sw.describe(model)
+        assert (found.norms, found.experts["1"].obstacle) == ({"0": None}, None)
+    dist.barrier()
+
+
+def test_one_rank_alone_can_describe_modules_that_communicate(ranks):
+    ranks.run(2, check_one_rank_describes)
+
+
+@pytest.mark.parametrize("change", [nn.utils.parametrizations.weight_norm, sw.offload.skip])
+def test_undo_refuses_to_break_a_later_change_by_other_code(change):
+    model = change(sw.fuse(nn.Linear(2, 2)))
+    with pytest.raises(ValueError, match="changed again by other code"):
+        sw.undo(model)
+    model(torch.ones(2))
 
 
 def test_describing_leaves_no_trace():

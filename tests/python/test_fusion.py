@@ -1,6 +1,7 @@
 """A fused model gives what its own code does, and takes every kernel that fits it."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise as sw
-from families import FAMILIES, assert_close_gradients, model_of, tokens, twins
+from families import FAMILIES, assert_close_gradients, assert_same_step, model_of, tokens, twins
 from models import relative_error
 from shardwise._nn.changes import Patch
 from shardwise._parallelize.head_loss import fusable_head, return_loss
@@ -106,6 +107,8 @@ class Norm(nn.Module):
         super().__init__()
         self.weight, self.other, self.tiny = nn.Parameter(torch.randn(8)), 0.5, 1e-5
         self.mistake = mistake
+        if mistake == "bias":
+            self.bias = nn.Parameter(torch.randn(8))
 
     def forward(self, x):
         squares = x.float().square().mean(-1, keepdim=True)
@@ -116,7 +119,9 @@ class Norm(nn.Module):
             if self.mistake == "epsilon"
             else (squares + self.tiny).sqrt()
         )
-        result = self.weight * x / root
+        result = self.weight * x / root + getattr(self, "bias", 0)
+        if self.mistake == "evaluation" and not self.training:
+            result = result.clamp(max=1)
         return result if self.mistake == "dtype" else result.to(x.dtype)
 
 
@@ -126,16 +131,29 @@ class Gated(nn.Module):
         self.w3, self.w2, self.w1 = (nn.Linear(8, 8) for _ in range(3))
         self.dropout = nn.Dropout(0.1 if mistake == "dropout" else 0)
         self.limit = 100 if mistake == "clamp" else torch.inf
+        self.mistake, self.seen, self.sigmoid = mistake, [], nn.Sigmoid()
+        if mistake == "replaced":
+            self.sigmoid.forward = torch.tanh
 
     def forward(self, x):
         gate = self.w1(x).clamp(max=self.limit)
-        return self.dropout(self.w2(gate * gate.sigmoid() * self.w3(x)))
+        if self.mistake == "penalty":
+            self.penalty = gate.abs().mean()
+        if self.mistake == "log":
+            self.seen.append(gate)
+        return self.dropout(self.w2(gate * self.sigmoid(gate) * self.w3(x)))
 
 
 @pytest.mark.parametrize(
     ("kind", "kernel", "mistake"),
-    [(Norm, NORM, mistake) for mistake in (None, "detached", "epsilon", "dtype")]
-    + [(Gated, MLP, mistake) for mistake in (None, "dropout", "clamp")],
+    [
+        (Norm, NORM, mistake)
+        for mistake in (None, "detached", "epsilon", "dtype", "bias", "evaluation")
+    ]
+    + [
+        (Gated, MLP, mistake)
+        for mistake in (None, "dropout", "clamp", "penalty", "log", "replaced")
+    ],
 )
 def test_a_module_is_fused_for_what_it_computes_and_not_for_its_code(kind, kernel, mistake):
     torch.manual_seed(0)
@@ -145,3 +163,21 @@ def test_a_module_is_fused_for_what_it_computes_and_not_for_its_code(kind, kerne
         torch.testing.assert_close(model(x), reference(x))
     assert calls.kernels() == ({kernel} if mistake is None else set())
     assert (f"fused {kernel}: it does not compute" in str(sw.describe(model))) == bool(mistake)
+
+
+def test_fused_attention_sees_later_changes_to_its_globals(monkeypatch):
+    model = sw.fuse(model_of("llama", attn_implementation="eager"))
+    source = sys.modules[type(model).__module__]
+    monkeypatch.setattr(source, "eager_attention_forward", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model(tokens())
+
+
+@pytest.mark.parametrize("path", ["", "self_attn"])
+def test_a_fused_block_compiles_whole_with_its_kernels(path):
+    (model, reference), graphs = twins("llama", num_hidden_layers=1), []
+    module = sw.fuse(model).model.layers[0].get_submodule(path)
+    module.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    for _ in range(2):
+        assert_same_step(model, reference)
+    assert [ROTARY in code for code in graphs] == [True]

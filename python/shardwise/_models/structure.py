@@ -15,7 +15,14 @@ from shardwise._models import families, trials
 from shardwise._models.description import Attention, Description, Experts, Linear
 from shardwise._models.files.adapter_names import unwrapped_name
 from shardwise._nn.changes import changes_of
-from shardwise._nn.layers import LinearShape, base_of, generalised, is_within, joined
+from shardwise._nn.layers import (
+    LinearShape,
+    SelfShardingLayer,
+    base_of,
+    generalised,
+    is_within,
+    joined,
+)
 from shardwise._nn.missing import as_unsplit
 from shardwise._nn.subclasses import global_of, original_class
 
@@ -44,13 +51,17 @@ def _describe(model: nn.Module) -> Description:
     paths = {module: path for path, module in modules.items()}
     pretrained = _pretrained_among(modules)
     outermost = next(iter(pretrained.values()), None)
-    config = outermost and outermost.config.get_text_config()
+    config = outermost and (_named_by(outermost.config, "get_text_config") or outermost.config)
     tried = trials.Memo()
 
-    blocks = _blocks_of(model, _compat.block_classes(model)) or _blocks_of(model, ())
+    # A Sequential counts last, since beside a list of blocks it is likely to be a head.
+    searches = (_compat.block_classes(model), nn.ModuleList), ((), nn.ModuleList), ((), nn.Module)
+    blocks: list[str] = next(filter(None, (_blocks_of(model, *one) for one in searches)), [])
     holders = [path for path in pretrained if blocks and all(is_within(b, path) for b in blocks)]
     backbone = holders[-1] if holders else ""
     stacks = list(dict.fromkeys(_parent(block) for block in blocks))
+    # `named_modules` has left out the second path of a shared module.
+    modules |= {path: model.get_submodule(path) for path in (*stacks, *blocks)}
     depth = getattr(config, "num_hidden_layers", None)
     decoders = [path for path in stacks if len(stacks) == 1 or len(modules[path]) == depth]
 
@@ -95,7 +106,10 @@ def _describe(model: nn.Module) -> Description:
             if (experts := _as_experts(path, layers, width if path in inner else None, tried))
         },
         embeddings=[
-            p for p, one in layers.items() if isinstance(one, nn.Embedding | nn.EmbeddingBag)
+            path
+            for path, one in modules.items()
+            if isinstance(base_of(one), nn.Embedding | nn.EmbeddingBag)
+            if not path.endswith(".base_layer")
         ],
         token_embedding=paths.get(_named_by(outermost, "get_input_embeddings")),
         heads=[paths[head] for head in dict.fromkeys(_heads_of(model)) if head in paths],
@@ -138,18 +152,20 @@ def _repeated_in(stack: nn.Module) -> list[nn.Module]:
     return [child for child in stack if kinds.count(type(child)) > 1]
 
 
-def _blocks_of(module: nn.Module, declared: Collection[str], path: str = "") -> list[str]:
-    """The outermost repeated modules, of the `declared` classes if there are any."""
-    blocks, repeated = [], _repeated_in(module)
+def _blocks_of(
+    module: nn.Module, declared: Collection[str], holder: type, path: str = ""
+) -> list[str]:
+    """Finds the outermost repeated modules in a `holder`, of the `declared` classes if any."""
+    blocks, repeated = [], _repeated_in(module) if isinstance(module, holder) else []
     for name, child in module.named_children():
         is_block = (
             child in repeated
             and (not declared or type(child).__name__ in declared)
-            and type(child).forward is not nn.Module.forward
+            and getattr(type(child), "forward", None) is not nn.Module.forward
             and (isinstance(module, nn.ModuleList) or bool(_compat.child_table(base_of(child))))
         )
         inner = joined(path, name)
-        blocks += [inner] if is_block else _blocks_of(child, declared, inner)
+        blocks += [inner] if is_block else _blocks_of(child, declared, holder, inner)
     return blocks
 
 
@@ -234,13 +250,18 @@ def _experts_obstacle(
     gate_up, down = (stacks[name] for name in wanted)
     if gate_up != (down[0], 2 * down[2], down[1]):
         return f"has weights of shapes {gate_up} and {down}, and not (E, 2I, H) and (E, H, I)"
-    if not tried(trials.are_swiglu_experts, module, *down):
+    if isinstance(module, SelfShardingLayer):  # Our own layer cannot run without the other ranks.
+        return None
+    # The real sizes may take seconds and gigabytes, and only code that has stored them needs them.
+    sizes = (down[0], 32, 48), down
+    if not any(tried(trials.are_swiglu_experts, module, *size) for size in sizes):
         return "does not compute the sum over a token's experts of weight * down(silu(gate) * up)"
     return None
 
 
 def _named_by(model: Any, method: str) -> Any:
-    with contextlib.suppress(AttributeError, NotImplementedError):
+    """Calls an accessor of transformers. Returns None if there is no such part, or several."""
+    with contextlib.suppress(AttributeError, NotImplementedError, ValueError):
         return getattr(model, method)()
     return None
 

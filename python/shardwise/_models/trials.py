@@ -15,7 +15,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardwise import _C
-from shardwise._compat import child_table, parameter_table
+from shardwise._compat import (
+    COMPILED_CALL,
+    TorchDispatchMode,
+    buffer_table,
+    child_table,
+    parameter_table,
+)
 from shardwise._models.families import DOWN, GATE_UP
 from shardwise._nn.changes import BOOKKEEPING
 from shardwise._nn.layers import LinearShape
@@ -23,11 +29,12 @@ from shardwise._nn.subclasses import original_class
 
 ops = torch.ops.shardwise
 
-# The tables, hooks and mode that every module has, and what a patch adds.
-_MODULE_STATE = {*vars(nn.Module()), *BOOKKEEPING, "forward"}
-# Rows of these sizes meet any epsilon, and any clamp.
+# A copy gets none of these attributes: they hold the original's weights, hooks and changes.
+_MODULE_STATE = {*vars(nn.Module()), *BOOKKEEPING, COMPILED_CALL}
+# Inputs have rows of these magnitudes, so that a wrong epsilon or a clamp changes the result.
 _MAGNITUDES = (1e-6, 1e-3, 0.1, 1, 10, 1000)
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+_random = functools.partial(torch.randn, dtype=torch.float32)  # Whatever the default dtype is.
 
 
 class Memo:
@@ -48,14 +55,24 @@ def _identity_of(subject: object) -> Iterator[object]:
         yield subject if isinstance(subject, int | float | str) else id(subject)
         return
     yield original_class(type(subject))
-    yield from ((name, weight is None) for name, weight in parameter_table(subject).items())
+    tensors = parameter_table(subject) | buffer_table(subject)
+    yield from ((name, tensor is None) for name, tensor in tensors.items())
     attributes = {k: v for k, v in vars(subject).items() if k not in _MODULE_STATE}
     for name, value in (attributes | child_table(subject)).items():
         yield name, *_identity_of(value)
 
 
+class _NoCollectives(TorchDispatchMode):
+    """Stops a module that communicates, since the other ranks need not be running the trial."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in op.namespace:
+            raise RuntimeError(f"a trial cannot call {op}")
+        return op(*args, **kwargs or {})
+
+
 def _trial(attempt: Callable[..., bool]) -> Callable[..., bool]:
-    """It leaves no trace, and a module that raises has failed it."""
+    """Isolates `attempt` from the caller's random state and modes. If it raises, it has failed."""
 
     @functools.wraps(attempt)
     def isolated(*args: Any) -> bool:
@@ -66,6 +83,7 @@ def _trial(attempt: Callable[..., bool]) -> Callable[..., bool]:
             torch.autocast("cpu", enabled=False),
             torch.device("cpu"),
             warnings.catch_warnings(action="ignore"),
+            _NoCollectives(),
         ):
             torch.default_generator.manual_seed(0)
             try:
@@ -76,24 +94,49 @@ def _trial(attempt: Callable[..., bool]) -> Callable[..., bool]:
     return isolated
 
 
-def _bare(module: nn.Module, **parts: torch.Tensor | nn.Module) -> Any:
-    """A copy with no weights but `parts` and no hooks, in training mode so that dropout shows."""
+def _copy_of(module: nn.Module, /, **parts: torch.Tensor | nn.Module) -> Any:
+    """Copies `module` without its hooks, and puts `parts` in place of those weights or children.
+
+    Its other tensors are on the meta device, so that a result which depends on one fails the trial.
+    """
     copy = object.__new__(original_class(type(module)))
     nn.Module.__init__(copy)
-    vars(copy).update({k: v for k, v in vars(module).items() if k not in _MODULE_STATE})
-    child_table(copy).update({name: _bare(child) for name, child in module.named_children()})
-    parameter_table(copy).update({k: None for k, v in parameter_table(module).items() if v is None})
+    for name in vars(module).keys() - _MODULE_STATE:
+        value = vars(module)[name]
+        vars(copy)[name] = value.copy() if isinstance(value, list | dict) else value
+    child_table(copy).update(
+        {k: v if v is None else _copy_of(v) for k, v in child_table(module).items()}
+    )
+    for table in (parameter_table, buffer_table):
+        for name, tensor in table(module).items():
+            table(copy)[name] = None if tensor is None else _random(tensor.shape, device="meta")
     for name, part in parts.items():
         (child_table if isinstance(part, nn.Module) else parameter_table)(copy)[name] = part
     return copy
 
 
+def _run(copy: nn.Module, *inputs: torch.Tensor, unwrap: bool = False) -> Any:
+    """Returns the result of the copy's forward, and raises if no kernel could stand in for it.
+
+    A kernel stores nothing on the module, and computes the same in training and in evaluation.
+    """
+
+    def state() -> dict[str, int]:
+        return {k: len(v) if isinstance(v, list | dict) else id(v) for k, v in vars(copy).items()}
+
+    forward, before = inspect.unwrap(type(copy).forward) if unwrap else type(copy).forward, state()
+    evaluated, trained = (forward(copy.train(mode), *inputs) for mode in (False, True))
+    if state() != before or not _is_close(evaluated, trained, _TOLERANCES[torch.float32]):
+        raise RuntimeError("the module keeps a state, or depends on its mode")
+    return trained
+
+
 def _rows(width: int) -> torch.Tensor:
-    return torch.randn(2, len(_MAGNITUDES), width) * torch.tensor(_MAGNITUDES)[:, None]
+    return torch.stack([size * _random(2, width) for size in _MAGNITUDES], dim=1)
 
 
 def _agree(own: Callable[..., Any], kernel: Callable[..., Any], *inputs: torch.Tensor) -> bool:
-    """In the result, its dtype, and the gradient of the first input."""
+    """Whether both functions give the same result, dtype and gradient of the first input."""
     for dtype, tolerance in _TOLERANCES.items():
         first, *rest = (tensor.detach().to(dtype) for tensor in inputs)
         found, expected = (function(first.requires_grad_(), *rest) for function in (own, kernel))
@@ -123,7 +166,7 @@ def rms_epsilon_of(norm: nn.Module) -> str | None:
 def _is_rms_norm(norm: nn.Module, epsilon: str) -> bool:
     [width] = parameter_table(norm)["weight"].shape
     return _agree(
-        lambda x, weight: _bare(norm, weight=weight)(x),
+        lambda x, weight: _run(_copy_of(norm, weight=weight), x),
         lambda x, weight: ops.rms_norm(x, weight, getattr(norm, epsilon)),
         _rows(width),
         torch.randn(width),
@@ -141,7 +184,7 @@ def _is_swiglu(mlp: nn.Module, names: Sequence[str]) -> bool:
     layers = gate, up, down = nn.ModuleList(map(nn.Linear, (32, 32, 48), (48, 48, 32)))
 
     def own(x: torch.Tensor) -> Any:
-        return _bare(mlp, **dict(zip(names, layers.to(x.dtype), strict=True)))(x)
+        return _run(_copy_of(mlp, **dict(zip(names, layers.to(x.dtype), strict=True))), x)
 
     return _agree(own, lambda x: down(ops.swiglu(gate(x), up(x))), _rows(32))
 
@@ -160,26 +203,29 @@ def rotates_halves(function: Callable[..., Any]) -> bool:
 @_trial
 def are_swiglu_experts(module: nn.Module, count: int, hidden: int, inner: int) -> bool:
     """Whether it sums weight * down(silu(gate) * up) over each token's experts."""
-    gate_up, down = torch.randn(2 * inner, hidden) / hidden**0.5, torch.randn(hidden, inner)
+    gate_up, down = _random(2 * inner, hidden) / hidden**0.5, _random(hidden, inner)
     x = _rows(hidden)[0]
-    ids, weights = torch.tensor([[0], [count - 1]] * (len(x) // 2)), torch.randn(len(x), 1)
-    expected = weights * F.linear(ops.swiglu(*F.linear(x, gate_up).chunk(2, dim=1)), down)
+    ids, weights = torch.tensor([[0, count - 1]] * len(x)), _random(len(x), 2).abs()
+    output = F.linear(ops.swiglu(*F.linear(x, gate_up).chunk(2, dim=1)), down)
     stacks = {GATE_UP: gate_up.expand(count, -1, -1), DOWN: down.expand(count, -1, -1)}
-    copy = _bare(module, **stacks)
-    # Without the wrapper by which transformers chooses among its implementations.
-    found = inspect.unwrap(type(copy).forward)(copy, x, ids, weights)
-    return _is_close(found, expected, _TOLERANCES[torch.float32])
+    # Unwrapping leaves out the decorator by which transformers chooses among its implementations.
+    found = _run(_copy_of(module, **stacks), x, ids, weights, unwrap=True)
+    return _is_close(found, output * weights.sum(dim=1, keepdim=True), _TOLERANCES[torch.float32])
 
 
 @_trial
 def acts_as_linear(layer: nn.Module, shape: LinearShape) -> bool:
-    """A subclass may return more than its product, as some routers do, or take groups of inputs."""
-    weights = {k: torch.empty(v.shape, device="meta") for k, v in layer.named_parameters("", False)}
-    output = _bare(layer, **weights)(torch.empty(3, shape.inputs, device="meta"))
+    """Whether a subclass of a linear layer takes and returns tensors of the usual shapes.
+
+    Some routers return more than their product, and some layers take groups of inputs.
+    """
+    copy = _copy_of(layer)
+    output = type(copy).forward(copy, _random(3, shape.inputs, device="meta"))
     return bool(output.shape == (3, shape.outputs))
 
 
 @_trial
 def is_usual_balancing_loss(function: Callable[..., Any]) -> bool:
-    logits, mask = tuple(torch.randn(2, 6, 5)), torch.tensor([[1, 1, 0], [1, 1, 1]])
+    """Whether `function` is the balancing loss of the Switch Transformer."""
+    logits, mask = tuple(_random(2, 6, 5)), torch.tensor([[1, 1, 0], [1, 1, 1]])
     return torch.allclose(function(logits, 5, 2, mask), _C.balancing_loss(logits, 2, mask, []))

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from shardwise._compat import child_table, parameter_table
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor
-from shardwise._nn.subclasses import subclass_of
+from shardwise._nn.subclasses import is_built_upon, subclass_of
 
 # A module keeps these itself, so that they follow it into a deep copy.
 BOOKKEEPING = _CHANGES, _UNDO_LOG = "_shardwise_changes", "_shardwise_undo_log"
@@ -141,6 +141,11 @@ def undo(model: nn.Module) -> None:
     for _, change, _ in edits:
         if change not in changes:
             raise ValueError(f"{change.name} was given a model around this one; pass that instead")
+    for module in filter(is_built_upon, modules):
+        raise ValueError(
+            f"a {type(module).__name__} has been changed again by other code, such as a "
+            "parametrization or accelerate's hooks; remove that first"
+        )
 
     for module, _, undo_edit in reversed(edits):
         undo_edit(module)

@@ -19,6 +19,14 @@ def original_class(cls: type) -> Any:
     return vars(cls).get("_shardwise_original", cls)
 
 
+def is_built_upon(module: object) -> bool:
+    """Whether other code has since subclassed the module's new class, or wrapped its forward."""
+    cls: Any = type(module)
+    if original_class(cls) is cls:
+        return hasattr(cls, "_shardwise_original")
+    return "forward" in vars(module) and cls.forward is not original_class(cls).forward
+
+
 def global_of(cls: type, name: str) -> tuple[type, Any] | None:
     """The base of `cls` whose forward has a global variable `name`, and its value."""
     for base in reversed(cls.__mro__):
@@ -36,7 +44,12 @@ def calling(wrapper: Callable[..., Any], name: str, base: Any, function: Any) ->
 
 
 def _with_global(function: Any, name: str, value: object) -> Any:
-    """A copy of `function`. That of a decorator has a copy of what it wraps in its closure."""
+    """Copies `function`, and any function that it decorates, with one global variable replaced."""
+
+    class Globals(dict[str, Any]):
+        def __getitem__(self, key: str) -> Any:  # The program may still change the other globals.
+            return value if key == name else function.__globals__[key]
+
     inner = getattr(function, "__wrapped__", None)
     cells = tuple(
         CellType(_with_global(inner, name, value))
@@ -44,7 +57,7 @@ def _with_global(function: Any, name: str, value: object) -> Any:
         else cell
         for cell in function.__closure__ or ()
     )
-    scope = function.__globals__ if inner else function.__globals__ | {name: value}
+    scope = function.__globals__ if inner else Globals(function.__globals__ | {name: value})
     copy = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(copy, function)
