@@ -29,7 +29,7 @@ Convolution = nn.modules.conv._ConvNd
 # What torch.compile and activation checkpointing call the module that they wrap.
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 COMPILED_CALL = "_compiled_call_impl"  # The attribute that `Module.compile` sets.
-EXTRA_STATE = "_extra_state"  # The end of its key in a state dict.
+EXTRA_STATE = "_extra_state"  # How the key of a module's extra state ends in a state dict.
 
 
 def share_parameter_table(alias: nn.Module, owner: nn.Module) -> None:
@@ -107,7 +107,7 @@ _WRAPPED = {
 
 @functools.cache
 def wrap(purpose: str, wrapper: Callable[..., Any]) -> None:
-    """From now on `wrapper` is called instead, with the original as its first argument."""
+    """Replaces torch's functions for `purpose` with `wrapper`, which gets the original first."""
     for module, name in _WRAPPED[purpose]:
         namespace = vars(sys.modules[module])
         namespace[name] = functools.partial(wrapper, namespace[name])
@@ -140,6 +140,6 @@ def uses_attention_interface(model: Any) -> bool:
 
 
 def recomputation_switch(model: Any, action: str) -> Any:
-    """The method to "enable" or "disable" it, which newer releases have renamed."""
+    """Finds the method to "enable" or "disable" recomputation, which newer releases renamed."""
     older = getattr(model, f"gradient_checkpointing_{action}", None)
     return getattr(model, f"activation_checkpointing_{action}", older)

@@ -8,7 +8,7 @@ from shardwise.errors import InputError
 
 
 def run(checkpoint: Path, folder: Path, shard_bytes: int | None, tokenizer: str | None) -> None:
-    """`checkpoint` may also be a run's output, or the `checkpoints` in that, for the newest."""
+    """Exports `checkpoint`, or the newest one if that is a run's output or its `checkpoints`."""
     found = [*output.checkpoints_in(checkpoint / output.CHECKPOINTS).values()]
     found += output.checkpoints_in(checkpoint).values()
     checkpoint = found[-1] if found else checkpoint

@@ -31,12 +31,12 @@ class Request:
     dry_run: bool
 
 
-_MOST_RANKS = 256  # That one command starts.
+_MOST_RANKS = 256  # One command starts no more, but a dry run may plan for more.
 _MOST_PLANNED_RANKS = 2**16
 
 
 def launch(request: Request) -> int:
-    """Returns the exit code."""
+    """Trains in this process or in ranks that it starts, and returns the exit code."""
     is_under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     if is_under_torchrun and request.max_restarts != 0:
         return _report(Failure("give --max-restarts to torchrun, before -m shardwise", 2))
@@ -64,7 +64,7 @@ def _report(failure: Failure | None, is_reported: bool = False) -> int:
 
 
 def _checked_recipe(request: Request, ranks: int) -> Recipe:
-    """All that can be checked without loading anything."""
+    """Reads the recipe, and checks all that needs neither the model nor the data."""
     most = _MOST_PLANNED_RANKS if request.dry_run else _MOST_RANKS
     if request.nproc is not None and not 1 <= request.nproc <= most:
         raise InputError(f"--nproc must be at least 1 and at most {most}, got {request.nproc}")
@@ -95,7 +95,7 @@ def _claim_device() -> torch.device:
 
 
 def _run_rank(request: Request, store: Path | None) -> Failure | None:
-    """Ranks that `spawn` has started get a `store`, and leave the report to it."""
+    """Runs one rank. It prints its failure unless `spawn` has started it, with a `store`."""
     failure = None
     try:
         _train(request, store)

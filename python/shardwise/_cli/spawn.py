@@ -28,7 +28,7 @@ class Failure:
     message: str
     exit_code: int = 1
     is_on_every_rank: bool = False
-    is_consequence: bool = False  # Of another rank's failure.
+    is_consequence: bool = False  # Whether another rank's failure has caused this one.
 
 
 INTERRUPTED = Failure(
@@ -97,7 +97,7 @@ def _attempt(run_rank: RunRank, ranks: int, signals: _Signals) -> Failure | None
                 process.start()
             running[reader] = rank, process
             signals.ranks.append(process)
-            if signals.first:  # It came before this rank could be told.
+            if signals.first:  # The signal came before this rank could be told.
                 return INTERRUPTED
         return _first_failure(running)
     finally:
@@ -146,7 +146,7 @@ def _serve(run_rank: RunRank, rank: int, ranks: int, store: Path, result: Connec
 
 
 def _stop_with_launcher() -> None:
-    """SIGTERM ends a rank that is still starting, and lets one that trains save first."""
+    """Sends this rank SIGTERM once the launcher has died. A rank that trains saves first."""
     launcher = multiprocessing.parent_process()
     assert launcher is not None
     launcher.join()

@@ -25,17 +25,17 @@ class Failure(NamedTuple):
     message: str
 
 
-# Takes the failures by rank and whether all ranks have the same, and returns what all raise.
+# A merge takes the failures by rank and whether they are unanimous, and returns what all raise.
 Merge = Callable[[dict[int, Failure], bool], Exception]
 
 
 def rank() -> int:
-    """A process that has no world group is a job of one rank."""
+    """Returns this process's rank, which is 0 if there is no world group."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def all_gather_values(value: Value, group: AnyGroup = None, stage: str = "values") -> list[Value]:
-    """Every rank's plain data, in rank order. Ranks that are at another `stage` are reported."""
+    """Gathers a picklable value from every rank. Raises if one is at another `stage`."""
     payloads = [pickle.dumps(value)]
     if group is not None or dist.is_initialized():
         payloads = native_group(group).exchange(payloads[0], stage)
@@ -45,7 +45,7 @@ def all_gather_values(value: Value, group: AnyGroup = None, stage: str = "values
 def first_failure(
     failures: dict[int, Failure], is_unanimous: bool, otherwise: type[Exception] = Error
 ) -> Exception:
-    """That of the lowest rank. If it is of no known kind, it becomes an `otherwise`."""
+    """Rebuilds the lowest rank's exception, as an `otherwise` if its type is unknown."""
     first, (kind, name, message) = min(failures.items())
     if kind is None and name != otherwise.__name__:
         message = f"{name}: {message}"

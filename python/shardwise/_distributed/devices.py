@@ -7,7 +7,7 @@ from shardwise import _C
 
 @functools.cache
 def fastest_dtype(device_type: str) -> torch.dtype:
-    """bf16 where the device multiplies it in hardware. Emulated, it is far slower than fp32."""
+    """Chooses bf16 if the device multiplies it in hardware, since emulation is slower than fp32."""
     if device_type == "cpu":
         is_native = _C.multiplies_bf16()
     elif device_type == "cuda":

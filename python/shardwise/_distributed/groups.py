@@ -1,4 +1,4 @@
-"""What the package takes for a process group."""
+"""Converts between process groups, meshes of one dimension, and the groups of the C++ core."""
 
 import weakref
 from collections.abc import Iterable
@@ -35,7 +35,7 @@ def native_group(group: AnyGroup) -> _C.Group:
 
 
 def mesh_of_group(group: AnyGroup) -> DeviceMesh:
-    """None starts the world group if need be."""
+    """Returns `group` as a mesh. None means the world, which is started if need be."""
     if group is None:
         return world_mesh()
     if not isinstance(group, DeviceMesh | TorchMesh):
@@ -46,19 +46,19 @@ def mesh_of_group(group: AnyGroup) -> DeviceMesh:
     return DeviceMesh._wrap(native_mesh(group))
 
 
-# By the group of a mesh's first dimension, so that they go when the mesh's own groups do.
+# The keys are the groups of meshes' first dimensions, so that an entry is freed with its mesh.
 _flat_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], _C.Group]] = (
     weakref.WeakKeyDictionary()
 )
 
 
 def group_of_mesh(mesh: _C.DeviceMesh) -> _C.Group:
-    """A group of all the ranks of `mesh`. Collective among those ranks alone."""
+    """Returns a group of all the ranks of `mesh`. Collective among those ranks alone."""
     return group_of_ranks(mesh.ranks, mesh)
 
 
 def group_of_ranks(members: Iterable[int], mesh: _C.DeviceMesh) -> _C.Group:
-    """The same for some ranks of `mesh`."""
+    """Returns a group of some ranks of `mesh`. Collective among those ranks alone."""
     ranks = tuple(sorted(members))
     backend = dist.get_backend(mesh.group(0))
     if len(ranks) == dist.get_world_size() and backend == dist.get_backend():

@@ -18,7 +18,8 @@ from shardwise._compat import at_thread_shutdown, group_registry
 
 _log = logging.getLogger("shardwise")
 
-# Groups of threads that a callback waits for. Their calls stay ordinary while the callbacks run.
+# Background threads use these groups. A release callback may wait for such a thread, so their
+# collectives must go on working while the callbacks run.
 background_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
@@ -35,7 +36,10 @@ def _log_failure(raise_again: Callable[[], None]) -> None:
 
 
 def _ends_world(group: dist.ProcessGroup, frame: FrameType | None) -> bool:
-    """PyTorch ends the world with its subgroups first, and only its caller's argument tells."""
+    """Whether `destroy_process_group` is ending the world, and not just `group`.
+
+    It shuts the subgroups down first, so only the argument in its own frame tells.
+    """
     while frame is not None and frame.f_globals is not vars(distributed_c10d):
         frame = frame.f_back
     named = group if frame is None else frame.f_locals.get("group", group)
@@ -43,7 +47,7 @@ def _ends_world(group: dist.ProcessGroup, frame: FrameType | None) -> bool:
 
 
 def _wrap_methods() -> None:
-    """On the class, since `destroy_process_group` may have been imported under any name."""
+    """Wraps the group's methods, since `destroy_process_group` may be imported under any name."""
     shutdown, abort = dist.ProcessGroup.shutdown, dist.ProcessGroup.abort
 
     @functools.wraps(shutdown)
@@ -76,7 +80,7 @@ def _release_at_exit() -> None:
 
 
 def _leave_at_exit() -> None:
-    """A background thread that needed Python's lock during finalisation would abort the process."""
+    """Ends the backends' threads, since one that took the GIL during finalisation would abort."""
     _release_at_exit()
     for group in list(group_registry().pg_map):
         _C.Group(group).shut_down_own_backend()
@@ -84,8 +88,9 @@ def _leave_at_exit() -> None:
 
 def install() -> None:
     _wrap_methods()
-    # Exit handlers run newest first. The groups outlast the user's, whereas the callbacks must come
-    # before a device package's, whenever that was imported: so theirs is added as the exit begins.
+    # Exit handlers run newest first. The groups must outlast the user's handlers, so they end in
+    # one that is added now. The release callbacks must run before a device package's handler,
+    # whenever that was imported, so their handler is added only as the exit begins.
     atexit.register(_leave_at_exit)
     with contextlib.suppress(RuntimeError):  # The exit has already begun.
         at_thread_shutdown(atexit.register, _release_at_exit)

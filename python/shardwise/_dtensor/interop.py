@@ -1,4 +1,4 @@
-"""To and from PyTorch's DTensor, whose module is imported only when it is needed."""
+"""Converts to and from PyTorch's DTensor, whose module is imported only when it is needed."""
 
 import functools
 from typing import TYPE_CHECKING, Any, cast
@@ -71,7 +71,7 @@ class TorchDTensorConverter:
         self._mesh = functools.cache(native_mesh)
 
     def __call__(self, x: Any) -> torch.Tensor:
-        """Any other tensor is returned as it is."""
+        """Converts a DTensor of PyTorch's, and returns any other tensor as it is."""
         if isinstance(x, DTensor) or not is_dtensor(x):
             return cast(torch.Tensor, x)
         mesh = self._mesh(x.device_mesh)

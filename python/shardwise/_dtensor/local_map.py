@@ -13,7 +13,7 @@ from shardwise._dtensor.tensor import AnyPlacements, DTensor, native_placements
 
 
 def _one_each(placements: Any, count: int, what: str) -> Sequence[AnyPlacements | None]:
-    """A list of placements, or None, for each value. A single value's may stand alone."""
+    """Returns placements, or None, for each of `count` values. One value needs no outer list."""
     if placements is None:
         return [None] * count
     if len(placements) > 0 and not isinstance(placements[0], Sequence | None):

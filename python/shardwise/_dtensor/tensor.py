@@ -18,7 +18,7 @@ from shardwise._compat import (
 from shardwise._distributed.mesh import AnyMesh, DeviceMesh, mesh_or_world, native_mesh
 
 Placement: TypeAlias = _C.Replicate | _C.Shard | _C.StridedShard | _C.Partial
-# Ours or PyTorch's, whose module is slow to import.
+# Placements may be ours or PyTorch's. The type names neither, since theirs are slow to import.
 AnyPlacements: TypeAlias = Sequence[object]
 
 
@@ -69,7 +69,7 @@ class DTensor(torch.Tensor):
         args: Sequence[object] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
-        # Only for ops that were defined after the first DTensor, or that a mode has handed back.
+        # Only ops that were defined after the first DTensor, or that a mode hands back, come here.
         return _C.dispatch(*operator_name(func), lambda: func(*args, **(kwargs or {})))
 
     @staticmethod
@@ -131,7 +131,7 @@ class DTensor(torch.Tensor):
         _refuse("converted to NumPy")
 
     def data_ptr(self) -> NoReturn:
-        # The type that torch raises for a tensor without storage, which libraries catch.
+        # torch raises this type for a tensor without storage, so libraries catch it.
         raise RuntimeError("a DTensor has no storage; call to_local().data_ptr() for its shard's")
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
@@ -140,14 +140,14 @@ class DTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> "DTensor":
         if not self.is_leaf:
             raise RuntimeError("only leaf tensors can be deep-copied; call detach() first")
-        twin = cast(DTensor, self.detach().clone().requires_grad_(self.requires_grad))
-        memo[id(self)] = twin
-        twin.grad = copy.deepcopy(self.grad, memo)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
+        clone = cast(DTensor, self.detach().clone().requires_grad_(self.requires_grad))
+        memo[id(self)] = clone
+        clone.grad = copy.deepcopy(self.grad, memo)
+        vars(clone).update(copy.deepcopy(vars(self), memo))
+        return clone
 
     def __repr__(self) -> str:  # type: ignore[override]
-        # No communication, so that one rank alone can print.
+        # This does not communicate, so that one rank alone can print.
         return (
             f"DTensor(shape={tuple(self.shape)}, placements={self.placements}, "
             f"device_mesh={self.device_mesh}, local={_C.local_tensor(self)!r})"

@@ -99,7 +99,7 @@ class FSDPModule(RecomputingBuffers):
         self._fsdp.unit.reshard()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Not forward hooks, which Ctrl-C would skip, leaving the wholes in place.
+        # Forward hooks would not do: Ctrl-C skips them, and would leave the weights unsharded.
         return self._fsdp.run(self, super().__call__, args, kwargs)
 
     def _around_conversion(self, convert: Callable[[], object]) -> None:

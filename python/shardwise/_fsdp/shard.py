@@ -1,4 +1,7 @@
-"""`fully_shard`: finds a unit's parameters, and hands them to C++."""
+"""`fully_shard`: finds a unit's parameters, and hands them to C++.
+
+A *unit* is the set of parameters that one call shards, and that are gathered together.
+"""
 
 import functools
 import itertools
@@ -115,7 +118,7 @@ def fully_shard(
             watch(member, patch)
             # With assign=True, loading puts new tensors in the slots.
             patch.hold(member, member.register_load_state_dict_post_hook(lambda *_: unit.refresh()))
-            # With an edit in the inner units too, none can be undone without this one.
+            # The inner units get an edit too, so that `undo` refuses one without this unit.
             for one in member.modules():
                 if isinstance(one, FSDPModule):
                     patch.on_undo(one, FSDPModule.reshard)
@@ -142,9 +145,9 @@ def _take_over(
 
 
 def _set_unless_same(set_to: Callable[..., None], dest: torch.Tensor, src: torch.Tensor) -> None:
-    """torch sets a weight to itself when it parametrizes it, which a unit would take for a write.
+    """Skips setting a weight to itself, which a unit would take for a write.
 
-    peft parametrizes stacked experts anew in every forward.
+    torch does that when it parametrizes a weight, and peft does so with experts in every forward.
     """
     if src is not dest:
         set_to(dest, src)
@@ -174,7 +177,7 @@ def _checked_members(module: nn.Module | Sequence[nn.Module]) -> list[nn.Module]
 
 
 def _reshards(setting: bool | int | None) -> bool:
-    """FSDP2 also takes a number of ranks to reshard to. Any but 1 reshards to all here."""
+    """Reads `reshard_after_forward`. A rank count above 1, as FSDP2 takes it, counts as True."""
     if setting is None or isinstance(setting, bool):
         return setting is not False
     if not isinstance(setting, int) or setting < 1:
@@ -183,7 +186,7 @@ def _reshards(setting: bool | int | None) -> bool:
 
 
 def _unsharded(module: nn.Module) -> Iterator[nn.Module]:
-    """`module` and its descendants, down to the units within it."""
+    """Yields `module` and its descendants, but none that belongs to an inner unit."""
     yield module
     for child in module.children():
         if not isinstance(child, FSDPModule):
@@ -191,7 +194,10 @@ def _unsharded(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _start_from_first_rank(owners: list[nn.Module], ignored: set[int], mesh: _C.DeviceMesh) -> None:
-    """A module with an ignored parameter may be each rank's own, so it keeps its buffers too."""
+    """Gives all ranks the weights and buffers of the first.
+
+    A module with an ignored parameter may be each rank's own, so it keeps its buffers too.
+    """
     names: dict[torch.Tensor, str] = {}
     for index, owner in enumerate(owners):
         has_ignored = not ignored.isdisjoint(map(id, parameter_table(owner).values()))

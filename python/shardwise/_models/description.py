@@ -21,14 +21,14 @@ class Linear(NamedTuple):
 class Attention(NamedTuple):
     heads: int | None
     head_size: int | None
-    rotates_halves: bool  # Whether its code has Llama's rotary embedding to call.
+    rotates_halves: bool  # Whether its Python module defines Llama's rotary embedding.
 
 
 class Experts(NamedTuple):
     stacks: dict[str, tuple[int, ...]]  # The shapes of its weights with a matrix for each expert.
     is_routed: bool  # Whether a router picks among them, as it does not among shared experts.
-    routers: list[str]  # Those beside it that have a bare weight, and are no linear layers.
-    obstacle: str | None  # Why these are not stacked SwiGLU experts, to follow "it".
+    routers: list[str]  # The paths of its routers that have a weight but are not linear layers.
+    obstacle: str | None  # Why these are not stacked SwiGLU experts, as the end of a sentence.
 
 
 @dataclass(frozen=True)
@@ -40,20 +40,20 @@ class Description:
         backbone: The innermost model of transformers that has all blocks, or else the model. Its
             hooks run in every forward, whereas a wrapper may call an outer `forward` directly.
         blocks: The repeated layers.
-        stacks: The lists that hold those. The `decoder` is the language model's, and any others
-            are encoders.
+        stacks: The lists that hold the blocks. The `decoder` is the language model's, and any
+            others are encoders.
         norms: For an RMS norm, the attribute that has its epsilon.
         mlps: For a SwiGLU, the names of its gate, up and down projections.
         heads: All output layers. A model of transformers names its `head` and `token_embedding`.
         tied: For each further name of a weight, the one under which it is stored.
-        float32_weights: Those that must be computed with in fp32, whatever the dtype.
+        float32_weights: The weights that stay in fp32 when the others are cast.
         arguments: The names of the forward's arguments.
-        width: That of the activations between its blocks.
-        is_causal: As its attention modules say, or None if they do not.
+        width: The hidden size, which is that of the activations between the blocks.
+        is_causal: Whether its attention modules call themselves causal, or None if none says.
         is_encoder: Whether its config could make it a decoder, and does not.
         balancing_loss: The coefficient of its routers' loss, or None if it has no such loss.
         is_balanced: Whether its config has that loss switched on.
-        context_obstacle: Why its attention cannot be replaced, to follow the model's name.
+        context_obstacle: Why its attention cannot be replaced, as the end of a sentence.
         changes: What has been applied to each module, and what has not, with the reason.
     """
 

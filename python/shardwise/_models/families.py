@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Family:
-    """What neither structure nor a trial shows.
+    """The facts about a family of models that neither its structure nor a trial shows.
 
     Attributes:
         writes_weights: Whether its forward changes weights in place, so ranks cannot share them.

@@ -19,8 +19,8 @@ from shardwise._nn.changes import Patch
 from shardwise._nn.layers import is_within, joined
 
 _CPU = torch.device("cpu")
-# Costs, beside that of multiplying by as many weights. Backward fills a table's whole gradient,
-# and a block has attention, norms and activations.
+# Costs for each weight, where one in a matrix product costs 1. A lookup is not free because
+# backward fills the table's whole gradient, and a block also has attention, norms and activations.
 _LOOKUP_COST = 0.1
 _BLOCK_COST = 1.15
 
@@ -31,7 +31,7 @@ class Parts:
 
     Attributes:
         meta_model: A copy of the model on the meta device.
-        blocks: Their paths, in order.
+        blocks: The paths of the blocks, in order.
         prologue: The parts that run before the first block, such as the embedding.
         epilogue: All others, such as the head.
         prologue_feeds_all: Whether blocks get more from the prologue than the first one's input.
@@ -70,7 +70,7 @@ class Parts:
         return cls(description, meta_model, blocks, prologue, epilogue, feeds_all)
 
     def costs(self) -> list[float]:
-        """For each block, with the prologue in the first and the epilogue in the last."""
+        """Estimates each block's cost. The first includes the prologue, the last the epilogue."""
         costs = [_BLOCK_COST * self._cost_of(block) for block in self.blocks]
         costs[0] += sum(map(self._cost_of, self.prologue))
         costs[-1] += sum(map(self._cost_of, self.epilogue))
@@ -120,7 +120,10 @@ class _Reached(BaseException):
 
 @torch.no_grad()
 def _probe(meta_model: nn.Module, blocks: list[str], parts: list[str]) -> tuple[set[str], bool]:
-    """Which parts run before the first block, and whether they reach its other arguments."""
+    """Runs a forward up to the first block, and returns the parts that it has called.
+
+    Also returns whether their results reach any argument of the block but the hidden states.
+    """
     called = set()
     others: list[object] = []
 

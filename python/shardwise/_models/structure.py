@@ -138,14 +138,17 @@ def _parent(path: str) -> str:
 
 
 def _pretrained_among(modules: Modules) -> Modules:
-    """The models of transformers, outermost first. If it is not imported, there are none."""
+    """Selects the models of transformers, outermost first, without importing that library."""
     modeling = sys.modules.get("transformers.modeling_utils")
     kind = modeling.PreTrainedModel if modeling else ()
     return {path: module for path, module in modules.items() if isinstance(module, kind)}
 
 
 def _repeated_in(stack: nn.Module) -> list[nn.Module]:
-    """A Sequential within a Sequential only groups layers."""
+    """Lists the members of a ModuleList, or those of a Sequential whose class occurs twice.
+
+    A Sequential within a Sequential only groups layers, so it does not count.
+    """
     if not isinstance(stack, nn.Sequential):
         return list(stack.children()) if isinstance(stack, nn.ModuleList) else []
     kinds = [type(child) for child in stack if not isinstance(child, nn.Sequential)]
@@ -217,7 +220,7 @@ def _has_no_weights_but(module: nn.Module, children: Collection[str]) -> bool:
 def _as_experts(
     path: str, layers: Modules, width: int | None, tried: trials.Memo
 ) -> Experts | None:
-    """If the module goes by that name, or has a stack of matrices with `width` rows or columns."""
+    """A module holds experts if it is named so, or stacks matrices with a side of `width`."""
     module, parent = layers[path], _parent(path)
     stacks = {
         name: tuple(weight.shape)
@@ -267,7 +270,7 @@ def _named_by(model: Any, method: str) -> Any:
 
 
 def _heads_of(model: nn.Module) -> list[nn.Module]:
-    """Those that the model names, those with such a name, or else its last layer."""
+    """Finds the output layers by the model's accessor and by name, or else takes its last layer."""
     repeated = (one for stack in model.modules() for one in _repeated_in(stack))
     inner = {module for one in repeated for module in [*one.modules()][1:]}
     outer = {name: one for name, one in model.named_modules() if one not in inner}

@@ -1,6 +1,7 @@
 """Confirms what a module computes, by running it and a kernel on the same small input.
 
-A trial runs a copy with made-up weights, so the module may be sharded or on the meta device.
+Such a comparison is called a *trial*. It runs a copy with made-up weights, so the module may be
+sharded or on the meta device.
 """
 
 import functools

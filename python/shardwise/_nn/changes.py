@@ -14,10 +14,10 @@ from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor
 from shardwise._nn.subclasses import is_built_upon, subclass_of
 
-# A module keeps these itself, so that they follow it into a deep copy.
+# The records of changes are attributes of the module, so that a deep copy has them too.
 BOOKKEEPING = _CHANGES, _UNDO_LOG = "_shardwise_changes", "_shardwise_undo_log"
 
-# Takes the edited object, to which it must not refer, or that would be freed only as garbage.
+# This is passed the edited object. Holding it instead would make a cycle, which delays freeing it.
 Undo = Callable[[Any], object]
 
 
@@ -26,9 +26,9 @@ class Change:
     """What one call has done to a module, or why it has not.
 
     Attributes:
-        name: That of the call, such as "fully_shard".
+        name: The name of the call, such as "fully_shard".
         mesh: The ranks over which it has distributed the module.
-        shares_batch: Whether those must all pass the same batch.
+        shares_batch: Whether those ranks must all pass the same batch.
     """
 
     name: str
@@ -120,7 +120,7 @@ def record(model: nn.Module, change: Change) -> None:
 
 
 def changes_of(module: nn.Module) -> list[Change]:
-    """Those of calls that were given `module` itself, oldest first."""
+    """Lists the changes by calls that were given `module` itself, oldest first."""
     return list(vars(module).get(_CHANGES, ()))
 
 

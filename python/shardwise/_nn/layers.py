@@ -18,7 +18,7 @@ def is_within(path: str, outer: str) -> bool:
 
 
 def generalised(path: str, count: int = 0) -> str:
-    """With `*` for each index, or for the first `count`, as a model's own plan has it."""
+    """Replaces each index in `path`, or the first `count`, with `*`, as in a model's `tp_plan`."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", path, count=count)
 
 
@@ -30,7 +30,7 @@ def base_of(module: nn.Module) -> nn.Module:
 
 
 class LinearShape(NamedTuple):
-    """Of an `nn.Linear`, or of a `Conv1D` of transformers, which has its weight transposed."""
+    """The sizes of an `nn.Linear`, or of transformers' `Conv1D`, whose weight is transposed."""
 
     inputs: int
     outputs: int
@@ -38,7 +38,7 @@ class LinearShape(NamedTuple):
 
     @classmethod
     def of(cls, module: nn.Module) -> "LinearShape | None":
-        """`module` may be an adapter around such a layer."""
+        """Returns None unless `module` is a linear layer, or an adapter around one."""
         base = base_of(module)
         if isinstance(base, nn.Linear):
             # A parametrized weight is not read, since that would compute it.

@@ -18,7 +18,7 @@ class Proxy(nn.Module):
 
     def __init__(self, original: nn.Module) -> None:
         super().__init__()
-        vars(self)["_original"] = original  # And not as a child.
+        vars(self)["_original"] = original  # As a child, it would be in the state dict.
 
     def __getattr__(self, name: str) -> Any:
         with contextlib.suppress(AttributeError):
@@ -30,7 +30,7 @@ class Proxy(nn.Module):
 
 
 class MissingLayer(Proxy):
-    """Its original is on the meta device. It keeps only weights that are tied to present ones."""
+    """Stands in for a module on another rank, and keeps only weights tied to this rank's."""
 
     def forward(self, *_args: object, **_kwargs: object) -> NoReturn:
         raise Error(
@@ -51,7 +51,7 @@ def present(model: nn.Module, paths: Iterable[str]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def as_unsplit(model: nn.Module) -> Iterator[None]:
-    """Within this, every stage sees the same structure, to make the same decisions from."""
+    """Puts the missing modules back on the meta device, so that all stages decide alike."""
     modules = model.named_modules()
     with Patch() as patch:
         patch.replace(model, {p: m._original for p, m in modules if isinstance(m, MissingLayer)})

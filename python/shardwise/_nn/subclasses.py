@@ -9,7 +9,7 @@ from typing import Any
 
 @functools.cache
 def subclass_of(cls: type, bases: tuple[type, ...]) -> type:
-    """It keeps `cls`'s name, by which transformers looks up much."""
+    """Makes a class of `bases` with the name of `cls`, since transformers looks up much by that."""
     namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     return type(cls.__name__, bases, namespace | {"_shardwise_original": original_class(cls)})
 

@@ -14,7 +14,7 @@ from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor
 from shardwise._nn.changes import Patch
 
-# A tied weight may be met again in a later call.
+# This maps a weight to its sharded form, since a later call may meet a tied weight again.
 _already_sharded = WeakIdKeyDictionary()
 
 
@@ -34,7 +34,7 @@ class SharedInput:
         if self._last is not None and self._last[0] is x and self._last[1] == state:
             return self._last[2]
         prepared = _C.replicate_input(x, self._mesh._native)
-        # An inference tensor has no version, to show that it is unchanged.
+        # An inference tensor is never reused, since it has no version to show that it is unchanged.
         self._last = (x, state, prepared) if self._is_within_parent and state else None
         return prepared
 

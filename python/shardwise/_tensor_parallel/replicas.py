@@ -21,7 +21,7 @@ def _from_rank(tensor: torch.Tensor, mesh: DeviceMesh, source: int | None) -> to
 
 
 def _replica(tensor: torch.Tensor, mesh: DeviceMesh, source: int | None) -> torch.Tensor:
-    """`tensor` itself with new values, unless it has to move to the mesh's device."""
+    """Gives `tensor` the values of rank `source`, in place unless it must change its device."""
     if is_dtensor(tensor) or tensor.is_meta or tensor.layout != torch.strided:
         return tensor
     values = _from_rank(tensor, mesh, source)
@@ -46,13 +46,17 @@ def replicate_the_rest(model: nn.Module, mesh: DeviceMesh, source: int | None) -
 
 
 def share_random_numbers(module: nn.Module, mesh: DeviceMesh, patch: Patch) -> None:
-    """So that ranks that compute the same activation drop the same elements of it."""
+    """Makes all ranks start each forward with one random state, so that their dropout agrees."""
     if mesh.size() > 1 and _may_draw(module):
         patch.pre_hook(module, functools.partial(_share_generators, mesh), prepend=True)
 
 
 def _may_draw(model: nn.Module) -> bool:
-    """The layers of these packages draw only at a rate that they keep. Any other might."""
+    """Whether a forward might draw random numbers.
+
+    Layers of torch, transformers and peft do so only if they have a positive rate of dropout or
+    noise. Any other layer might.
+    """
     for module in model.modules():
         if type(module).__module__.partition(".")[0] not in ("torch", "transformers", "peft"):
             return True

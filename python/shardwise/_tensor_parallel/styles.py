@@ -45,7 +45,7 @@ class ParallelStyle:
 
 
 def _one(layout: Any) -> Placement | None:
-    """PyTorch keeps a placement in a tuple of one."""
+    """Converts one placement, which PyTorch's styles keep in a tuple of one."""
     if isinstance(layout, tuple | list) and len(layout) == 1:
         (layout,) = layout
     return None if layout is None else native_placement(layout)
@@ -56,7 +56,7 @@ def _each(layouts: Any) -> list[Placement | None]:
 
 
 def _taken_as(x: torch.Tensor, mesh: DeviceMesh, layout: Placement | None) -> torch.Tensor:
-    """A plain tensor is this rank's part under `layout`. A DTensor knows its own."""
+    """Wraps a plain tensor as this rank's part under `layout`. A DTensor is returned as it is."""
     if isinstance(x, DTensor) or layout in (None, _REPLICATE):
         return x
     return DTensor.from_local(x, mesh, [layout])
@@ -64,7 +64,7 @@ def _taken_as(x: torch.Tensor, mesh: DeviceMesh, layout: Placement | None) -> to
 
 def _placed(x: torch.Tensor, mesh: DeviceMesh, layout: Placement, is_local: bool) -> torch.Tensor:
     placed = _C.place(x, mesh._native, layout)
-    # A copy, since a model may change a plain tensor in place.
+    # The local part is copied, since a model may change a plain tensor in place.
     return placed.to_local().clone() if is_local else placed
 
 
@@ -75,7 +75,7 @@ def _place_output(
 
 
 class _SplitLookup(nn.Embedding):
-    """Comes between a subclass of `nn.Embedding` and that, so that `super().forward` finds it."""
+    """Looks up in a sharded table. It replaces `nn.Embedding` as a base, so subclasses call it."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         is_usual = self.max_norm is None and not self.scale_grad_by_freq
@@ -351,7 +351,7 @@ class PrepareModuleOutput(ParallelStyle):
 
 
 def own_style(style: Any) -> ParallelStyle:
-    """Takes PyTorch's styles too, by name, so as not to import them."""
+    """Converts a style of PyTorch's to ours. It goes by class name, to avoid a slow import."""
     if isinstance(style, ParallelStyle):
         return style
     for kind in (ColwiseParallel, RowwiseParallel, PrepareModuleInput, PrepareModuleOutput):

@@ -14,7 +14,7 @@ def first_line(error: BaseException) -> str:
 
 
 def summary_of(error: BaseException) -> str:
-    """The whole message on one line, since the fix often comes last. A long one is cut short."""
+    """Joins a message into one line. A long one keeps its end, which often has the fix."""
     lines = [textwrap.shorten(line, _LONGEST_LINE) for line in str(error).splitlines()]
     lines = [line for line in lines if line]
     if len(lines) > _MOST_LINES:

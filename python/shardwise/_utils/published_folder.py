@@ -25,7 +25,10 @@ def is_complete(folder: Path, digests: Digests) -> bool:
 
 
 def publish(staging: Path, folder: Path, previous: Digests) -> Digests:
-    """`folder` appears complete. After a kill at any point, the next call still loses nothing."""
+    """Puts `staging` in the place of `folder`, with the user's files, and returns its digests.
+
+    The folder appears complete. After a kill at any point, the next call still loses nothing.
+    """
     names = sorted(str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file())
     digests = {name: _digest(staging / name, name) for name in names}
     for path in staging.rglob("*"):

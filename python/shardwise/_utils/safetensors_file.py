@@ -32,7 +32,7 @@ _FLUSH_BYTES = 16 << 20
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor, or else of a copy that is one."""
+    """Views the bytes of a tensor, which is copied only if it is not contiguous on the CPU."""
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     array = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
     vars(array)["owner"] = dense

@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 
 def as_number(value: Any) -> object:
-    """Text is read as Python reads a literal, so `1.0e+3` is a count too."""
+    """Parses text as a Python number, so that `1.0e+3` can be a count too."""
     for parse in (partial(int, base=0), float) if isinstance(value, str) else ():
         with contextlib.suppress(ValueError):
             return parse(value)

@@ -1,14 +1,15 @@
-"""Lists, tables and other people's text in messages."""
+"""Formats lists, tables and untrusted text for messages."""
 
 import re
 from collections.abc import Iterable, Sequence
 
-# Control codes but tab and line feed, what reorders or breaks a line, and halves of characters.
+# This matches control codes other than tab and line feed, marks that reorder or break a line, and
+# lone surrogates.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """With what a terminal would act on escaped, as in JSON."""
+    """Escapes, as JSON does, the characters that a terminal would act on."""
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 

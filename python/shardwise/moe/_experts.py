@@ -18,13 +18,13 @@ class FusedExperts(SelfShardingLayer):
 
     Attributes:
         gate_up_proj: A DTensor of shape (num_experts, 2 * intermediate, hidden), with `Shard(0)`.
-        down_proj: The same, of shape (num_experts, hidden, intermediate).
+        down_proj: Another such DTensor, of shape (num_experts, hidden, intermediate).
     """
 
     _native: _C.Experts
     _mesh: DeviceMesh
-    _data_mesh: DeviceMesh | None  # That of `fully_shard`.
-    _ranks_with_one_batch: DeviceMesh | None = None  # Those of `parallelize_module`.
+    _data_mesh: DeviceMesh | None  # The mesh that `fully_shard` was given.
+    _ranks_with_one_batch: DeviceMesh | None = None  # The mesh of `parallelize_module`.
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class FusedExperts(SelfShardingLayer):
             patch.keep(self, Change("FusedExperts", mesh=mesh, is_reversible=False))
 
     def _distribute_over(self, mesh: DeviceMesh, name: str, patch: Patch) -> None:
-        """Once the weights are DTensors."""
+        """Creates the C++ layer. The weights must be DTensors already."""
         count, hidden, inner = self.down_proj.shape
         patch.set(self, "_native", _C.Experts(hidden, inner, count, mesh._native, name))
         patch.set(self, "_mesh", mesh)
@@ -61,7 +61,7 @@ class FusedExperts(SelfShardingLayer):
         self._move_into_pool()
 
     def _is_sharded_for(self, mesh: _C.DeviceMesh) -> bool:
-        """Experts that lie along `mesh` are. Those that lie across it are sharded further."""
+        """Experts spread over ranks of `mesh` stay as they are. Others are sharded further."""
         submesh = set(self._mesh._native.ranks)
         return len(submesh & set(mesh.ranks)) > 1 or len(submesh) == 1
 
@@ -86,7 +86,10 @@ class FusedExperts(SelfShardingLayer):
 
     @torch.no_grad()
     def _move_into_pool(self) -> None:
-        """The first call would, and leave behind any aliases, such as a state dict's."""
+        """Moves the weights to shared memory now, by a forward with no tokens.
+
+        Otherwise the first real call would, and leave aliases such as a state dict's behind.
+        """
         local = to_local(self.down_proj)
         if local.is_cpu and self._mesh.device_type == "cpu":
             x, ids = local.new_empty(0, local.shape[1]), local.new_empty(0, 1, dtype=torch.long)
@@ -94,7 +97,7 @@ class FusedExperts(SelfShardingLayer):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """As `nn.Linear` does for each matrix. A seed gives the same on any number of ranks."""
+        """Draws each matrix as `nn.Linear` does. A seed gives the same on any number of ranks."""
         for weight in (self.gate_up_proj, self.down_proj):
             bound = 1 / math.sqrt(weight.shape[2])
             weight.uniform_(-bound, bound)

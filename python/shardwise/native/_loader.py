@@ -28,11 +28,11 @@ _EXTENSION = "shardwise._C"
 _PRIVATE = os.RTLD_NOW | os.RTLD_LOCAL
 _SUPPORTED_TORCHES = ("2.11.", "2.12.", "2.13.", "2.14.", "2.15.")  # As in build_support/.
 
-after_load: list[Callable[[], object]] = []  # What completes the package, once the core is there.
+after_load: list[Callable[[], object]] = []  # These complete the package once the core is loaded.
 
 _lock = threading.RLock()
 _variant: Variant | None = None  # Set once its extension is loaded.
-# Neither torch nor the core can be initialised twice in a process, so these are for good.
+# Neither torch nor the core can be initialised twice in a process, so these failures are final.
 _torch_failure: Exception | None = None
 _registration_failure: BaseException | None = None
 
@@ -43,7 +43,7 @@ def load() -> Variant:
     with _lock:
         _check_registration()
         variant = _variant = _variant or _load_extension()
-    # Not under the lock: a thread that is importing one of these modules may be waiting for it.
+    # This runs without the lock, for which a thread that is importing these modules may be waiting.
     with _registering():
         for complete in after_load:
             complete()
@@ -105,7 +105,7 @@ def _load_extension() -> Variant:
         manifest = find_manifest()
         variant = _choose(manifest, str(torch.__version__), torch.compiled_with_cxx11_abi())
         core, extension = (manifest.verified(variant.libraries[role]) for role in ROLES)
-        # By its path and first, so that no other library of its name is taken for it.
+        # The core is loaded first and by path, so that no library of the same name is taken for it.
         ctypes.CDLL(str(core), _PRIVATE)
     except NativeUnavailableError:
         raise

@@ -24,7 +24,7 @@ class ManifestError(Exception):
 
 
 def release_of(version: str) -> str:
-    """Builds such as `+cpu` and `+cu128` of one release share the interfaces that the core uses."""
+    """Drops a suffix such as `+cpu` or `+cu128`, since the core fits all builds of one release."""
     return version.partition("+")[0]
 
 
@@ -88,7 +88,7 @@ def find_manifest() -> Manifest:
 
 
 def read_manifest(path: Path) -> Manifest:
-    """Raises nothing but `ManifestError`, whatever the file holds."""
+    """Parses a manifest, and raises nothing but `ManifestError` whatever the file holds."""
     try:
         # Some installers link each file to a cache, and that is then the payload.
         return _parse(json.loads(path.read_bytes()), path.resolve().parent)

@@ -96,7 +96,7 @@ def skip(region: Any = None, /) -> Any:
         raise TypeError(f"skip takes a function or a module, got {region!r}")
     elif inspect.isfunction(region):
         return _without_sessions()(region)
-    else:  # Unlike a closure, this follows a method to a deep copy of its object.
+    else:  # A deep copy rebinds the method within a partial, but not one within a closure.
         return functools.update_wrapper(
             functools.partial(_call_without_sessions, region), region, updated=()
         )

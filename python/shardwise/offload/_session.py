@@ -34,7 +34,7 @@ class OffloadSession:
 
     def __init__(self, budget: int | str, directory: str | os.PathLike[str] | None = None) -> None:
         self._budget = parse_size(budget)
-        # Not /tmp, which is often in memory.
+        # The default is not /tmp, because that is often in memory.
         default = os.environ.get("TMPDIR") or "/var/tmp"
         path = Path(default if directory is None else directory).expanduser().absolute()
         if directory is not None or not accelerator.is_available():

@@ -60,7 +60,7 @@ def _shared_memory() -> dict[str, Any]:
 
 
 def _self_test() -> dict[str, Any]:
-    """In processes of its own, so that a crash or a hang is only a finding."""
+    """Runs the self-test in new processes, so that a crash or a hang is only a finding."""
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, f"rank{rank}") for rank in range(RANKS)]
@@ -100,7 +100,7 @@ def _start_rank(rank: int, store: Path, log: Path) -> subprocess.Popen[bytes]:
 
 
 def _wait_for(ranks: list[subprocess.Popen[bytes]], deadline: float) -> list[int | None]:
-    """The exit codes once all have ended, one has failed, or time is up. The rest are killed."""
+    """Returns the exit codes once all have ended, one has failed or time is up. Kills the rest."""
     try:
         while True:
             codes = [rank.poll() for rank in ranks]

@@ -62,7 +62,7 @@ def config_in(manifest: Manifest, model: PreTrainedModel) -> Any:
 
 
 def inject(model: PreTrainedModel, config: Any) -> None:
-    """On the meta device. Freezes all else."""
+    """Adds the adapters to a model on the meta device, and freezes all other weights."""
     from peft import inject_adapter_in_model
     from peft.tuners.trainable_tokens import TrainableTokensLayer
 
@@ -76,9 +76,9 @@ def inject(model: PreTrainedModel, config: Any) -> None:
 
 
 def add_dropout(model: PreTrainedModel, rate: float) -> None:
-    """peft takes no dropout if any adapter is on a bare weight, whose input it never sees.
+    """Gives dropout to the adapters that wrap a whole layer.
 
-    So the config then has none, and the adapters of whole layers get it here.
+    peft refuses dropout in a config that also adapts a bare weight, whose input it never sees.
     """
     from peft.tuners.lora import LoraLayer, ParamWrapper
 
@@ -93,11 +93,11 @@ def has_adapters(model: nn.Module) -> bool:
 
 @torch.no_grad()
 def initialise_adapters(model: nn.Module, seed: int) -> None:
-    """As peft does. These are DTensors, so the values depend on the seed and not on the layout."""
+    """Draws the adapters from peft's distributions. A seed gives the same on any layout."""
     for name, weight in model.named_parameters():
         if ".lora_" not in name:
             continue
-        # Each by itself, since a rank may have only some.
+        # Each weight has its own seed, since a pipeline stage has only some of the weights.
         torch.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
         if ".lora_A." in name:
             bound = 1 / math.sqrt(weight.shape[1])

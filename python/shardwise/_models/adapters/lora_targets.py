@@ -11,14 +11,14 @@ from shardwise.errors import InputError
 
 
 class Targets(NamedTuple):
-    """As peft takes them."""
+    """The `target_modules` and `target_parameters` of peft's `LoraConfig`."""
 
     modules: list[str]
     parameters: list[str]
 
 
 def resolve(model: Description, names: list[str] | None) -> Targets:
-    """By default every linear layer of the blocks, be it a module, a stack or a router."""
+    """Finds the layers that `names` mean, by default all linear layers, experts and routers."""
     stacks = [f"{path}.{name}" for path, one in model.experts.items() for name in one.stacks]
     # peft's usual adapter does not fit these, so it adapts their weights instead.
     unusual = list(dict.fromkeys(path for one in model.experts.values() for path in one.routers))
@@ -58,7 +58,7 @@ def _unknown(name: str, model: Description, others: list[str]) -> InputError:
                 f"{' and '.join(sorted(parts))} in one weight; name both"
             )
     paths = [*model.linears, *others, *model.embeddings]
-    # As many of a path's last parts as the user wrote.
+    # The suggestions have as many of a path's last parts as the user wrote.
     known = dict.fromkeys(".".join(path.split(".")[-name.count(".") - 1 :]) for path in paths)
     nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
     return InputError(

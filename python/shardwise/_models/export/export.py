@@ -58,10 +58,10 @@ def export(
     tokenizer: Tensors | None = None,
     previous: Mapping[str, Digests] | None = None,
 ) -> dict[str, Digests]:
-    """Collective: the ranks take turns at the files. Each folder appears complete.
+    """Writes the model, and any adapters, so that each folder appears complete or not at all.
 
-    Returns on rank 0 what it wrote, by the folders' names. Given that as `previous`, a later export
-    tells those files from the user's.
+    Collective: the ranks share the weight files among them. Rank 0 returns the digests of each
+    folder's files, by which a later export, given them as `previous`, tells ours from the user's.
     """
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     staging, adapter_staging = (
@@ -165,7 +165,7 @@ def _write_settings(model: SavedModel, shards: dict[str, list[TensorGroup]], sta
 
 
 def _brought_up_to_date(text: str, model: SavedModel, dtype: torch.dtype) -> str:
-    """The input's own config.json, since that of the trained model may be only a part of it."""
+    """Edits the input's config.json, since the trained model's config may be only a part of it."""
     settings, before = json.loads(text), config_from(text)
     text_config = before.get_text_config()
     inner = next((key for key in settings if vars(before).get(key) is text_config), None)

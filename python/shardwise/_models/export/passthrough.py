@@ -1,4 +1,7 @@
-"""What goes untrained from a model's folder to its export, by way of every checkpoint."""
+"""The *passthrough*: the files and tensors that go unchanged from a model's folder to its export.
+
+Every checkpoint has a copy, so that it can be exported without that folder.
+"""
 
 import contextlib
 import mmap
@@ -37,9 +40,9 @@ class Passthrough(TypedDict):
     """The value of a manifest's `carried`, with tensors, or their names in the checkpoint."""
 
     shapes: dict[str, list[int]]  # Of the stored tensors that the model is made from, by key.
-    tensors: dict[str, Any]  # The others.
-    replaced: list[str]  # The model's keys for the weights of its own that the adapters' file has.
-    files: dict[str, Any]  # Their bytes, by name.
+    tensors: dict[str, Any]  # The stored tensors that are no part of the model, by key.
+    replaced: list[str]  # The keys of the base model's weights that the adapters' file replaces.
+    files: dict[str, Any]  # The bytes of the model's other files, by name.
     adapter_files: dict[str, Any]
 
 
@@ -82,7 +85,7 @@ def attach(
 
 
 def _spooled(tensors: Iterator[tuple[str, torch.Tensor]], folder: Path) -> dict[str, torch.Tensor]:
-    """Copies them to a nameless file, so that they take no memory and their source may go."""
+    """Maps copies of `tensors` from a nameless file, to save memory and outlive their source."""
     places = {}
     with tempfile.TemporaryFile(dir=folder) as file:
         for name, tensor in tensors:
@@ -128,7 +131,7 @@ def _from_source(model: PreTrainedModel, source: Source, output: Path, is_new: b
 def _files_of(
     repository: Repository, source: Source, output: Path, data: list[Path], skipped: list[str]
 ) -> dict[str, torch.Tensor]:
-    """Adds to `skipped` those that the user may miss."""
+    """Reads the files for the export, and adds to `skipped` any that the user may miss there."""
     outdated = set(_WRITTEN_ANEW)
     adapter = source.adapter and source.adapter.repository
     if adapter and adapter != repository and tokenizer_files.has_vocabulary(adapter):

@@ -26,13 +26,14 @@ from shardwise.errors import InputError
 
 
 class SavedModel:
-    """
+    """Gives the weights in a checkpoint the names that they have in a Hugging Face folder.
+
     Attributes:
         meta_model: The model on the meta device, without adapters.
         weights: Its tensors by name, with a tied one once.
-        adapters: The same for the adapters' file.
-        unused: The same for the input's tensors that are no part of the model, by key.
-        stored_shapes: Those of the input's other tensors, if the checkpoint has them.
+        adapters: The tensors of the adapters' file, by name.
+        unused: The input's tensors that are no part of the model, by key.
+        stored_shapes: The shapes of the input's other tensors, if the checkpoint has them.
         files, adapter_files: The input's other files, as names of the checkpoint's tensors.
     """
 
@@ -89,7 +90,7 @@ class SavedModel:
         return self._reader.whole(self._unused[key])
 
     def read(self, name: str) -> torch.Tensor:
-        """A weight has its adapters merged in."""
+        """Reads a tensor. A weight of the base model comes with its adapters merged in."""
         key = self._keys[name]
         if ".base_layer." not in key or name in self.adapters:
             return self._whole(key)
@@ -112,7 +113,10 @@ class SavedModel:
         )
 
     def _tied_copies(self) -> set[str]:
-        """Unties the model if its weights are not one after all, as with an adapter on the head."""
+        """Returns the second names of tied weights, which the export leaves out.
+
+        If tied weights have come to differ, as with an adapter on the head, it unties the config.
+        """
         ties = describe(self.meta_model).tied
         for first, second in ties.items():
             if self._made_from(first) != self._made_from(second):

@@ -1,4 +1,4 @@
-"""Under which keys, and in which form, an export has the weights: as the input had them."""
+"""Gives an export's weights the keys and the form that they had in the input's files."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +27,7 @@ class TensorGroup(NamedTuple):
 
 
 def tensor_groups_of(model: SavedModel) -> list[TensorGroup]:
-    """A weight that the input did not have, or any if that is unknown, gets transformers' key."""
+    """Plans all tensors of an export. A weight with no known stored key gets transformers' own."""
     with explained("cannot put the weights back into the form of the model's files"):
         stored = {
             key: torch.empty(size, device="meta") for key, size in model.stored_shapes.items()
@@ -81,6 +81,6 @@ def _read_unused(model: SavedModel, key: str) -> Tensors:
 
 
 def _prefix_in(names: StoredNames) -> str:
-    """What the input has before the names of its language model, if it has other parts too."""
+    """Finds the prefix of the language model's keys, in an input that has other parts too."""
     pairs = ((name, keys[0]) for name, keys in names.plain.items())
     return next((key.removesuffix(name) for name, key in pairs if key.endswith(f".{name}")), "")

@@ -23,7 +23,7 @@ def unwrapped_name(key: str) -> str:
 
 
 def keys_in_adapter_file(model: nn.Module) -> dict[str, str]:
-    """With the key of each in `model`. Besides adapters, peft may train biases and whole layers."""
+    """Maps each key that peft would save to its key in `model`, trained biases and layers too."""
     from peft import get_peft_model_state_dict
 
     keys = {tensor.detach(): key for key, tensor in model.state_dict().items()}

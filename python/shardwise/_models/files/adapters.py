@@ -58,7 +58,7 @@ class StoredAdapter:
         return cls(repository, settings, open_adapter_weights(repository))
 
     def base(self) -> tuple[str, str | None]:
-        """The name and the revision of the model that they are for."""
+        """The name and the revision of the model that the adapters were made for."""
         if not (name := self.settings.get("base_model_name_or_path")):
             raise InputError(
                 f"the adapters '{self.repository.name}' name no model; set base_model_name_or_path "
@@ -67,7 +67,7 @@ class StoredAdapter:
         return str(name), self.settings.get("revision")
 
     def config(self) -> Any:
-        """A `LoraConfig` to train on with."""
+        """Makes the `LoraConfig` for further training, and refuses any unknown setting."""
         from peft import LoraConfig
 
         defaults = dataclasses.asdict(LoraConfig())
@@ -92,12 +92,12 @@ class StoredAdapter:
             return LoraConfig(**settings)
 
     def replacement_for(self, name: str) -> StoredTensor | None:
-        """Its own values for a weight of the base model, as it has for embeddings that grew."""
+        """Finds the adapters' own values for a base weight, such as embeddings that grew."""
         keys = (key for key in self.tensors if unwrapped_name(key) == PEFT_PREFIX + name)
         return next(map(self.tensors.get, keys), None)
 
     def values_for(self, model: nn.Module) -> dict[str, StoredTensor]:
-        """All its tensors, by their keys in `model`, which has been given its config."""
+        """Returns the stored tensors by their keys in `model`, which has the adapters already."""
         with as_unsplit(model):
             expected = keys_in_adapter_file(model)
             # With the embeddings, peft saves whatever else their layers hold.
@@ -118,7 +118,7 @@ class StoredAdapter:
                 f"the {CONFIG} of the adapters '{self.repository.name}' {' and '.join(problems)}; "
                 "check that they were made for this model, and save them again with peft"
             )
-        state = model.state_dict(keep_vars=True)  # This stage's, where tied weights are one.
+        state = model.state_dict(keep_vars=True)  # Unlike `others`, this has only this stage's.
         self._check_ties({key: values[key] for key in values if key in state}, state)
         return values | _for_replaced_layers(state, values)
 
@@ -134,7 +134,7 @@ class StoredAdapter:
 
 
 def _bare(key: str) -> str:
-    """What a key in the model and one in the adapters' file have in common."""
+    """Reduces a key to a form that is the same in the model and in the adapters' file."""
     return key.replace(".default", "") if is_adapter(key) else unwrapped_name(key)
 
 

@@ -33,14 +33,17 @@ def is_inside(file: str) -> bool:
 
 @dataclass(frozen=True)
 class Repository:
-    """Unlike transformers, this never takes a file that the hub fails to send for a missing one."""
+    """A model's folder or hub repository.
+
+    Unlike transformers, this never takes a file that the hub fails to send for a missing one.
+    """
 
     name: str
     revision: str | None = None
 
     @classmethod
     def open(cls, name: str, revision: str | None = None) -> "Repository":
-        """All its files will be of one commit."""
+        """Resolves `revision` once, so that all files come from the same commit."""
         return cls(name, resolve_revision(name, revision))
 
     @property
@@ -49,7 +52,7 @@ class Repository:
 
     @functools.cached_property
     def files(self) -> list[str]:
-        """Their names. If the hub has never listed them, those that its cache has."""
+        """The names of all files, or of the cached ones if the hub has never given a list."""
         if self.is_local:
             return _files_in(Path(self.name))
         if self._listing is not None:
@@ -71,7 +74,7 @@ class Repository:
         return self._cached_listing()
 
     def find(self, file: str) -> Path | None:
-        """Downloads it if need be. None means that there is no such file."""
+        """Returns the path of `file`, downloading it if need be, or None if there is none."""
         if not is_inside(file):
             raise InputError(
                 f"'{self.name}' names the file {file!r}, which is outside its folder; move the "
@@ -118,7 +121,7 @@ class Repository:
 
 
 def _is_not_found(error: Exception) -> bool:
-    """Whether the server has answered so. The client takes a mirror's answer for a failure."""
+    """Whether the server answered 404, which the client reports as a failure if a mirror did."""
     return any(
         isinstance(one, HfHubHTTPError) and one.response.status_code == HTTPStatus.NOT_FOUND
         for one in (error, error.__cause__)

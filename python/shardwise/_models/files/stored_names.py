@@ -30,8 +30,8 @@ class Conversion:
     """Makes some of a model's weights from stored tensors, as it stacks experts, and back again.
 
     Attributes:
-        name: That of the first weight that it makes.
-        keys: Those of the stored tensors, by the converter's pattern that they match.
+        name: The name of the first weight that it makes.
+        keys: The keys of the stored tensors, by the converter's pattern that they match.
     """
 
     model: PreTrainedModel
@@ -61,10 +61,11 @@ class Conversion:
 
 
 class StoredNames:
-    """
+    """Sorts the keys in a model's files by the weights that they stand for.
+
     Attributes:
         plain: For each weight that is stored as it is, its keys. The first one counts.
-        conversions: For the other weights.
+        conversions: How the other weights are made from stored tensors.
         unused: The keys that stand for no weight of the model.
     """
 
@@ -104,7 +105,7 @@ class StoredNames:
         return name, pattern
 
     def _prefix_among(self, keys: Collection[str]) -> str:
-        """A larger model, such as Emu3, may keep its language model under a name of its own."""
+        """Finds the prefix under which a larger model, such as Emu3, keeps its language model."""
 
         def count_used(keys: Iterable[str]) -> int:
             return sum(self._place_of(key)[0] in self._names for key in keys)

@@ -26,7 +26,7 @@ def has_vocabulary(repository: Repository) -> bool:
 def open_tokenizer(
     model: Repository, adapter: Repository | None, config: transformers.PreTrainedConfig
 ) -> transformers.PreTrainedTokenizerBase:
-    """Of a vocabulary and a template, each is the adapter's if it has one."""
+    """Loads the tokenizer. The adapter's vocabulary or template, if any, replaces the model's."""
     owner = adapter if adapter is not None and has_vocabulary(adapter) else model
     with explained(f"cannot load the tokenizer of '{owner.name}'"):
         tokenizer: transformers.PreTrainedTokenizerBase = (
@@ -43,7 +43,7 @@ def open_tokenizer(
 
 
 def template_in(repository: Repository) -> Any:
-    """As a tokenizer has it: None, one text, or several by name."""
+    """Reads the chat template in a tokenizer's form: None, one text, or several by name."""
     names = {"default": TEMPLATE} | {
         file.removeprefix(f"{MORE_TEMPLATES}/").removesuffix(".jinja"): file
         for file in repository.files

@@ -32,12 +32,12 @@ class StoredWeights:
         self.names = StoredNames(model, tensors)
 
     def get(self, name: str) -> StoredTensor | None:
-        """A weight that is stored as it is."""
+        """Returns the stored tensor of a weight, or None if it is missing or needs converting."""
         keys = self.names.plain.get(name)
         return None if keys is None else self._tensors[keys[0]]
 
     def broken_ties(self) -> dict[str, str]:
-        """Weights that the model ties, though the files have different values for them."""
+        """Finds the weights that the model ties, though the files have different values."""
         own = {unwrapped_name(k): v for k, v in self._model.state_dict(keep_vars=True).items()}
         return {
             target: source
@@ -52,7 +52,7 @@ class StoredWeights:
         """Fills the model. Adapters are left as they are, unless `overrides` has their keys."""
         state = self._model.state_dict(keep_vars=True)
         targets = {unwrapped_name(key): state[key] for key in state if not is_adapter(key)}
-        filled = set()  # By identity, since tied weights are one.
+        filled = set()  # This has ids and not names, so that a tied weight is filled once.
 
         def fill(name: str, target: torch.Tensor | None, tensor: StoredTensor) -> None:
             if target is not None and id(target) not in filled:
@@ -84,7 +84,7 @@ class StoredWeights:
 
 
 def chunks_of(tensor: StoredTensor) -> Iterator[torch.Tensor]:
-    """A few rows at a time, in fp32."""
+    """Reads `tensor` a few rows at a time, in fp32."""
     if not tensor.shape:
         yield tensor.read(...).float()
         return
@@ -100,7 +100,7 @@ def are_equal(first: StoredTensor, second: StoredTensor) -> bool:
 
 
 def _initial_value(model: PreTrainedModel, name: str) -> torch.Tensor:
-    """For a weight that the model says its files need not have, such as a table of sines."""
+    """Runs the model's initialiser for a weight that files may lack, such as a table of sines."""
     path, _, leaf = name.rpartition(".")
     layer = base_of(model.get_submodule(path))
     with Patch() as patch:

@@ -29,11 +29,13 @@ def prepare_structure(
     resumed: Manifest | None,
     special_tokens: Callable[[], list[int]] | None,
 ) -> list[int]:
-    """On the meta device. Returns the tokens whose embeddings the adapters must train too.
+    """Unties weights and adds adapters, while the model is on the meta device.
+
+    Returns the tokens whose embeddings the adapters must train too.
 
     Args:
-        resumed: That of the run's newest checkpoint. Resuming refuses one of another model.
-        special_tokens: Finds those of the data. Without it no weight is read, as in a dry run.
+        resumed: The newest checkpoint's manifest. One of another model is refused later.
+        special_tokens: Lists the data's special tokens. A dry run has none, and reads no weight.
     """
     untrained = []
     if resumed is not None and (resumed["transformers"] or {}).get("class") == type(model).__name__:
@@ -78,7 +80,7 @@ def _adapter_config(model: PreTrainedModel, source: Source, settings: Lora | Non
 
 
 def _prepare_as_saved(model: PreTrainedModel, source: Source, manifest: Manifest) -> Any:
-    """Whatever today's defaults are. Returns the config of its adapters, if it has any."""
+    """Gives the model a checkpoint's vocabulary and ties, and returns its adapters' config."""
     # In reverse, so that a layer's own weight counts and not the copy that peft adds after it.
     saved = {unwrapped_name(key): one for key, one in reversed((manifest["model"] or {}).items())}
     if source.adapter is not None and (table := saved.get(embeddings_of(model))):
@@ -112,7 +114,7 @@ def _add_untrained_rows(
 def _stored(
     name: str, model: PreTrainedModel, source: Source, weights: StoredWeights
 ) -> StoredTensor | None:
-    """The first values of a weight, which may be stored under the name of one tied to it."""
+    """Finds the initial values of a weight, which may be stored under a name that is tied to it."""
     ties = model.all_tied_weights_keys
     first = ties.get(name, name)
     names = [first, *(other for other in ties if ties[other] == first)]

@@ -1,4 +1,4 @@
-"""A Hugging Face model on the hub or in a folder: its config, tokenizer and skeleton."""
+"""A Hugging Face model on the hub or in a folder: its config, tokenizer and weight files."""
 
 import copy
 import json
@@ -55,7 +55,7 @@ class Source:
         return cls(repository.name, config, tokenizer, generation_config, repository, adapter)
 
     def build_on_meta(self, compute: torch.dtype = torch.float32) -> transformers.PreTrainedModel:
-        """The model with no memory behind it: fp32 parameters, and buffers fit for `compute`."""
+        """Builds the model without memory, with fp32 parameters and buffers fit for `compute`."""
         with explained(f"cannot build the model '{self.name}'"), torch.device("meta"):
             model: transformers.PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
                 copy.deepcopy(self.config), dtype=compute
@@ -79,12 +79,12 @@ class Source:
 
 
 def embeddings_of(model: nn.Module) -> str:
-    """The name of their weight."""
+    """Returns the name of the token embedding's weight."""
     return f"{describe(model).token_embedding}.weight"
 
 
 def resize_vocabulary(model: transformers.PreTrainedModel, size: int) -> None:
-    """On the meta device, for adapters that come with added tokens."""
+    """Resizes a model on the meta device, for adapters that come with added tokens."""
     if size != len(model.get_parameter(embeddings_of(model))):
         with explained(f"cannot give the model the adapters' {size} tokens"), torch.device("meta"):
             model.resize_token_embeddings(size, mean_resizing=False)
@@ -96,7 +96,7 @@ def stop_ids_of(model: Any) -> list[int]:
 
 
 def stop_also_at(model: Any, learnt: list[int]) -> None:
-    """So that the export stops where it has learnt to, which a base model's config may not say."""
+    """Makes generation stop at the `learnt` end tokens too, which a base model may not list."""
     known = stop_ids_of(model)
     if model.can_generate() and (new := [token for token in learnt if token not in known]):
         model.generation_config.eos_token_id = known + new
@@ -108,7 +108,7 @@ def silence_transformers() -> None:
 
 
 def _fetched(name: str, revision: str | None = None) -> Repository:
-    """With all but the weights on this machine, so that nothing is overlooked later."""
+    """Opens a repository and downloads all but its weights, so that a failure shows at once."""
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(f"a model must be a hub name or a folder; {name} is not a folder")
     repository = Repository.open(name, revision)
@@ -118,7 +118,7 @@ def _fetched(name: str, revision: str | None = None) -> Repository:
 
 
 def _lacks_config(repository: Repository) -> bool:
-    """Raises unless it has either a model's or that of adapters."""
+    """Whether the repository has only an adapter config. Raises if it has no config at all."""
     if repository.find("config.json") is not None:
         return False
     if repository.find(adapters.CONFIG) is None:
@@ -150,7 +150,7 @@ def _config_of(repository: Repository) -> transformers.PreTrainedConfig:
 
 
 def _is_quantised(settings: object) -> bool:
-    """The model, or any model within it."""
+    """Whether a config, or any config nested in it, has quantisation settings."""
     return isinstance(settings, dict) and (
         settings.get("quantization_config") is not None
         or any(map(_is_quantised, settings.values()))
@@ -158,7 +158,7 @@ def _is_quantised(settings: object) -> bool:
 
 
 def _generation_config_of(repository: Repository) -> transformers.GenerationConfig:
-    """Older models have these settings in config.json."""
+    """Reads generation_config.json, or config.json, where older models have those settings."""
     file = "generation_config.json"
     options: dict[str, Any] = {"revision": repository.revision}
     if repository.find(file) is None:
