@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from accelerate import hooks
 from torch import nn
 
 import shardwise as sw
@@ -175,6 +176,13 @@ def test_undo_refuses_to_break_a_later_change_by_other_code(change):
     model = change(sw.fuse(nn.Linear(2, 2)))
     with pytest.raises(ValueError, match="changed again by other code"):
         sw.undo(model)
+    model(torch.ones(2))
+
+
+def test_undo_works_once_the_hooks_of_accelerate_are_removed():
+    model = sw.fuse(nn.RMSNorm(2, 1e-5))
+    hooks.remove_hook_from_module(hooks.add_hook_to_module(model, hooks.ModelHook()))
+    sw.undo(model)
     model(torch.ones(2))
 
 

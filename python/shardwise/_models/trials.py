@@ -84,7 +84,7 @@ def _trial(attempt: Callable[..., bool]) -> Callable[..., bool]:
             torch.autocast("cpu", enabled=False),
             torch.device("cpu"),
             warnings.catch_warnings(action="ignore"),
-            _NoCollectives(),
+            _NoCollectives(),  # type: ignore[no-untyped-call]
         ):
             torch.default_generator.manual_seed(0)
             try:

@@ -1,6 +1,7 @@
 """The one way to change a model: a `Patch` makes the edits, records them, and can undo them."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -141,11 +142,16 @@ def undo(model: nn.Module) -> None:
     for _, change, _ in edits:
         if change not in changes:
             raise ValueError(f"{change.name} was given a model around this one; pass that instead")
-    for module in filter(is_built_upon, modules):
-        raise ValueError(
-            f"a {type(module).__name__} has been changed again by other code, such as a "
-            "parametrization or accelerate's hooks; remove that first"
-        )
+    for module, _, _ in edits:
+        # Removing accelerate's hooks leaves the class's own forward behind as an attribute.
+        method = vars(module).get("forward")
+        if inspect.ismethod(method) and method.__func__ is type(module).forward:
+            del module.forward
+        if is_built_upon(module):
+            raise ValueError(
+                f"a {type(module).__name__} has been changed again by other code, such as a "
+                "parametrization or accelerate's hooks; remove that first"
+            )
 
     for module, _, undo_edit in reversed(edits):
         undo_edit(module)
