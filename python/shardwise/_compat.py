@@ -18,6 +18,7 @@ from torch._C._distributed_c10d import FileStore as FileStore, HashStore as Hash
 from torch.nn.utils import clip_grad, parametrize
 from torch.optim import optimizer
 from torch.utils import _foreach_utils, _pytree
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # Modules. Writing to a table runs no hook or check, and a table keeps its Nones and duplicates.
 parameter_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
@@ -27,7 +28,8 @@ non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persi
 Convolution = nn.modules.conv._ConvNd
 # What torch.compile and activation checkpointing call the module that they wrap.
 COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
-EXTRA_STATE = "_extra_state"  # The end of its key in a state dict.
+COMPILED_CALL = "_compiled_call_impl"  # The attribute that `Module.compile` sets.
+EXTRA_STATE = "_extra_state"  # How the key of a module's extra state ends in a state dict.
 
 
 def share_parameter_table(alias: nn.Module, owner: nn.Module) -> None:
@@ -105,7 +107,7 @@ _WRAPPED = {
 
 @functools.cache
 def wrap(purpose: str, wrapper: Callable[..., Any]) -> None:
-    """From now on `wrapper` is called instead, with the original as its first argument."""
+    """Replaces torch's functions for `purpose` with `wrapper`, which gets the original first."""
     for module, name in _WRAPPED[purpose]:
         namespace = vars(sys.modules[module])
         namespace[name] = functools.partial(wrapper, namespace[name])
@@ -138,6 +140,6 @@ def uses_attention_interface(model: Any) -> bool:
 
 
 def recomputation_switch(model: Any, action: str) -> Any:
-    """The method to "enable" or "disable" it, which newer releases have renamed."""
+    """Finds the method to "enable" or "disable" recomputation, which newer releases renamed."""
     older = getattr(model, f"gradient_checkpointing_{action}", None)
     return getattr(model, f"activation_checkpointing_{action}", older)

@@ -1,6 +1,7 @@
 """The one way to change a model: a `Patch` makes the edits, records them, and can undo them."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,12 +13,12 @@ from torch.utils.hooks import RemovableHandle
 from shardwise._compat import child_table, parameter_table
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor
-from shardwise._nn.subclasses import subclass_of
+from shardwise._nn.subclasses import is_built_upon, subclass_of
 
-# A module keeps these itself, so that they follow it into a deep copy.
+# The records of changes are attributes of the module, so that a deep copy has them too.
 BOOKKEEPING = _CHANGES, _UNDO_LOG = "_shardwise_changes", "_shardwise_undo_log"
 
-# Takes the edited object, to which it must not refer, or that would be freed only as garbage.
+# This is passed the edited object. Holding it instead would make a cycle, which delays freeing it.
 Undo = Callable[[Any], object]
 
 
@@ -26,9 +27,9 @@ class Change:
     """What one call has done to a module, or why it has not.
 
     Attributes:
-        name: That of the call, such as "fully_shard".
+        name: The name of the call, such as "fully_shard".
         mesh: The ranks over which it has distributed the module.
-        shares_batch: Whether those must all pass the same batch.
+        shares_batch: Whether those ranks must all pass the same batch.
     """
 
     name: str
@@ -120,7 +121,7 @@ def record(model: nn.Module, change: Change) -> None:
 
 
 def changes_of(module: nn.Module) -> list[Change]:
-    """Those of calls that were given `module` itself, oldest first."""
+    """Lists the changes by calls that were given `module` itself, oldest first."""
     return list(vars(module).get(_CHANGES, ()))
 
 
@@ -141,6 +142,16 @@ def undo(model: nn.Module) -> None:
     for _, change, _ in edits:
         if change not in changes:
             raise ValueError(f"{change.name} was given a model around this one; pass that instead")
+    for module, _, _ in edits:
+        # Removing accelerate's hooks leaves the class's own forward behind as an attribute.
+        method = vars(module).get("forward")
+        if inspect.ismethod(method) and method.__func__ is type(module).forward:
+            del module.forward
+        if is_built_upon(module):
+            raise ValueError(
+                f"a {type(module).__name__} has been changed again by other code, such as a "
+                "parametrization or accelerate's hooks; remove that first"
+            )
 
     for module, _, undo_edit in reversed(edits):
         undo_edit(module)
