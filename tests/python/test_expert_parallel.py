@@ -57,6 +57,18 @@ def test_each_rank_passes_its_own_batch(ranks, tmp_path, family):
     ranks.run(3, check_alone, family, tmp_path)
 
 
+def check_balancing_outside_the_backbone():
+    reference, model = twins("mixtral", output_router_logits=True)
+    sw.expert_parallel(model.model)
+    batch = tokens(samples=2)
+    loss = model(batch[dist.get_rank(), None]).aux_loss
+    assert relative_error(loss, reference(batch).aux_loss) < 1e-5
+
+
+def test_the_balancing_loss_is_shared_if_only_the_backbone_is_given(ranks):
+    ranks.run(2, check_balancing_outside_the_backbone)
+
+
 def check_training(family, sizes, experts_over, features, device_type="cpu"):
     mesh = sw.init_device_mesh(device_type, [*sizes.values()], mesh_dim_names=[*sizes])
     balanced = {"output_router_logits": True, "router_aux_loss_coef": 0.5}

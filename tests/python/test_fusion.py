@@ -181,3 +181,26 @@ def test_a_fused_block_compiles_whole_with_its_kernels(path):
     for _ in range(2):
         assert_same_step(model, reference)
     assert [ROTARY in code for code in graphs] == [True]
+
+
+def test_layers_and_inputs_that_the_kernels_do_not_take_go_their_own_way():
+    norm = Norm()
+    norm._epsilon = "its own"
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    reference = nn.Sequential(nn.Linear(8, 8), norm, normed)
+    model, x = sw.fuse(copy.deepcopy(reference)), torch.randn(3, 8)
+    torch.testing.assert_close(model(x), reference(x))
+    assert model[1]._epsilon == "its own"
+    assert "fused linear: it has a parametrization" in str(sw.describe(model))
+    nested = torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)
+    torch.testing.assert_close(model[0](nested).values(), reference[0](nested).values())
+    falcon = str(sw.describe(sw.fuse(model_of("falcon"))))
+    assert "fused linear: it has a forward of its own" in falcon
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_fused_block_compiles_whole(family):
+    model, reference = (one.bfloat16() for one in twins(family))
+    sw.fuse(model).model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    ours, theirs = (one(tokens(), use_cache=False).logits.float() for one in (model, reference))
+    assert relative_error(ours, theirs) < 3e-2

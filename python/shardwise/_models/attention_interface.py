@@ -9,22 +9,11 @@ from torch import nn
 
 from shardwise import _C
 from shardwise._compat import ATTENTION_IMPLEMENTATION
+from shardwise._models.families import HARMLESS_ARGUMENTS
 from shardwise._nn.changes import Patch
 
 IMPLEMENTATION = "shardwise_context"
 CONTEXT = "_shardwise_context"  # The attribute in which a module has the mesh and the method.
-# Any other argument that is a tensor would change the scores in a way that is not known here.
-_HARMLESS_TENSORS = {
-    "cache_position",
-    "cu_seq_lens_k",
-    "cu_seq_lens_q",
-    "labels",
-    "logits_to_keep",
-    "num_items_in_batch",
-    "position_ids",
-    "seq_idx",
-    "shift_labels",
-}
 
 
 class _MaskIsNoTensorError(ValueError, AttributeError):
@@ -114,7 +103,7 @@ def _attention(
         raise ValueError(f"context parallelism cannot honour {what} in {type(module).__name__}")
 
     for name, other in others.items():
-        if isinstance(other, torch.Tensor) and name not in _HARMLESS_TENSORS:
+        if isinstance(other, torch.Tensor) and name not in HARMLESS_ARGUMENTS:
             refuse(f"the attention argument `{name}`")
     if others.get("output_attentions"):
         refuse("output_attentions, since no rank has the weights,")

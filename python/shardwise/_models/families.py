@@ -60,3 +60,18 @@ HEAD_SIZE = ("v_head_dim", "head_dim", "head_size", "attention_head_size")
 HEAD_COUNT = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 CONTEXT_LENGTH = ("max_position_embeddings", "max_seq_len")
 LAYER_DROP = ("layerdrop", "decoder_layerdrop")
+
+
+# Names of tensors that a model may pass its attention. Context parallelism refuses any other, since
+# it would change the scores in an unknown way.
+HARMLESS_ARGUMENTS = {
+    "cache_position",
+    "cu_seq_lens_k",
+    "cu_seq_lens_q",
+    "labels",
+    "logits_to_keep",
+    "num_items_in_batch",
+    "position_ids",
+    "seq_idx",
+    "shift_labels",
+}

@@ -1,9 +1,12 @@
 """Makes a model's own balancing loss count the tokens of all ranks.
 
 transformers computes it in a function of the model's Python module, from the router logits that the
-backbone returns. This model calls ours instead, and a hook tells that the groups.
+backbone returns. That function is wrapped, and acts as before unless a hook has marked the logits.
+A change to the model's class would not reach a caller that lies outside the model.
 """
 
+import functools
+import sys
 import warnings
 from typing import Any
 
@@ -15,13 +18,12 @@ from shardwise._models.description import Description
 from shardwise._models.families import BALANCING_LOSS
 from shardwise._models.trials import is_usual_balancing_loss
 from shardwise._nn.changes import Change, Patch, record
-from shardwise._nn.layers import is_within
-from shardwise._nn.subclasses import calling, global_of, original_class
+from shardwise._nn.subclasses import global_of, original_class
 from shardwise.moe import FusedExperts
 
 
 class _SharedLogits(tuple[torch.Tensor, ...]):
-    groups: list[_C.Group]  # Those whose tokens the loss counts.
+    groups: list[_C.Group]  # The first loss from these logits counts the tokens of these groups.
 
 
 def share_balancing_loss(model: nn.Module, description: Description, patch: Patch) -> None:
@@ -33,10 +35,9 @@ def share_balancing_loss(model: nn.Module, description: Description, patch: Patc
     elif not is_usual_balancing_loss(found[1]):
         obstacle = f"that of {description.name} is of an unknown form"
     else:
-        for path, module in model.named_modules():
-            own = global_of(original_class(type(module)), BALANCING_LOSS)
-            if own and module is not backbone and is_within(description.backbone, path):
-                patch.override(module, calling(_shared_loss, BALANCING_LOSS, *own))
+        if getattr(found[1], "func", None) is not _shared_loss:
+            source = sys.modules[found[0].__module__]
+            vars(source)[BALANCING_LOSS] = functools.partial(_shared_loss, found[1])
         patch.hook(backbone, _mark_logits)
         return
     record(model, Change("a balancing loss over all ranks", obstacle, is_applied=False))
@@ -50,9 +51,9 @@ def _shared_loss(
     top_k: int = 2,
     attention_mask: torch.Tensor | None = None,
 ) -> Any:
-    if not isinstance(gate_logits, _SharedLogits):
+    if (groups := getattr(gate_logits, "__dict__", {}).pop("groups", None)) is None:
         return own(gate_logits, num_experts, top_k, attention_mask)
-    return _C.balancing_loss(gate_logits, top_k, attention_mask, gate_logits.groups)
+    return _C.balancing_loss(gate_logits, top_k, attention_mask, groups)
 
 
 def _mark_logits(backbone: nn.Module, _args: object, output: Any) -> None:

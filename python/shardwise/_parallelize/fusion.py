@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
-from shardwise._dtensor.tensor import is_dtensor
+from shardwise._dtensor.tensor import DTensor, is_dtensor
 from shardwise._models.families import ROTARY
 from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch, changes_of, record
@@ -31,11 +32,11 @@ def fuse(model: Module) -> Module:
     for path, norm in present(model, found.norms).items():
         epsilon = found.norms[path]
         obstacle = None if epsilon else "does not compute weight * x / rms(x)"
-        _install("rms_norm", norm, _RMSNorm, obstacle, _epsilon=epsilon)
+        _install("rms_norm", norm, _RMSNorm, obstacle, _shardwise_epsilon=epsilon)
     for path, mlp in present(model, found.mlps).items():
         layers = found.mlps[path]
         obstacle = None if layers else "does not compute down(silu(gate(x)) * up(x))"
-        _install("swiglu", mlp, _SwiGLU, obstacle, _projections=layers)
+        _install("swiglu", mlp, _SwiGLU, obstacle, _shardwise_layers=layers)
     for path, experts in present(model, found.routed_experts).items():
         _install("swiglu", experts, _SwiGLUExperts, found.routed_experts[path].obstacle)
     for path, attention in present(model, found.attention).items():
@@ -44,10 +45,11 @@ def fuse(model: Module) -> Module:
                 None if found.attention[path].rotates_halves else "does not rotate as Llama does"
             )
             _install("rotary_embedding", attention, calling(_rotate, ROTARY, *rotary), obstacle)
-    for linear in present(model, found.linears).values():
-        _install(
-            "linear", linear, _Linear if isinstance(base_of(linear), nn.Linear) else _Conv1D, None
-        )
+    for linear in map(base_of, present(model, found.linears).values()):
+        is_usual = original_class(type(linear)).forward is nn.Linear.forward
+        kind = _Linear if isinstance(linear, nn.Linear) else _Conv1D
+        obstacle = None if is_usual or kind is _Conv1D else "has a forward of its own"
+        _install("linear", linear, kind, obstacle)
     return model
 
 
@@ -55,6 +57,8 @@ def _install(kernel: str, layer: nn.Module, kind: type, obstacle: str | None, **
     module, name = base_of(layer), f"fused {kernel}"
     if any(change.name == name for change in changes_of(module)):
         return
+    if is_parametrized(module):  # torch has made a class for it, which it expects to find.
+        obstacle = "has a parametrization"
     if obstacle or "forward" in vars(module):
         reason = f"it {obstacle or 'has had its forward replaced'}"
         record(module, Change(name, reason, is_applied=False))
@@ -68,11 +72,21 @@ def _install(kernel: str, layer: nn.Module, kind: type, obstacle: str | None, **
 
 def _fit(*values: Any) -> bool:
     """The kernels take tensors of one dtype. Any other call goes the model's own way."""
-    return all(isinstance(one, torch.Tensor) and one.dtype == values[0].dtype for one in values)
+    return all(
+        isinstance(one, torch.Tensor) and one.dtype == values[0].dtype and not _is_foreign(one)
+        for one in values
+    )
+
+
+def _is_foreign(x: torch.Tensor) -> bool:
+    """The kernels take neither nested tensors nor PyTorch's own DTensors."""
+    return x.is_nested or (is_dtensor(x) and not isinstance(x, DTensor))
 
 
 class _Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> Any:
+        if _is_foreign(input):
+            return super().forward(input)
         return ops.linear(input, self.weight, self.bias)
 
 
@@ -82,7 +96,7 @@ class _Conv1D(nn.Module):
 
 
 class _RMSNorm(nn.Module):
-    _epsilon: str
+    _shardwise_epsilon: str
     weight: torch.Tensor
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -93,16 +107,16 @@ class _RMSNorm(nn.Module):
             or args[0].shape[-1:] != self.weight.shape
         ):
             return super().forward(*args, **kwargs)
-        return ops.rms_norm(args[0], self.weight, getattr(self, self._epsilon))
+        return ops.rms_norm(args[0], self.weight, getattr(self, self._shardwise_epsilon))
 
 
 class _SwiGLU(nn.Module):
-    _projections: tuple[str, str, str]
+    _shardwise_layers: tuple[str, str, str]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1:
             return super().forward(*args, **kwargs)
-        gate, up, down = map(self.get_submodule, self._projections)
+        gate, up, down = map(self.get_submodule, self._shardwise_layers)
         gates, ups = gate(*args), up(*args)
         return down(ops.swiglu(gates, ups) if _fit(gates, ups) else nn.functional.silu(gates) * ups)
 
@@ -114,6 +128,7 @@ class _SwiGLUExperts(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         stacks = self.gate_up_proj, self.down_proj
         is_plain = not any(map(is_dtensor, (*args, *stacks))) and stacks[0].is_cpu
+        is_plain = is_plain and not torch.compiler.is_compiling()  # The counts vary by call.
         if kwargs or len(args) != 3 or not is_plain or not _fit(args[0], *stacks):
             return super().forward(*args, **kwargs)
         x, ids, weights = args

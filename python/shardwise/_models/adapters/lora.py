@@ -16,6 +16,7 @@ from shardwise._models.adapters.settings import Lora
 from shardwise._models.families import GATE_UP
 from shardwise._models.files.adapter_names import PEFT_PREFIX, unwrapped_name
 from shardwise._models.structure import describe
+from shardwise._nn.changes import Change, record
 from shardwise._utils.input_errors import explained
 
 
@@ -69,6 +70,7 @@ def inject(model: PreTrainedModel, config: Any) -> None:
     with warnings.catch_warnings(), torch.device("meta"), explained("cannot add the adapters"):
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # It finds that out by itself.
         inject_adapter_in_model(config, model)
+    record(model, Change("LoRA", "through peft", is_reversible=False))
     for layer in model.modules():
         if isinstance(layer, TrainableTokensLayer):
             # peft keeps these only to undo a merge, and nothing would fill them.
