@@ -153,7 +153,7 @@ def test_a_recipe_may_change_only_where_the_state_still_fits(ranks, project, tmp
         assert all(
             message in text for text in ranks.run(2, refusal, load_recipe(project, [option]))
         )
-    with output.claimed(folder / "out"):
+    with output.locked(folder / "out"):
         assert "another run is using" in ranks.run(2, refusal, load_recipe(project))[1]
     assert results_of(folder / "out") == before
 
@@ -302,14 +302,13 @@ def train_with_other_roles(recipe):
 
 
 def test_a_run_keeps_each_weight_with_its_optimizer(ranks, project):
-    def recipe(output, steps):
-        return load_recipe(
-            project, ["--optimizer.name=muon", f"--train.steps={steps}", f"--output={output}"]
-        )
+    def recipe(folder):
+        return load_recipe(project, ["--optimizer.name=muon", f"--output={folder}"])
 
     whole, resumed, anew = (project.parent / name for name in ("whole", "resumed", "anew"))
-    ranks.run(1, train, recipe(whole, 3))
-    ranks.run(1, train, recipe(resumed, 2))
-    ranks.run(1, train_with_other_roles, recipe(resumed, 3))
-    ranks.run(1, train_with_other_roles, recipe(anew, 3))
+    ranks.run(1, train, recipe(whole))
+    shutil.copytree(whole, resumed, ignore=shutil.ignore_patterns("model", "step-*4"))
+    assert list(output.checkpoints_in(resumed / output.CHECKPOINTS)) == [2]
+    for folder in (resumed, anew):
+        ranks.run(1, train_with_other_roles, recipe(folder))
     assert results_of(resumed) == results_of(whole) != results_of(anew)
