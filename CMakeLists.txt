@@ -80,9 +80,10 @@ if(SHARDWISE_SANITIZER)
   return()
 endif()
 
-sources_in(torch_sources src/shardwise/autograd src/shardwise/comm src/shardwise/device
-           src/shardwise/dtensor src/shardwise/fsdp src/shardwise/moe src/shardwise/nn
-           src/shardwise/offload src/shardwise/ops src/shardwise/optim src/shardwise/pipeline)
+sources_in(torch_sources src/shardwise/autograd src/shardwise/checkpoint src/shardwise/comm
+           src/shardwise/debug src/shardwise/device src/shardwise/dtensor src/shardwise/fsdp
+           src/shardwise/moe src/shardwise/nn src/shardwise/offload src/shardwise/ops
+           src/shardwise/optim src/shardwise/pipeline)
 add_library(shardwise SHARED ${torch_sources})
 set_target_properties(shardwise PROPERTIES UNITY_BUILD_MODE GROUP)
 target_link_libraries(shardwise PRIVATE $<BUILD_LOCAL_INTERFACE:shardwise_core>

@@ -1,10 +1,13 @@
 #include <algorithm>
+#include <exception>
 #include <tuple>
 
 #include "bindings.h"
+#include "shardwise/checkpoint/reader.h"
 #include "shardwise/dtensor/impl.h"
 #include "shardwise/kernels/crc32c.h"
 #include "shardwise/plan/pieces.h"
+#include "shardwise/plan/save_plan.h"
 #include "shardwise/shm/bytes.h"
 
 namespace shardwise::bindings {
@@ -29,9 +32,108 @@ Ranges ranges_of(const Region& region) {
   return ranges;
 }
 
+// A tensor's name may come from a user's key, which need not be valid Unicode.
+std::string tensor_name_from(const py::handle& name) {
+  return name.attr("encode")("utf-8", "backslashreplace").cast<std::string>();
+}
+
+void set_checkpoint_error(const char* type, const std::exception& error) {
+  // The message has a path, which may be any bytes.
+  const py::object message = py::module_::import("os").attr("fsdecode")(py::bytes(error.what()));
+  PyErr_SetObject(py::module_::import("shardwise.errors").attr(type).ptr(), message.ptr());
+}
+
+void translate_checkpoint_error(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const checkpoint::DamageError& error) {
+    set_checkpoint_error("DamageError", error);
+  } catch (const checkpoint::ReadError& error) {
+    set_checkpoint_error("CheckpointError", error);
+  } catch (const pieces::ReplicaError& error) {
+    set_checkpoint_error("CheckpointError", error);
+  }
+}
+
+// The dicts here are parts of a manifest that has been checked.
+checkpoint::Reader reader_for(const py::bytes& folder, const py::dict& files) {
+  std::map<std::string, checkpoint::FileEntry> entries;
+  for (const auto& [name, file] : files) {
+    entries[name.cast<std::string>()] = {file["bytes"].cast<std::int64_t>(),
+                                         file["header_bytes"].cast<std::int64_t>(),
+                                         file["header_crc32c"].cast<std::int64_t>()};
+  }
+  return checkpoint::Reader({std::string(folder), std::move(entries)});
+}
+
+checkpoint::StoredTensor stored_from(const py::str& name, at::ScalarType dtype,
+                                     const py::dict& entry) {
+  checkpoint::StoredTensor stored{tensor_name_from(name), dtype, {}};
+  for (const py::handle piece : entry["pieces"]) {
+    stored.pieces.push_back(
+        {region_of(piece["region"].cast<Ranges>()),
+         {piece["file"].cast<std::string>(), piece["offset"].cast<std::int64_t>(),
+          piece["block_bytes"].cast<std::int64_t>(),
+          piece["crc32c"].cast<std::vector<std::int64_t>>()}});
+  }
+  return stored;
+}
+
+void bind_reader(py::module_& module) {
+  using checkpoint::Reader;
+  py::class_<Reader>(module, "CheckpointReader")
+      .def(py::init(&reader_for))
+      .def("whole",
+           [](Reader& self, const py::str& name, at::ScalarType dtype, const py::dict& entry) {
+             const auto stored = stored_from(name, dtype, entry);
+             const auto shape = entry["shape"].cast<Shape>();
+             const py::gil_scoped_release without_gil;
+             return self.whole(shape, stored);
+           })
+      .def("fill", [](Reader& self, const at::Tensor& local, const Ranges& region,
+                      const py::str& name, at::ScalarType dtype, const py::dict& entry) {
+        const auto stored = stored_from(name, dtype, entry);
+        const py::gil_scoped_release without_gil;
+        self.fill(local, region_of(region), stored);
+      });
+}
+
+void bind_save_plan(py::module_& module) {
+  using Fields =
+      std::tuple<std::string, Shape, std::int64_t, Ranges, bool, std::optional<std::uint32_t>>;
+  module.def(
+      "names_to_write",
+      [](const std::vector<py::dict>& described, int rank) {
+        std::vector<pieces::LocalTensors> by_rank;
+        for (const py::dict& tensors : described) {
+          pieces::LocalTensors& held = by_rank.emplace_back();
+          for (const auto& [name, fields] : tensors) {
+            const auto [dtype, shape, bytes, ranges, is_shared, checksum] = fields.cast<Fields>();
+            held.push_back({tensor_name_from(name), dtype, bytes, shape, region_of(ranges),
+                            is_shared, checksum});
+          }
+        }
+        std::vector<std::size_t> indices;
+        {
+          const py::gil_scoped_release without_gil;
+          indices = pieces::tensors_to_write(by_rank, rank);
+        }
+        const py::list own(described.at(rank));
+        py::list names;
+        for (const std::size_t index : indices) names.append(own[index]);
+        return names;
+      },
+      "Takes each rank's tensors by name, as tuples of dtype, shape, bytes of an element, region, "
+      "whether it is shared, and checksum.");
+}
+
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
+  py::register_local_exception_translator(translate_checkpoint_error);
+  bind_reader(module);
+  bind_save_plan(module);
+
   module.def(
       "region_of",
       [](const at::Tensor& tensor, int rank) {
@@ -43,33 +145,10 @@ void bind_checkpoint(py::module_& module) {
       },
       "For each dimension, the ranges of indices that a rank of the mesh holds.");
 
-  using Holdings = std::vector<std::pair<int, Ranges>>;
-  module.def(
-      "choose_writers",
-      [](const std::vector<std::pair<std::int64_t, Holdings>>& described) {
-        std::vector<pieces::Tensor> tensors;
-        for (const auto& [element_bytes, holdings] : described) {
-          tensors.push_back({element_bytes, {}});
-          for (const auto& [rank, ranges] : holdings) {
-            tensors.back().holdings.push_back({rank, region_of(ranges)});
-          }
-        }
-        return pieces::choose_writers(tensors);
-      },
-      WithoutGil());
-
   module.def("is_grid", [](const Shape& shape, const std::vector<Ranges>& described) {
     std::vector<Region> regions;
     std::ranges::transform(described, std::back_inserter(regions), region_of);
     return pieces::is_grid(shape, regions);
-  });
-
-  module.def("plan_reads", [](const Ranges& stored, const Ranges& wanted, std::int64_t longest) {
-    std::vector<std::tuple<std::int64_t, std::int64_t, Shape, Shape>> reads;
-    for (const auto& read : pieces::plan_reads(region_of(stored), region_of(wanted), longest)) {
-      reads.emplace_back(read.span.start, read.span.stop, read.shape, read.place);
-    }
-    return reads;
   });
 
   module.def(

@@ -2,11 +2,10 @@
 
 #include <pybind11/functional.h>
 
+#include "arguments.h"
 #include "bindings.h"
 #include "shardwise/comm/backend.h"
-#include "shardwise/comm/differentiable.h"
 #include "shardwise/comm/lifecycle.h"
-#include "shardwise/comm/symmetric_heap.h"
 #include "shardwise/comm/trace.h"
 
 namespace shardwise::bindings {
@@ -61,6 +60,28 @@ void bind_backend(py::module_& module) {
           WithoutGil());
 }
 
+// Unlike a lifecycle::Registration, this leaves its callback in place when it is dropped.
+struct CallbackHandle {
+  lifecycle::CallbackId id;
+};
+
+constexpr const char* kRegisterDoc =
+    R"(Runs `callback()` once, before `group` or the world is torn down, or at interpreter exit.
+
+The newest runs first. If one raises, so does the teardown: the callback and the group stay,
+for another try. At exit it is logged instead.)";
+
+CallbackHandle register_callback(const py::object& callback, const py::object& group) {
+  if (PyCallable_Check(callback.ptr()) == 0) {
+    throw py::type_error(
+        formatted("expected a callback that takes no arguments, got {!r}", callback));
+  }
+  auto function = callback.cast<std::function<void()>>();
+  if (group.is_none()) return {lifecycle::on_teardown(std::move(function))};
+  const Group members = group_from(group);
+  return {lifecycle::on_teardown(std::move(function), &members)};
+}
+
 void bind_lifecycle(py::module_& module) {
   using Report = std::function<void(py::object)>;
   const auto reporting = [](const Report& report) -> lifecycle::ErrorHandler {
@@ -70,8 +91,13 @@ void bind_lifecycle(py::module_& module) {
       report(py::cpp_function([error] { std::rethrow_exception(error); }));
     };
   };
-  module.def("on_teardown", &lifecycle::on_teardown, py::arg("callback"), py::arg("group"));
-  module.def("cancel_teardown", &lifecycle::cancel, py::arg("id"));
+  exported_by("shardwise.lifecycle",
+              py::class_<CallbackHandle>(module, "Registration", "What `register` returns."))
+      .def(
+          "remove", [](const CallbackHandle& self) { lifecycle::cancel(self.id); },
+          "Takes the callback back, if it has not run.");
+  module.def("register", &register_callback, py::arg("callback"), py::arg("group") = py::none(),
+             kRegisterDoc);
   module.def(
       "release",
       [=](const Group& group, const Report& report) {
@@ -85,68 +111,6 @@ void bind_lifecycle(py::module_& module) {
         lifecycle::release_world(groups, reporting(report));
       },
       py::arg("groups"), py::arg("report"), WithoutGil());
-}
-
-void bind_differentiable(py::module_& module) {
-  module.def("all_gather", &collectives::all_gather, WithoutGil());
-  module.def(
-      "all_reduce",
-      [](const at::Tensor& tensor, const Group& group, std::string_view op) {
-        return collectives::all_reduce(tensor, group, reduction_named(op));
-      },
-      WithoutGil());
-  module.def(
-      "reduce_scatter",
-      [](const at::Tensor& tensor, std::int64_t dim, const Group& group, std::string_view op) {
-        return collectives::reduce_scatter(tensor, dim, group, reduction_named(op));
-      },
-      WithoutGil());
-  module.def("all_to_all", &collectives::all_to_all, WithoutGil());
-  module.def("all_to_all_single", &collectives::all_to_all_single, WithoutGil());
-  py::class_<collectives::AsyncAllToAll>(module, "AsyncAllToAll", "An all-to-all in flight.")
-      .def(py::init([](const at::Tensor& tensor, Group::Splits output_splits,
-                       Group::Splits input_splits, const Group& group) {
-        const py::gil_scoped_release unlocked;
-        return collectives::AsyncAllToAll(tensor, std::move(output_splits), std::move(input_splits),
-                                          group);
-      }))
-      .def("wait", &collectives::AsyncAllToAll::wait, WithoutGil(), "Returns the rows that came.");
-}
-
-void bind_heap(py::module_& module) {
-  using Heap = comm::SymmetricHeap;
-  py::class_<Heap>(module, "Heap")
-      .def(py::init<Group>())
-      .def("empty", &Heap::empty, WithoutGil())
-      .def("zeros", &Heap::zeros, WithoutGil())
-      .def("free", &Heap::free, WithoutGil())
-      .def("barrier", &Heap::barrier, WithoutGil())
-      .def("peer", &Heap::peer, WithoutGil())
-      .def("put", &Heap::put, WithoutGil())
-      .def("get", &Heap::get, WithoutGil())
-      .def(
-          "signal",
-          [](const Heap& self, const at::Tensor& flag, std::int64_t value, int rank,
-             std::string_view op) { self.signal(flag, value, rank, shm::signal_op_named(op)); },
-          WithoutGil())
-      .def(
-          "wait",
-          [](const Heap& self, const at::Tensor& flag, std::int64_t value, std::string_view cmp,
-             std::optional<shm::Duration> timeout) {
-            return self.wait(flag, value, shm::comparison_named(cmp), timeout);
-          },
-          WithoutGil())
-      .def("stats",
-           [](const Heap& self) {
-             const shm::Heap::Statistics now = self.statistics();
-             return std::map<std::string, std::size_t>{
-                 {"allocations", now.allocations},
-                 {"allocated_bytes", now.allocated_bytes},
-                 {"peak_allocated_bytes", now.peak_allocated_bytes},
-                 {"reserved_bytes", now.reserved_bytes},
-                 {"segments", now.segments}};
-           })
-      .def("close", &Heap::close, WithoutGil());
 }
 
 void bind_trace(py::module_& module) {
@@ -181,8 +145,6 @@ void bind_trace(py::module_& module) {
 void bind_comm(py::module_& module) {
   bind_backend(module);
   bind_lifecycle(module);
-  bind_differentiable(module);
-  bind_heap(module);
   bind_trace(module);
 }
 

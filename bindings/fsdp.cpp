@@ -2,8 +2,10 @@
 #include <tuple>
 #include <utility>
 
+#include "arguments.h"
 #include "bindings.h"
 #include "shardwise/comm/consistency.h"
+#include "shardwise/dtensor/comparison.h"
 #include "shardwise/fsdp/unit.h"
 
 namespace shardwise::bindings {
@@ -67,25 +69,38 @@ std::shared_ptr<Unit> make_unit(std::string name, const std::vector<SlotArgument
 void bind_fsdp(py::module_& module) {
   module.def(
       "find_differences",
-      [](const DeviceMesh& submesh, const comm::NamedTensors& tensors, bool allow_rounding) {
+      [](const DeviceMesh& submesh, const comm::NamedTensors& tensors, bool allow_rounding,
+         const std::vector<DeviceMesh>& apart) {
         const comm::ScopedLabel label("a check of the first steps");
-        return comm::find_differences(submesh.group(0), submesh.device(), tensors, allow_rounding);
+        return dtensor::find_differences(submesh, tensors, allow_rounding, apart);
       },
       WithoutGil());
+  module.def("may_have_replicas", &dtensor::may_have_replicas);
   module.def("is_refused_write", &dtensor::is_refused_write);
-  module.def("take_first_ranks_values", &fsdp::take_first_ranks_values, WithoutGil());
+  module.def(
+      "take_first_ranks_values",
+      [](const DeviceMesh& mesh, const comm::NamedTensors& tensors) {
+        fsdp::take_first_ranks_values(mesh, dtensor::labelled_shards(tensors));
+      },
+      WithoutGil());
 
   py::class_<fsdp::Options>(module, "FsdpOptions")
-      .def(py::init([](bool reshard_after_forward, std::optional<at::ScalarType> param_dtype,
-                       std::optional<at::ScalarType> reduce_dtype, std::optional<bool> pooled) {
-             return fsdp::Options{reshard_after_forward, {param_dtype, reduce_dtype}, pooled};
+      .def(py::init([](const py::object& policy, bool reshard_after_forward,
+                       std::optional<bool> pooled) {
+             const auto dtype_of = [&](const char* name) {
+               return converted<std::optional<at::ScalarType>>(
+                   policy.attr(name), "a torch.dtype or None in mp_policy");
+             };
+             return fsdp::Options{reshard_after_forward,
+                                  {dtype_of("param_dtype"), dtype_of("reduce_dtype")},
+                                  pooled};
            }),
-           py::kw_only(), py::arg("reshard_after_forward"), py::arg("param_dtype"),
-           py::arg("reduce_dtype"), py::arg("pooled"));
+           py::arg("mp_policy"), py::arg("reshard_after_forward"), py::arg("pooled"));
 
   py::class_<Parameter, std::shared_ptr<Parameter>>(module, "FsdpParameter")
       .def(py::init<const at::Tensor&, DeviceMesh, bool>(), py::arg("weight"), py::arg("mesh"),
            py::arg("offload_to_cpu"))
+      .def_readwrite("keeps_dtype", &Parameter::keeps_dtype)
       .def_property_readonly("tensor", [](const Parameter& self) { return self.tensor(); });
 
   py::class_<Unit, std::shared_ptr<Unit>>(module, "FsdpUnit")

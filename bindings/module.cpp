@@ -7,13 +7,19 @@ PYBIND11_MODULE(_C, module) {
   bind_layout(module);
   bind_device(module);
   bind_comm(module);
+  bind_collectives(module);
+  bind_heap(module);
   bind_dtensor(module);
   bind_checkpoint(module);
   bind_data(module);
+  bind_debug(module);
   bind_fsdp(module);
   bind_moe(module);
   bind_nn(module);
   bind_offload(module);
+  bind_muon_options(module);
   bind_optim(module);
+  bind_parallel_plans(module);
+  bind_pipeline_plan(module);
   bind_pipeline(module);
 }

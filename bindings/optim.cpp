@@ -85,8 +85,14 @@ void bind_adamw(py::module_& module) {
   using Item = std::pair<at::Tensor, py::dict>;
   module.def(
       "adamw_step",
-      [](const std::vector<Item>& items, py::function adopter, double lr, double beta1,
-         double beta2, double eps, double weight_decay, bool amsgrad, bool maximize) {
+      [](const std::vector<Item>& items, py::function adopter, const py::dict& group) {
+        const auto number = [](const py::object& value) -> double { return py::float_(value); };
+        const py::object betas = group["betas"];
+        const bool amsgrad = py::bool_(group["amsgrad"]);
+        const optim::AdamWOptions options{number(group["lr"]),           number(betas[py::int_(0)]),
+                                          number(betas[py::int_(1)]),    number(group["eps"]),
+                                          number(group["weight_decay"]), amsgrad,
+                                          py::bool_(group["maximize"])};
         const Adopter adopt(std::move(adopter));
         std::vector<optim::AdamWEntry> entries;
         entries.reserve(items.size());
@@ -95,46 +101,9 @@ void bind_adamw(py::module_& module) {
                              complete_state(dict, kAdamWFields, adopt, parameter, amsgrad)});
         }
         const py::gil_scoped_release without_gil;
-        optim::adamw_step(entries, {lr, beta1, beta2, eps, weight_decay, amsgrad, maximize});
+        optim::adamw_step(entries, options);
       },
-      py::arg("items"), py::arg("adopt"), py::kw_only(), py::arg("lr"), py::arg("beta1"),
-      py::arg("beta2"), py::arg("eps"), py::arg("weight_decay"), py::arg("amsgrad"),
-      py::arg("maximize"), "One update of parameters that come with their state dicts.");
-}
-
-void bind_muon_options(py::module_& module) {
-  using Triple = std::array<double, 3>;
-  py::enum_<MuonOptions::Scaling>(module, "MuonScaling")
-      .value("original", MuonOptions::Scaling::kOriginal)
-      .value("match_rms_adamw", MuonOptions::Scaling::kMatchRmsAdamW)
-      .value("spectral_unclamped", MuonOptions::Scaling::kSpectralUnclamped);
-
-  py::class_<MuonOptions>(module, "MuonOptions")
-      .def(py::init([](double lr, double weight_decay, double momentum, bool nesterov,
-                       MuonOptions::Scaling scaling, const std::vector<Triple>& steps, double eps,
-                       at::ScalarType ns_dtype, std::optional<bool> is_kernel, Shape parts,
-                       bool splits_columns) {
-             MuonOptions options{
-                 lr,      weight_decay, momentum, nesterov,
-                 scaling, {{}, eps},    ns_dtype, {is_kernel, std::move(parts), splits_columns}};
-             for (const auto& [a, b, c] : steps) options.iteration.steps.push_back({a, b, c});
-             return options;
-           }),
-           py::kw_only(), py::arg("lr"), py::arg("weight_decay"), py::arg("momentum"),
-           py::arg("nesterov"), py::arg("scaling"), py::arg("steps"), py::arg("eps"),
-           py::arg("ns_dtype"), py::arg("is_kernel"), py::arg("parts"), py::arg("splits_columns"))
-      .def(
-          "count_matrices",
-          [](const MuonOptions& self, const Shape& shape) {
-            return optim::matrices_of(shape, self.reading).size();
-          },
-          "In a parameter of this shape. Raises if it cannot be read as matrices.");
-
-  module.def("polar_express", [](int step_count) {
-    std::vector<Triple> steps;
-    for (const auto& [a, b, c] : optim::polar_express(step_count)) steps.push_back({a, b, c});
-    return steps;
-  });
+      "One update of a group's parameters, which come with their state dicts.");
 }
 
 void bind_muon(py::module_& module) {
@@ -167,7 +136,6 @@ void bind_muon(py::module_& module) {
 
 void bind_optim(py::module_& module) {
   bind_adamw(module);
-  bind_muon_options(module);
   bind_muon(module);
 
   module.def("wrap_shard", [](const at::Tensor& shard, const DeviceMesh& mesh,

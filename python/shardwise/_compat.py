@@ -30,10 +30,6 @@ COMPILED, CHECKPOINTED = "_orig_mod", "_checkpoint_wrapped_module"
 EXTRA_STATE = "_extra_state"  # The end of its key in a state dict.
 
 
-def share_parameter_table(alias: nn.Module, owner: nn.Module) -> None:
-    alias._parameters = owner._parameters
-
-
 class ConversionAware(nn.Module):
     """Lets a subclass act around `to`, `to_empty`, `float` and the like."""
 
@@ -81,11 +77,6 @@ def awaited(tensor: torch.Tensor) -> torch.Tensor:
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
     return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
-
-
-def use_backend(group: dist.ProcessGroup, backend: Any) -> None:
-    group._register_backend(torch.device("cpu"), group.BackendType.CUSTOM, backend)
-    group._set_default_backend(group.BackendType.CUSTOM)
 
 
 # Functions of torch that Shardwise wraps, since they have no point of extension.

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from shardwise import _C
+from shardwise._C import Registration, register
 from shardwise._distributed.agreement import Failure, all_gather_values, on_every_rank
-from shardwise._distributed.groups import AnyGroup, native_group
+from shardwise._distributed.groups import AnyGroup
 from shardwise.errors import Error
 
 __all__ = ["Registration", "collective_call", "exchange", "register"]
@@ -49,25 +49,3 @@ def collective_call(
     """
     with on_every_rank((Exception, SystemExit), [group], stage, partial(_joint_error, stage)):
         return fn()
-
-
-class Registration:
-    """What `register` returns."""
-
-    def __init__(self, number: int) -> None:
-        self._number = number
-
-    def remove(self) -> None:
-        """Takes the callback back, if it has not run."""
-        _C.cancel_teardown(self._number)
-
-
-def register(callback: Callable[[], object], group: AnyGroup = None) -> Registration:
-    """Runs `callback()` once, before `group` or the world is torn down, or at interpreter exit.
-
-    The newest runs first. If one raises, so does the teardown: the callback and the group stay,
-    for another try. At exit it is logged instead.
-    """
-    if not callable(callback):
-        raise TypeError(f"expected a callback that takes no arguments, got {callback!r}")
-    return Registration(_C.on_teardown(callback, None if group is None else native_group(group)))

@@ -1,7 +1,7 @@
 """Pipeline parallelism: stages of a model on a row of ranks, and schedules that run them."""
 
+from shardwise._C import Plan, Simulation
 from shardwise._parallelize.pipeline import split
-from shardwise._pipeline.plan import Plan, Simulation
 from shardwise._pipeline.schedule import Schedule
 from shardwise._pipeline.stage import Stage
 

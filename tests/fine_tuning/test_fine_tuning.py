@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shardwise._C import ID_BITS, LABELLED
-from shardwise._train.progress import Progress, Sampler
+from shardwise._train.progress import sampler_for
 from shardwise._train.recipe_file import load_recipe
 from training import SHARDWISE, corpus_of, documents_in, metrics_of
 
@@ -82,9 +82,9 @@ def test_three_keys_fine_tune_a_chat_model(tmp_path):
     )
     examples = [ids_and_labels(tokenizer, chat) for chat in chats]
     corpus, metrics = corpus_of(recipe.data.path, recipe.data, tokenizer), metrics_of(recipe.output)
-    sampler, taken = Sampler(recipe.train, len(corpus)), []
+    sampler, taken = sampler_for(recipe.train, len(corpus)), []
     for line in metrics:
-        taken += sampler.next_batch(Progress(rows=len(taken)))
+        taken += sampler.next_batch(len(taken))
         assert line["epoch"] == len(taken) / len(corpus)
     learnt = collections.Counter(examples_in(corpus.take(taken)))
     assert learnt == collections.Counter(examples[:TRAINED])

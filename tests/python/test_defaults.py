@@ -17,7 +17,7 @@ from shardwise._C import ID_BITS, LABELLED
 from shardwise._data.files import origins_of
 from shardwise._data.settings import Data
 from shardwise._train.output import is_written_by_run
-from shardwise._train.progress import Progress, Sampler
+from shardwise._train.progress import Progress, sampler_for
 from shardwise._train.recipe import Train
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.trainer import Trainer
@@ -172,14 +172,14 @@ def test_a_huge_prompt_is_refused_before_much_of_it_is_tokenised(tmp_path, key):
 @pytest.mark.parametrize(("rows", "batch"), [(1, 8), (10, 3), (16, 8), (30, 7)])
 @pytest.mark.parametrize("epochs", [0.1, 1, 2, 2.5])
 def test_each_epoch_takes_each_row_once(rows, batch, epochs):
-    sampler = Sampler(Train(epochs=epochs, global_batch=batch), rows)
+    sampler = sampler_for(Train(epochs=epochs, global_batch=batch), rows)
     progress, taken = Progress(), []
-    last = sampler.last_step(progress)
+    last = sampler.last_step(progress.step, progress.rows)
     while progress.step < last:
-        taken += (indices := sampler.next_batch(progress))
+        taken += (indices := sampler.next_batch(progress.rows))
         progress = Progress(progress.step + 1, len(taken))
         assert 0 < len(indices) <= batch
-        assert sampler.last_step(progress) == last
+        assert sampler.last_step(progress.step, progress.rows) == last
     assert len(taken) == -(-int(10 * epochs) * rows // 10)
     for start in range(0, len(taken), rows):
         assert len(set(epoch := taken[start : start + rows])) == len(epoch)

@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from family_sweep import differences, reopened, stock_metrics, write_project
-from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED, PADDING
-from shardwise._data.batches import Batching, microbatches_for_rank
+from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED, PADDING, Batching, microbatches_for_rank
 from shardwise._parallelize.layout import apply_layout
 from shardwise._parallelize.settings import Parallel
 from shardwise._train import run
@@ -22,7 +21,7 @@ from shardwise._train.trainer import Trainer
 from tiny_models import VOCABULARY, tiny_model
 from training import RECIPE, refusal, train
 
-PACKED, PADDED, UNPADDED = Batching
+PACKED, PADDED, UNPADDED = Batching.PACKED, Batching.PADDED, Batching.UNPADDED
 
 
 def train_and_tell_batching(recipe):
@@ -102,7 +101,7 @@ def check_verdicts(dtype):
         ("deepseek_v32", {"index_topk": 100}, 101, UNPADDED),
     ]:
         trainer = probed(tiny_model(family, **changes), dtype, seq_len)
-        assert trainer.batching is batching, (family, seq_len)
+        assert trainer.batching == batching, (family, seq_len)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -114,7 +113,7 @@ def check_cost_of_probe():
     model, tokens, logits = tiny_model("llama", max_position_embeddings=2048), [], []
     model.model.embed_tokens.register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel()))
     model.lm_head.register_forward_hook(lambda _, __, output: logits.append(output.shape[1]))
-    assert probed(model, torch.float32, 2048).batching is PACKED
+    assert probed(model, torch.float32, 2048).batching == PACKED
     assert max(tokens) == 2048
     assert sum(tokens) < 2 * 2048  # Of the three rows' worth that the two ranks share.
     assert max(logits) < 256
@@ -159,7 +158,7 @@ def test_weights_that_a_family_keeps_in_float32_stay_so(ranks, tmp_path, family,
     assert differences(tmp_path, stock_metrics(tmp_path, "bfloat16"), "bfloat16") == []
 
 
-@pytest.mark.parametrize("batching", Batching)
+@pytest.mark.parametrize("batching", [PACKED, PADDED, UNPADDED], ids=str)
 def test_every_document_is_dealt_once_and_no_row_is_padded_to_a_long_one(batching):
     draw = random.Random(0)
     for _ in range(100):
@@ -187,8 +186,8 @@ def test_every_document_is_dealt_once_and_no_row_is_padded_to_a_long_one(batchin
         dealt = torch.cat([piece[piece >= 0] for piece in pieces]) & ID_BITS
         assert sorted(dealt.tolist()) == list(range(1, next(ids)))
         for piece in pieces:
-            if batching is UNPADDED or piece.shape[1] > seq_len:
+            if batching == UNPADDED or piece.shape[1] > seq_len:
                 assert len(piece) == 1
                 assert (piece >= 0).all()
-            if batching is not PACKED:
+            if batching != PACKED:
                 assert not (piece[:, 1:] & DOCUMENT_START).any()

@@ -10,7 +10,7 @@ ROWS = [
     {"layout", "shm", "transport", "plan", "kernels"},
     {"comm", "ops", "autograd", "device", "compat"},
     {"dtensor"},
-    {"fsdp", "optim", "moe", "pipeline", "offload", "nn"},
+    {"fsdp", "optim", "moe", "pipeline", "offload", "nn", "checkpoint", "debug"},
 ]
 SAME_ROW = {
     "transport": {"shm", "kernels"},

@@ -17,7 +17,7 @@ _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = (
 
 
 def _own_group() -> dist.ProcessGroup | None:
-    """The thread's calls must not come between those of training."""
+    """Saves get their own group, so that their collectives never come between those of training."""
     world = dist.group.WORLD
     if world is None:
         return None

@@ -23,7 +23,7 @@ class Contents:
     def __init__(self, model: nn.Module | None, optimizer: Optimizer | None, extra: Any) -> None:
         naming.check_arguments(model, optimizer)
         self.shards: dict[str, Shard] = {}
-        # Plain tensors that ranks may not agree on, such as running statistics.
+        # Ranks may disagree on these plain tensors, such as running statistics.
         self.unshared: set[str] = set()
         self._convert = TorchDTensorConverter()
         self._seen: dict[torch.Tensor, str] = {}
@@ -41,14 +41,14 @@ class Contents:
         self._seen.clear()
 
     def snapshot(self) -> None:
-        """From here on, the tensors may change."""
+        """Copies the tensors to host memory, so that training may change them during the save."""
         for name in self._changing:
             shard = self.shards[name]
             copy = shard.local.to("cpu", copy=True, memory_format=torch.contiguous_format)
             self.shards[name] = shard._replace(local=copy)
 
     def _store(self, tensor: torch.Tensor, place: str, is_shared: bool = False) -> str:
-        if tensor in self._seen:  # Tied.
+        if tensor in self._seen:  # A tied tensor is stored once.
             return self._seen[tensor]
         name = place
         while name in self.shards:

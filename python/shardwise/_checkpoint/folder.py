@@ -80,11 +80,11 @@ class StagedSave:
 
     def _remove_stale_files(self) -> None:
         manifest = self._folder / manifest_file.NAME
-        with contextlib.suppress(OSError):  # What stays goes with the next save.
+        with contextlib.suppress(OSError):  # The next save removes any file that stays.
             disk.staging_path(manifest).unlink(missing_ok=True)
             if self.is_new:
                 manifest.unlink(missing_ok=True)
-            # As text, since it may be damaged or of a newer version.
+            # The manifest is not parsed, since it may be damaged or of a newer version.
             text = manifest.read_bytes() if manifest.exists() else b""
             for file in self._folder.iterdir():
                 match = _SHARD_FILE.fullmatch(file.name)

@@ -86,7 +86,7 @@ class _Loader:
         }
 
     def check_fit(self, plans: list[dict[str, Any]]) -> None:
-        """Ranks may have different parts of the model."""
+        """Compares the checkpoint with all ranks' plans, since each may hold only some layers."""
         folder = self._reader.folder
         if len({plan["checksum"] for plan in plans}) > 1:
             raise CheckpointError(f"the ranks see different checkpoints at {folder}")
@@ -104,7 +104,7 @@ class _Loader:
             raise CheckpointError("\n  ".join([lead, *problems]))
 
     def read(self) -> None:
-        like = functools.cache(self._read_like)  # Once for tied weights.
+        like = functools.cache(self._read_like)  # A tied weight is read only once.
         first_keys: dict[torch.Tensor, str] = {}
         for key, own in self._model_state.items():
             encoded = self._stored[naming.plain_name(key)]
@@ -189,12 +189,12 @@ class _Loader:
             shapes = [tuple(self._reader.shape_of(tensor)) for tensor in tensors]
             if not all(_broadcasts(shape, parameter.shape) for shape in shapes):
                 wrong.append(f"{name} is {tuple(parameter.shape)} with a state of {max(shapes)}")
-        if wrong and self._model is None:  # Or else the weights have told.
+        if wrong and self._model is None:  # With a model, its weights report the same.
             yield f"wrong shapes: {listed(wrong)}"
 
 
 def _is_slot(key: str, value: object) -> bool:
-    """A parameter or a buffer. A module's extra state may have any shape."""
+    """Whether it is a parameter or a buffer, and not extra state, which may have any shape."""
     return isinstance(value, torch.Tensor) and not key.endswith(EXTRA_STATE)
 
 

@@ -53,7 +53,7 @@ class Metadata(TypedDict):
     model: dict[str, Any] | None
     optimizer: OptimizerState | None
     extra: Any
-    transformers: dict[str, str] | None  # How to build the model.
+    transformers: dict[str, str] | None  # This says how to build the model.
     carried: NotRequired[Any]  # What an export needs of the model's files, and `load` never reads.
 
 
@@ -80,7 +80,7 @@ def to_text(manifest: Manifest) -> str:
 
 
 def read(folder: Path) -> tuple[Manifest, int]:
-    """Returns its checksum too. What passes here can be loaded, if the other files are whole."""
+    """Returns the manifest and its checksum. It can be loaded, if the other files are whole."""
     path = folder / NAME
     with explained(f"read {path}"):
         if not folder.is_dir():
@@ -91,7 +91,7 @@ def read(folder: Path) -> tuple[Manifest, int]:
     try:
         content = _typed(json.loads(text), dict)
         checksum = content.pop("crc32c", None)
-        if checksum is not None:  # First, since a flipped bit can make a newer version.
+        if checksum is not None:  # This comes first, since a flipped bit can fake a version.
             _require(checksum == crc32c(_compact(content).encode()), "its checksum does not match")
         _check_version(content, path)
         _require(checksum is not None, "it has no checksum")

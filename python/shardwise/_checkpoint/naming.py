@@ -32,7 +32,7 @@ def plain_name(key: str) -> str:
 
 
 def parameter_names(model: nn.Module | None, optimizer: Optimizer) -> list[list[str]]:
-    """For each group. Where neither model nor optimizer has a name, the position serves."""
+    """Returns each group's names. A parameter that nothing has named goes by its position."""
     named = () if model is None else unwrapped(model).named_parameters()
     known: dict[torch.Tensor, str] = {parameter: plain_name(name) for name, parameter in named}
     groups = []
@@ -63,7 +63,7 @@ def transformers_description(model: Any) -> dict[str, str] | None:
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not hasattr(getattr(base, "config", None), "to_json_string"):
         return None
-    # Sharding makes a subclass.
+    # Sharding makes a subclass, whose name transformers would not know.
     kind = next(k for k in type(base).__mro__ if not k.__module__.startswith("torch.distributed"))
     description = {"class": kind.__name__, "config": base.config.to_json_string(False)}
     if getattr(base, "generation_config", None) is not None:

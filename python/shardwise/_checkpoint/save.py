@@ -16,7 +16,6 @@ from shardwise._checkpoint.folder import StagedSave, shard_file
 from shardwise._checkpoint.manifest_file import File, Manifest, Piece, Stored, crc32c
 from shardwise._distributed.agreement import rank
 from shardwise._utils import disk, safetensors_file
-from shardwise.errors import CheckpointError
 
 AnyPath = str | os.PathLike[str]
 
@@ -67,7 +66,7 @@ def save(
 
 
 def _block_bytes(size: int) -> int:
-    """A reader checks whole blocks, so small ones save reading and large ones manifest."""
+    """Whole blocks are checked, so small ones shorten a read, and large ones the manifest."""
     return min(max(1 << (size // 32).bit_length(), 64 << 10), 1 << 20)
 
 
@@ -81,8 +80,6 @@ class _Saver:
     def run(self, group: dist.ProcessGroup | None) -> None:
         try:
             plans = gather_results(self._local_plan, group)
-            if os.environ.get("SHARDWISE_CHECK", "") not in ("", "0"):
-                _check_replicas(gather_results(self._checksums, group))
             written = gather_results(lambda: self._write(plans), group)
             with checkpoint_step(group):
                 self._commit(plans, written)
@@ -97,23 +94,21 @@ class _Saver:
 
     def _local_plan(self) -> dict[str, Any]:
         plan: dict[str, Any] = {"metadata": self._contents.metadata, "tensors": {}}
+        checks_replicas = os.environ.get("SHARDWISE_CHECK", "") not in ("", "0")
         for name, (local, shape, region) in self._contents.shards.items():
             is_shared = name not in self._contents.unshared
-            plan["tensors"][name] = encoding.dtype_name(local.dtype), shape, region, is_shared
+            is_checked = checks_replicas and is_shared and local.numel() > 0
+            checksum = crc32c(safetensors_file.bytes_of(local)) if is_checked else None
+            dtype = encoding.dtype_name(local.dtype)
+            plan["tensors"][name] = dtype, shape, local.itemsize, region, is_shared, checksum
         if self._rank == 0:
             self._staged = StagedSave(self._path)
             plan |= {"save": self._staged.save, "is_new": self._staged.is_new}
         return plan
 
-    def _checksums(self) -> list[tuple[str, str, int]]:
-        return [
-            (name, str(shard.region), crc32c(safetensors_file.bytes_of(shard.local)))
-            for name, shard in self._contents.shards.items()
-            if name not in self._contents.unshared and shard.local.numel() > 0
-        ]
-
     def _write(self, plans: list[Any]) -> dict[str, Any] | None:
-        own = {name: self._contents.shards[name] for name in _names_to_write(plans, self._rank)}
+        names = _C.names_to_write([plan["tensors"] for plan in plans], self._rank)
+        own = {name: self._contents.shards[name] for name in names}
         if not own:
             return None
         folder = disk.staging_path(self._path) if plans[0]["is_new"] else self._path
@@ -155,35 +150,4 @@ class _Saver:
                     "it must save it, with the same placements"
                 )
         self._staged.commit(manifest)
-        self._close()  # Before the others go on, and perhaps look at the folder.
-
-
-def _check_replicas(checksums: list[list[tuple[str, str, int]]]) -> None:
-    firsts: dict[tuple[str, str], tuple[int, int]] = {}
-    for holder, of_rank in enumerate(checksums):
-        for name, region, checksum in of_rank:
-            first, expected = firsts.setdefault((name, region), (holder, checksum))
-            if checksum != expected:
-                raise CheckpointError(
-                    f"{name} counts as replicated, but differs between rank {first} and rank "
-                    f"{holder}; make it a DTensor, or give each rank's a name of its own"
-                )
-
-
-def _names_to_write(plans: list[Any], own_rank: int) -> list[str]:
-    kinds: dict[str, tuple[int, str, list[int]]] = {}
-    holdings: dict[str, list[tuple[int, Any]]] = {}
-    for holder, plan in enumerate(plans):
-        for name, (dtype, shape, region, is_shared) in plan["tensors"].items():
-            first, *kind = kinds.setdefault(name, (holder, dtype, shape))
-            if is_shared and kind != [dtype, shape]:
-                raise ValueError(
-                    f"{name} is {kind[0]} of shape {kind[1]} on rank {first}, but {dtype} of "
-                    f"shape {shape} on rank {holder}; make it a DTensor, or the same on all ranks"
-                )
-            if is_shared or holder == first:
-                holdings.setdefault(name, []).append((holder, region))
-    writers = _C.choose_writers(
-        [(encoding.dtype_named(kinds[name][1]).itemsize, held) for name, held in holdings.items()]
-    )
-    return [name for name, ranks in zip(holdings, writers, strict=True) if own_rank in ranks]
+        self._close()  # The folder must be clean before other ranks go on and look at it.

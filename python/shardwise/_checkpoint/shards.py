@@ -12,23 +12,19 @@ from shardwise._dtensor.tensor import DTensor, is_dtensor
 
 class Shard(NamedTuple):
     local: torch.Tensor
-    shape: list[int]  # Of the whole.
+    shape: list[int]  # This is the shape of the whole tensor.
     region: "_C.Region"
-
-
-def whole_shard(tensor: torch.Tensor) -> Shard:
-    return Shard(tensor, list(tensor.shape), [[(0, size)] for size in tensor.shape])
 
 
 def shard_of(tensor: torch.Tensor, convert: TorchDTensorConverter) -> Shard:
     if not is_dtensor(tensor):
-        return whole_shard(tensor)
+        return Shard(tensor, list(tensor.shape), [[(0, size)] for size in tensor.shape])
     ours: Any = convert(tensor)
     return Shard(ours.to_local(), list(tensor.shape), _C.region_of(ours, rank()))
 
 
 def materialized(tensor: Any, name: str) -> torch.Tensor:
-    """`tensor` with values of its own. Collective for one that is partial."""
+    """Returns `tensor` with any partial values reduced, which is collective."""
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device; call to_empty(device=...) first")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:

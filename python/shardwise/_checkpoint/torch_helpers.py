@@ -57,7 +57,7 @@ def _gather(
     ranks_only: tuple[int, ...],
 ) -> StateDict:
     def whole(shards: DTensor) -> torch.Tensor | None:
-        """One at a time, so that a device or a rank that keeps none never holds them all."""
+        """Gathers one tensor at a time, so that a rank that keeps none never holds them all."""
         tensor = shards.to(shards.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
         if ranks_only and dist.get_rank() not in ranks_only:
             return None

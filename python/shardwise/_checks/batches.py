@@ -15,7 +15,7 @@ from shardwise.errors import Error
 
 
 def inputs_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """The plain tensors of a call, by names for a message."""
+    """Returns the plain tensors of a call, under the names that a message gives them."""
     named = {f"argument {index}": value for index, value in enumerate(args)} | dict(kwargs)
     return dict(entry for name, value in named.items() for entry in _plain_tensors(name, value))
 
@@ -53,7 +53,7 @@ def check_batch(
 def check_same_inputs(
     inputs: Mapping[str, torch.Tensor], mesh: DeviceMesh, call: str, meshes: Sequence[DeviceMesh]
 ) -> None:
-    """The same, where every rank of `mesh` must pass every input."""
+    """Checks as `check_batch` does, and also that every rank of `mesh` passes every input."""
     if inputs and mesh.size() > 1:
         count = {"the number of tensors passed": torch.tensor(len(inputs), device="cpu")}
         check_batch({**inputs, **count}, mesh, call, groups_of(meshes))

@@ -12,7 +12,7 @@ from shardwise._dtensor.tensor import DTensor
 
 
 def is_comparable(tensor: torch.Tensor) -> bool:
-    """Other subclasses, such as PyTorch's DTensor, may hold anything on each rank."""
+    """Subclasses such as PyTorch's DTensor are not compared, since each rank may hold anything."""
     is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
     return type(tensor) in (torch.Tensor, nn.Parameter, DTensor) and is_dense and not tensor.is_meta
 
@@ -24,39 +24,6 @@ def submeshes_of(mesh: DeviceMesh) -> Iterator[DeviceMesh]:
             yield DeviceMesh._wrap(mesh._native.slice([dim]))
 
 
-def may_have_replicas(tensor: torch.Tensor, submesh: DeviceMesh) -> bool:
-    """False if each rank of `submesh` has another shard of it. They all give the same answer."""
-    if not isinstance(tensor, DTensor):
-        return True
-    mesh = _C.device_mesh_of(tensor)
-    return not any(
-        set(submesh._native.ranks) <= set(mesh.slice([dim]).ranks) for dim in _split_dims(tensor)
-    )
-
-
-def _split_dims(tensor: DTensor) -> list[int]:
-    return [dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate()]
-
-
-def labelled_shards(
-    tensors: Mapping[str, torch.Tensor], apart: Sequence[DeviceMesh] = ()
-) -> dict[str, torch.Tensor]:
-    """This rank's shards, each under its name and a suffix that says which part it is.
-
-    The suffix also differs between the ranks of the meshes in `apart`.
-    """
-    shards = {}
-    for name, tensor in tensors.items():
-        part = [place for mesh in apart for place in mesh.get_coordinate()]
-        if isinstance(tensor, DTensor):
-            coordinate = _C.device_mesh_of(tensor).coordinate
-            part += [coordinate[dim] for dim in _split_dims(tensor)]
-        shards[f"{name}@{part}"] = (
-            _C.local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
-        )
-    return shards
-
-
 def differences(
     mesh: DeviceMesh,
     tensors: Mapping[str, torch.Tensor],
@@ -66,10 +33,10 @@ def differences(
 ) -> dict[str, str]:
     """By name, how the tensors differ between ranks of `mesh` that have the same part of them.
 
-    Collective, and the same on all those ranks.
+    Ranks that differ in their place in a mesh of `apart` are not compared. The call is collective,
+    and gives the same on all ranks of `mesh`.
     """
-    found = _C.find_differences(mesh._native, labelled_shards(tensors, apart), allow_rounding)
-    return {label.rpartition("@")[0]: how for label, how in found.items()}
+    return _C.find_differences(mesh._native, tensors, allow_rounding, [m._native for m in apart])
 
 
 def groups_of(meshes: Iterable[DeviceMesh]) -> list[dist.ProcessGroup]:

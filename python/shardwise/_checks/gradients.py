@@ -37,7 +37,7 @@ def models_with(parameters: Sequence[torch.Tensor]) -> dict[nn.Module, dict[str,
 
 
 class GradientCheck:
-    """Of those `parameters` whose gradients nothing is known to reduce. Collective.
+    """Compares between ranks the gradients that nothing is known to reduce. Collective.
 
     The user may well reduce them by hand or with DDP, so only the values can tell. Make it before
     the weights are updated, and call it when the gradients are final.
@@ -84,7 +84,7 @@ class GradientCheck:
 
 
 def check_before_clipping(parameters: Sequence[torch.Tensor]) -> None:
-    """Gradients that are reduced only after it would have been scaled by each rank's own norm."""
+    """Gradients must be reduced by now, or each rank would scale them by a norm of its own."""
     if parallel_models and parameters and type(parameters[0]) in (nn.Parameter, DTensor):
         _clippings.setdefault(parameters[0], OnFirstCalls(_check_now))(parameters)
 

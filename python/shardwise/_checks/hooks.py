@@ -25,7 +25,7 @@ Selection = Callable[[Any, Any], dict[str, torch.Tensor]]
 
 
 def watch(model: nn.Module, patch: Patch) -> None:
-    """Call it once the model has its new parameters."""
+    """Puts `model` under the checks. Call it once the model has its new parameters."""
     if model not in parallel_models:
         patch.hold(model, model.register_load_state_dict_pre_hook(_note_loading))
         patch.on_undo(model, _stop_watching)

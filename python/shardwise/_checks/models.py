@@ -8,13 +8,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
-from shardwise._checks.comparison import (
-    differences,
-    groups_of,
-    is_comparable,
-    may_have_replicas,
-    submeshes_of,
-)
+from shardwise._checks.comparison import differences, groups_of, is_comparable, submeshes_of
 from shardwise._compat import parameter_table
 from shardwise._distributed.agreement import on_every_rank
 from shardwise._distributed.mesh import DeviceMesh
@@ -24,7 +18,7 @@ from shardwise.errors import Error
 
 # Unlike a set, this has the same order on all ranks, and their collectives follow that.
 parallel_models: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
-# Those of them into which this rank has since loaded shards.
+# This rank has loaded shards into these models since they were made parallel.
 loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 # What `fully_shard` has done with each module's own parameters. None stands for an ignored one.
 _slots: weakref.WeakKeyDictionary[nn.Module, dict[str, weakref.ref[_C.FsdpParameter] | None]] = (
@@ -51,7 +45,7 @@ def note_slot(
 
 
 def parameters_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    """As an optimizer sees them, even within a unit's forward, but without the ignored ones."""
+    """Returns all but the ignored ones, as an optimizer sees them even within a unit's forward."""
     parameters = {}
     for path, owner in model.named_modules():
         slots = _slots.get(owner, {})
@@ -64,7 +58,7 @@ def parameters_of(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def ignored_parameters() -> set[torch.Tensor | None]:
-    """Those that the user has taken upon themselves, by `ignored_params`."""
+    """Returns the parameters in `ignored_params`, whose gradients are the user's to reduce."""
     return {
         parameter_table(owner).get(name)
         for owner, slots in _slots.items()
@@ -80,7 +74,7 @@ def meshes_of(model: nn.Module) -> list[DeviceMesh]:
 def submeshes_with_changes(
     changes: Iterable[Change],
 ) -> Iterator[tuple[DeviceMesh, Change]]:
-    """Each mesh once, with the last of the calls that use it."""
+    """Yields each 1-D mesh once, with the last of the changes that use it."""
     yield from {mesh: one for one in changes if one.mesh for mesh in submeshes_of(one.mesh)}.items()
 
 
@@ -91,7 +85,7 @@ def is_left_to_the_user(weight: torch.Tensor, mesh: DeviceMesh) -> bool:
         and _C.is_data_parallel(weight)
         and set(mesh._native.ranks) <= set(_C.device_mesh_of(weight).ranks)
     )
-    return weight.requires_grad and may_have_replicas(weight, mesh) and not is_reduced
+    return weight.requires_grad and _C.may_have_replicas(weight, mesh._native) and not is_reduced
 
 
 def check_weights(model: nn.Module) -> None:
@@ -109,7 +103,7 @@ def check_weights(model: nn.Module) -> None:
         due = {
             name: weight
             for name, weight in weights.items()
-            if may_have_replicas(weight, mesh)
+            if _C.may_have_replicas(weight, mesh._native)
             and (is_new(weight, mesh) or (not may_drift and is_left_to_the_user(weight, mesh)))
         }
         if due:

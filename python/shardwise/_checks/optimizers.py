@@ -30,7 +30,7 @@ _former_places = WeakIdKeyDictionary()
 
 
 class _Step(NamedTuple):
-    """One that is running, and is checked when it ends."""
+    """An optimizer's step that is running, and is checked when it ends."""
 
     optimizer: Optimizer
     parameters: set[torch.Tensor]
@@ -44,7 +44,7 @@ class _Step(NamedTuple):
 class _Hooks:
     def __init__(self) -> None:
         self._passed: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        # Those whose parameters have been found in their models since the last one changed.
+        # These optimizers' parameters have been found in their models since a model last changed.
         self.up_to_date: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._step: _Step | None = None
         self.is_paused = False
@@ -82,7 +82,7 @@ _hooks = functools.cache(_Hooks)
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """For a step that only creates the optimizer's state, maybe before the weights are loaded."""
+    """Skips the checks for a step that only creates state, since weights may not be loaded yet."""
     with Patch() as patch:
         patch.set(_hooks(), "is_paused", True)
         yield
@@ -127,7 +127,7 @@ def _refuse_replaced(parameters: Sequence[torch.Tensor]) -> None:
 def _check_same_setup(
     optimizer: Optimizer, models: dict[nn.Module, dict[str, torch.Tensor]]
 ) -> None:
-    """Shards have no replicas to drift from, if only some ranks load them or change the rate."""
+    """Catches a load or a change of rate on only some ranks, which no replica would reveal."""
     sharded = {weight for own in models.values() for weight in own.values()}
     rates = [
         float(group["lr"])

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
-from shardwise._checks.comparison import is_comparable, labelled_shards
+from shardwise._checks.comparison import is_comparable
 from shardwise._checks.first_steps import OnFirstCalls
 from shardwise._checks.hooks import watch
 from shardwise._checks.models import check_weights, note_slot
@@ -66,12 +66,7 @@ def fully_shard(
     wrap("set parametrized", _set_unless_same)
     native = mesh_or_world(mesh)
     precision = mp_policy or MixedPrecisionPolicy()
-    options = _C.FsdpOptions(
-        reshard_after_forward=_reshards(reshard_after_forward),
-        param_dtype=precision.param_dtype,
-        reduce_dtype=precision.reduce_dtype,
-        pooled=pooled,
-    )
+    options = _C.FsdpOptions(precision, _reshards(reshard_after_forward), pooled)
     ignored = {id(parameter) for parameter in ignored_params or ()}
     # By name, to accept PyTorch's policies without importing them.
     offload = type(offload_policy).__name__ == "CPUOffloadPolicy"
@@ -201,7 +196,7 @@ def _start_from_first_rank(owners: list[nn.Module], ignored: set[int], mesh: _C.
                 continue
             if is_comparable(tensor):
                 names.setdefault(tensor, f"{index}.{name}")
-    _C.take_first_ranks_values(mesh, labelled_shards({name: t for t, name in names.items()}))
+    _C.take_first_ranks_values(mesh, {name: tensor for tensor, name in names.items()})
 
 
 def _sharded(weight: torch.Tensor, mesh: _C.DeviceMesh, offload: bool) -> _C.FsdpParameter:

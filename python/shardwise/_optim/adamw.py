@@ -15,7 +15,7 @@ class AdamW(Base, torch.optim.AdamW):
     Low-precision parameters get fp32 moments, and an fp32 `master` copy.
     """
 
-    _takes_other_keys = True  # As torch's does, unless they look like misspellings.
+    _takes_other_keys = True  # Like torch's, it takes unknown keys, unless they look misspelt.
 
     def __init__(
         self,
@@ -44,15 +44,6 @@ class AdamW(Base, torch.optim.AdamW):
         loss = evaluate(closure)
         convert = TorchDTensorConverter()
         for group in self.param_groups:
-            _C.adamw_step(
-                [(p, self.state[p]) for p in group["params"] if p.grad is not None],
-                convert,
-                lr=float(group["lr"]),
-                beta1=float(group["betas"][0]),
-                beta2=float(group["betas"][1]),
-                eps=group["eps"],
-                weight_decay=group["weight_decay"],
-                amsgrad=group["amsgrad"],
-                maximize=group["maximize"],
-            )
+            items = [(p, self.state[p]) for p in group["params"] if p.grad is not None]
+            _C.adamw_step(items, convert, group)
         return loss

@@ -45,7 +45,7 @@ class Base(torch.optim.Optimizer):
             raise ValueError("a group lists a parameter twice; list a tied weight once")
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """As torch's, which would round the state to its parameter's dtype."""
+        """Loads as torch does, but without rounding the state to its parameter's dtype."""
         hooked: list[StateDict] = []
         with (
             self.register_load_state_dict_pre_hook(lambda _, saved: hooked.append(saved)),

@@ -70,7 +70,7 @@ class Chained(Optimizer):
     """
 
     optimizers: list[Optimizer]
-    _chained = property(lambda self: self.optimizers)  # How a checkpoint finds them.
+    _chained = property(lambda self: self.optimizers)  # Checkpoints read this attribute.
 
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
         optimizers = list(optimizers)
@@ -99,7 +99,7 @@ class Chained(Optimizer):
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        for one, own in self._deal_out(groups):
+        for one, own in self._by_optimizer(groups):
             one.param_groups = own
 
     @property  # type: ignore[override]
@@ -143,7 +143,7 @@ class Chained(Optimizer):
         pre_hooks, post_hooks = load_state_dict_hooks(self)
         for hook in pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
-        for one, groups in self._deal_out(state_dict["param_groups"]):
+        for one, groups in self._by_optimizer(state_dict["param_groups"]):
             keys = {key for group in groups for key in group["params"]}
             state = {key: value for key, value in state_dict["state"].items() if key in keys}
             one.load_state_dict({"state": state, "param_groups": groups})
@@ -153,10 +153,10 @@ class Chained(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         return {"optimizers": self.optimizers, "defaults": self.defaults}
 
-    def _deal_out(
+    def _by_optimizer(
         self, groups: list[dict[str, Any]]
     ) -> list[tuple[Optimizer, list[dict[str, Any]]]]:
-        """Each optimizer with those of `groups` that stand for its own."""
+        """Pairs each optimizer with those of `groups` that stand for its own."""
         given, own = ([len(g["params"]) for g in some] for some in (groups, self.param_groups))
         if given != own:
             raise ValueError(

@@ -21,7 +21,7 @@ from shardwise.moe import FusedExperts
 
 
 class _SharedLogits(tuple[torch.Tensor, ...]):
-    groups: list[_C.Group]  # Those whose tokens the loss counts.
+    groups: list[_C.Group]  # The loss counts the tokens of all ranks in these groups.
 
 
 def share_balancing_loss(model: nn.Module, description: Description, patch: Patch) -> None:
@@ -63,7 +63,7 @@ def _mark_logits(backbone: nn.Module, _args: object, output: Any) -> None:
 
 
 def _groups_with_batches(layer: FusedExperts) -> list[_C.Group]:
-    """Where two overlap, all tokens count equally often, which changes nothing."""
+    """The groups may overlap, since counting every token equally often leaves the loss as it is."""
     around = [] if layer._data_mesh is None else layer._data_mesh.get_all_groups()
     groups = dict.fromkeys([layer._mesh.get_group(), *around])
     return [_C.Group(group) for group in groups if group.size() > 1]

@@ -22,7 +22,7 @@ from shardwise.moe import FusedExperts
 
 
 def expert_parallel_with_adapters(model: nn.Module, mesh: DeviceMesh) -> list[nn.Module]:
-    """As `expert_parallel`. Returns peft's wrappers around the experts."""
+    """Applies `expert_parallel`, and returns peft's wrappers around the experts."""
     layers = present(model, describe(model).routed_experts)
     wrappers = {path: one for path, one in layers.items() if base_of(one) is not one}
     with Patch() as patch:
@@ -32,7 +32,7 @@ def expert_parallel_with_adapters(model: nn.Module, mesh: DeviceMesh) -> list[nn
 
 
 def connect_adapters(wrappers: list[nn.Module], copies: int) -> None:
-    """Once the model is sharded. `copies` is the number of data ranks that own each expert."""
+    """Call this once the model is sharded. Each expert is on `copies` data-parallel ranks."""
     for wrapper in wrappers:
         experts = base_of(wrapper)
         assert isinstance(experts, FusedExperts)

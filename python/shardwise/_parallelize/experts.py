@@ -38,7 +38,7 @@ def expert_parallel(model: Module, mesh: AnyMesh | None = None) -> Module:
             raise ValueError(f"'{path}', a {type(layer).__name__}, {problem}")
 
     note_parameters(model, "expert_parallel")
-    spread = WeakIdKeyDictionary()  # So that tied weights stay tied.
+    spread = WeakIdKeyDictionary()  # A tied weight is spread only once, so that it stays tied.
     with Patch() as patch:
         for path, layer in layers.items():
             for name in (GATE_UP, DOWN):
@@ -65,7 +65,7 @@ def check_experts(model: Description) -> None:
 
 
 def _problem_with(layer: nn.Module) -> str | None:
-    """What has been done to the experts that keeps them from being spread."""
+    """Says which earlier change to the experts keeps them from being spread, if any does."""
     if isinstance(layer, FusedExperts):
         return "is spread over ranks already"
     if base_of(layer) is not layer:

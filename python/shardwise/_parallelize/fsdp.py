@@ -13,17 +13,14 @@ from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch
 from shardwise._nn.missing import present
 from shardwise._nn.subclasses import original_class
-from shardwise._parallelize.precision import shard_in_float32
 
 
 def shard(model: nn.Module, mesh: DeviceMesh, dtype: torch.dtype, may_pool: bool = True) -> None:
     """Makes each block a unit, and the rest one more. Shards stay in fp32."""
     found = describe(model)
-    # The model's own code casts between its layers where it means to.
+    # Inputs are not cast, since the model's own code chooses the dtypes between its layers.
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     pooled = None if may_pool and not found.family.writes_weights else False
-    names = found.float32_weights if dtype != torch.float32 else []
-    exact = [weight for name, weight in model.named_parameters() if name in names]
     for table in present(model, filter(None, [found.token_embedding])).values():
         if original_class(type(table)) is nn.Embedding and mesh.device_type == "cpu":
             _make_gradient_sparse(table)
@@ -34,18 +31,17 @@ def shard(model: nn.Module, mesh: DeviceMesh, dtype: torch.dtype, may_pool: bool
             mesh=mesh,
             mp_policy=policy,
             reshard_after_forward=unit is not model,
-            ignored_params=exact,
             pooled=pooled,
         )
-    if exact:
-        units.append(shard_in_float32(model, exact, mesh, pooled))
-    for unit in units:
         # Each rank's loss is already divided by the tokens of the whole batch.
         unit.set_gradient_divide_factor(1)
+    exact = {weight for name, weight in model.named_parameters() if name in found.float32_weights}
+    for parameter in (one for unit in units for one in unit._fsdp.parameters):
+        parameter.keeps_dtype = parameter.tensor in exact
 
 
 def _make_gradient_sparse(table: nn.Embedding) -> None:
-    """A unit then adds a few rows to a tied head's gradient, without a table of zeros."""
+    """A sparse gradient adds a few rows to that of a tied head, and needs no table of zeros."""
     if not (is_dtensor(table.weight) or table.scale_grad_by_freq):
         with Patch() as patch:
             patch.set(table, "sparse", True)

@@ -13,7 +13,7 @@ from shardwise._nn.subclasses import original_class
 
 
 def fusable_head(model: nn.Module, found: Description, forward: Callable[[], Any]) -> Any:
-    """The head, if the logits of `forward` are the untouched output of a plain linear layer."""
+    """Returns the head, if the logits of `forward` are a plain linear layer's untouched output."""
     head = model.get_submodule(found.head or "")
     is_linear = original_class(type(head)) is nn.Linear and "forward" not in vars(head)
     outputs = []

@@ -17,7 +17,7 @@ from shardwise._parallelize.expert_adapters import connect_adapters, expert_para
 from shardwise._parallelize.experts import check_experts
 from shardwise._parallelize.fsdp import shard
 from shardwise._parallelize.fusion import fuse
-from shardwise._parallelize.pipeline import blocks_by_stage, split
+from shardwise._parallelize.pipeline import split
 from shardwise._parallelize.settings import Parallel
 from shardwise._parallelize.tensor import parallelize_module
 from shardwise._pipeline.stage import Stage
@@ -25,8 +25,8 @@ from shardwise.errors import InputError
 
 
 class Layout(NamedTuple):
-    data_mesh: DeviceMesh  # The ranks whose data differ.
-    stages: Sequence[Stage]  # This rank's, if there is a pipeline.
+    data_mesh: DeviceMesh  # Each rank of this mesh gets other data.
+    stages: Sequence[Stage]  # These are this rank's, and there are none without a pipeline.
 
 
 def apply_layout(
@@ -78,7 +78,7 @@ def check_layout(model: nn.Module, parallel: Parallel, ranks: int, recompute: bo
         return []
     try:
         placement = _C.stage_placement(parallel.schedule, parallel.pipeline, None)
-        return blocks_by_stage(Parts.of(model), placement)
+        return _C.stage_ranges(Parts.of(model).costs(), placement, None)
     except (TypeError, ValueError) as error:
         raise InputError(f"parallel.pipeline cannot be {parallel.pipeline}: {error}") from error
 
@@ -90,7 +90,7 @@ def _mesh_for(parallel: Parallel, device_type: str) -> DeviceMesh:
 
 
 def _expert_mesh(mesh: DeviceMesh, parallel: Parallel) -> DeviceMesh:
-    """The nearest of the ranks whose data differ."""
+    """Experts are spread over neighbouring data-parallel ranks, whose links are the fastest."""
     if parallel.expert == mesh.size("shard"):
         return mesh["shard"]
     ranks = mesh.mesh.view(-1, parallel.expert, parallel.context * parallel.tensor)

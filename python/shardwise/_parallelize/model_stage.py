@@ -20,7 +20,8 @@ from shardwise.errors import Error
 
 
 class ModelStage(Stage):
-    """
+    """Some consecutive blocks of a split model, which run within the model's own forward.
+
     Attributes:
         blocks: The indices of its blocks.
     """
@@ -45,7 +46,7 @@ class ModelStage(Stage):
         self._has_run = False
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """Under the model's names. One that several stages of a rank use goes with the first."""
+        """The names are the model's. A weight that stages of one rank share goes with the first."""
         users = {
             weight: stage
             for stage in reversed(self._on_this_rank)
@@ -76,7 +77,7 @@ class ModelStage(Stage):
 
 
 class _Ended(Exception):  # noqa: N818 (not an error)
-    """Its arguments go to the next stage."""
+    """Ends a forward after the stage's last block. Its arguments go to the next stage."""
 
 
 def _ending_early(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +89,7 @@ def _ending_early(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 
 class _Forward:
-    """One microbatch in one stage.
+    """Runs one microbatch through one stage, with stubs in place of other stages' modules.
 
     The router logits of all earlier blocks travel too, for the model's balancing loss. A None
     follows them, and another ends a block's output if that is a tuple.

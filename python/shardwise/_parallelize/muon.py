@@ -60,7 +60,7 @@ def muon_with_adamw(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"muon_with_adamw takes the model itself, got a {type(model).__name__}")
-    with as_unsplit(model):  # So that all stages of a pipeline have the same groups.
+    with as_unsplit(model):  # All stages of a pipeline must come to the same groups.
         members = _members_of(model, [exclude] if isinstance(exclude, str) else exclude)
     for member in members if matrices is not None else ():
         if (member.name in (matrices or ())) != (member.role == _HIDDEN):

@@ -1,7 +1,6 @@
 """`split`: decides on the stages, and takes those of other ranks out of the model."""
 
 import functools
-import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import nn
 
 from shardwise import _C
+from shardwise._C import Plan
 from shardwise._checks.optimizers import note_parameters
 from shardwise._compat import INITIALISER, child_table, parameter_table
 from shardwise._distributed.mesh import AnyMesh, mesh_1d
@@ -19,7 +19,6 @@ from shardwise._nn.changes import Change, Patch
 from shardwise._nn.layers import is_within
 from shardwise._nn.missing import MissingLayer, as_unsplit
 from shardwise._parallelize.model_stage import ModelStage
-from shardwise._pipeline.plan import Plan
 
 
 def split(
@@ -54,7 +53,7 @@ def split(
             "expert_parallel, parallelize_module and fully_shard"
         )
     parts = Parts.of(model)
-    ranges = blocks_by_stage(parts, placement, boundaries)
+    ranges = _C.stage_ranges(parts.costs(), placement, boundaries)
 
     own = mesh.get_local_rank()
     holders: dict[str, set[int]] = {}
@@ -89,28 +88,6 @@ def split(
         model.to(mesh._native.device)
     note_parameters(model)
     return stages
-
-
-def blocks_by_stage(
-    parts: Parts, placement: list[int], boundaries: Sequence[int] | None = None
-) -> list[range]:
-    layers, stages, ranks = len(parts.blocks), len(placement), max(placement) + 1
-    if stages > layers:
-        laps = stages // ranks
-        choices = [f"at most {layers // laps} rank(s)"] if layers >= laps else []
-        choices += [f"gpipe or 1f1b on at most {layers} rank(s)"] if laps > 1 else []
-        raise ValueError(
-            f"{stages} stages on {ranks} rank(s) are more than the model's {layers} layer(s); use "
-            + ", or ".join(choices)
-        )
-    starts = _C.partition(parts.costs(), placement) if boundaries is None else [0, *boundaries]
-    ranges = list(itertools.starmap(range, itertools.pairwise([*starts, layers])))
-    if len(ranges) != stages or not all(ranges):
-        raise ValueError(
-            f"for {stages} stages, boundaries must be {stages - 1} ascending number(s) from 1 to "
-            f"{layers - 1}, got {starts[1:]}"
-        )
-    return ranges
 
 
 def _ranks_by_weight(

@@ -125,7 +125,7 @@ def _matches(root: nn.Module, pattern: str) -> list[str]:
 def _checked(
     root: nn.Module, steps: list[tuple[str, ParallelStyle]], patch: Patch
 ) -> list[tuple[str, ParallelStyle]]:
-    """Without the steps that reach a shared module a second time."""
+    """Returns the checked steps, less those that reach a shared module a second time."""
     checked = []
     sharders: dict[nn.Module, ParallelStyle] = {}
     for path, style in steps:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from shardwise import _C
 from shardwise._compat import pytree
 
 # By name, the shapes of what a rank was given.
@@ -41,7 +42,7 @@ class Batch:
         return self._mapped(lambda tensor: tensor.to(device))
 
     def copied_to_cpu(self) -> "Batch":
-        """To be pickled, which would take all that a view is a part of."""
+        """Copies the tensors, since pickling a view would take the whole storage behind it."""
         return self._mapped(lambda tensor: tensor.detach().to("cpu", copy=True))
 
     def cut(self, sizes: list[int]) -> list["Batch"]:
@@ -71,25 +72,4 @@ def microbatch_sizes(all_shapes: Sequence[Shapes], most: int) -> list[int]:
     shapes = [(name, shape) for one in all_shapes for name in one for shape in one[name] if shape]
     lists = [(name, [(*one, 1)[0] for one in s]) for name, s in shapes if isinstance(s, list)]
     tensors = [(name, shape[0]) for name, shape in shapes if isinstance(shape, tuple)]
-    if lists:
-        source, sizes = max(lists, key=lambda entry: sum(entry[1]))
-    else:
-        source, rows = max(tensors, key=lambda entry: entry[1], default=("", 0))
-        if rows == 0:
-            raise ValueError("no rank has passed a tensor with rows to cut into microbatches")
-        sizes = [len(share) for share in torch.arange(rows).tensor_split(min(rows, most))]
-    if len(sizes) > most:
-        raise ValueError(
-            f"{source} is a list of {len(sizes)} microbatches, but the schedule has {most}; make "
-            f"it with microbatches={len(sizes)}"
-        )
-    for name, own in lists:
-        if own not in (sizes, [1] * len(sizes)):
-            raise ValueError(f"{name} has microbatches of {own} rows, but {source} of {sizes}")
-    for name, rows in tensors:
-        if rows not in (1, sum(sizes)):
-            raise ValueError(
-                f"{name} has {rows} rows, but {source} has {sum(sizes)}; a tensor that is the same "
-                "for all microbatches needs a first dimension of 1"
-            )
-    return sizes
+    return _C.microbatch_sizes(tensors, lists, most)

@@ -17,7 +17,7 @@ _stage_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def guard_clipping(module: nn.Module) -> None:
-    """For the module of a stage in a pipeline that has other ranks too."""
+    """Call this with the module of each stage, if the pipeline has other ranks too."""
     _stage_modules.add(module)
     wrap("scale gradients", _scale_unless_split)
 

@@ -22,11 +22,11 @@ CountFunction = Callable[[Any], float | torch.Tensor]
 
 
 class Objective:
-    """Of one step. Only the rank that has the `last` stage computes anything.
+    """The loss of one step. Only the rank that has the `last` stage computes anything.
 
     Attributes:
         replicas: The groups over which gradients are averaged. The mean is over their tokens too.
-        means: Of each microbatch that has run.
+        means: The mean loss of each microbatch that has run.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class Objective:
         return mean
 
     def _check_counts(self) -> None:
-        """Over all replicas. Only the proportions matter."""
+        """Raises unless all replicas' counts are proportional to what `loss_fn` divides by."""
         pairs = self._seen_and_counted
         for group in self.replicas:
             pairs = [pair for theirs in all_gather_values(pairs, group) for pair in theirs]

@@ -8,16 +8,16 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwise import _C
+from shardwise._C import Plan
 from shardwise._checks.models import meshes_of, note_pipeline
 from shardwise._distributed.agreement import all_gather_values
 from shardwise._dtensor.tensor import DTensor, is_dtensor, to_local
 from shardwise._pipeline.clipping import guard_clipping
-from shardwise._pipeline.plan import Plan
 from shardwise._pipeline.stage import Arguments, Stage, Values, as_values
 
 
 class Pipeline:
-    """Collective."""
+    """This rank's stages, with the plan that runs them. Making one is collective."""
 
     def __init__(
         self, stages: Stage | Iterable[Stage], schedule: str | Plan, microbatches: int | None
@@ -48,7 +48,7 @@ class Pipeline:
         ) is not None:
             raise ValueError(f"the ranks ask for different schedules: {requests[0]} and {other}")
         self.plan = _plan_for(schedule, microbatches, held)
-        self.executor = _C.PipelineExecutor(self.plan._native, self.mesh._native)
+        self.executor = _C.PipelineExecutor(self.plan, self.mesh._native)
         self._holders = {
             key: [rank for rank, theirs in enumerate(keys) if key in theirs]
             for key in sorted(self._tied())
@@ -59,7 +59,7 @@ class Pipeline:
 
     @property
     def last_stage(self) -> Stage | None:
-        """If it is on this rank."""
+        """The pipeline's last stage, or None if that is on another rank."""
         return self._by_index.get(len(self.plan.placement) - 1)
 
     def companions(self) -> list[dist.ProcessGroup]:
@@ -68,7 +68,7 @@ class Pipeline:
         return [group for group in groups if group.size() > 1 and group != self.mesh.get_group()]
 
     def describe_ties(self) -> dict[str, str]:
-        """The same on all ranks that can sum a tied weight's gradients."""
+        """Describes each tied weight. Ranks can sum its gradients only if their texts agree."""
         descriptions = {}
         for key, weight in self._tied().items():
             descriptions[key] = f"{weight.dtype} of shape {tuple(to_local(weight).shape)}"

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from shardwise import lifecycle
+from shardwise._C import Plan
 from shardwise._checks.first_steps import OnFirstCalls
 from shardwise._compat import pytree
 from shardwise._pipeline.batch import Batch, Shapes
 from shardwise._pipeline.loss import CountFunction, LossFunction, Objective
 from shardwise._pipeline.pipeline import Pipeline
-from shardwise._pipeline.plan import Plan
 from shardwise._pipeline.stage import Stage
 from shardwise._pipeline.validation import check_same_batch, validate_step
 
@@ -73,7 +73,7 @@ class Schedule:
         losses: list[torch.Tensor] | None = None,
         **kwargs: Any,
     ) -> Any:
-        """The same with no backward. It does not call the modules' `eval()`.
+        """Runs as `step` does, with no backward. It does not call the modules' `eval()`.
 
         With no target it returns the outputs on the last stage's rank, and None on the others.
         """
@@ -81,12 +81,7 @@ class Schedule:
 
     def measured_costs(self) -> dict[str, list[float]]:
         """Each stage's mean seconds in the last step, as arguments for `Plan.simulate`."""
-        costs = self._pipeline.executor.measured_costs()
-        return {
-            "forward": [cost.forward for cost in costs],
-            "backward_input": [cost.input for cost in costs],
-            "backward_weight": [cost.weight for cost in costs],
-        }
+        return self._pipeline.executor.measured_costs()
 
     def _run(
         self,
@@ -129,7 +124,7 @@ class Schedule:
         return loss
 
     def _with_first_inputs(self, batch: Batch, all_shapes: list[Shapes]) -> Batch:
-        """Every stage of a model makes its masks and positions from them."""
+        """Shares the first stage's inputs, from which every stage makes its masks and positions."""
         first = self.plan.placement[0]
         if all(all_shapes[first].keys() - {"target"} <= shapes.keys() for shapes in all_shapes):
             return batch

@@ -61,12 +61,12 @@ class Stage:
         return {key: self.module.get_parameter(path) for key, path in self._tied.items()}
 
     def _replica_groups(self) -> list[dist.ProcessGroup]:
-        """Those over which `fully_shard` takes the mean of this stage's gradients."""
+        """Returns the groups over which `fully_shard` averages this stage's gradients."""
         meshes = (change.mesh for change in self._changes() if change.name == "fully_shard")
         return [] if (mesh := next(meshes, None)) is None else mesh.get_all_groups()
 
     def _groups(self) -> list[dist.ProcessGroup]:
-        """All in which it communicates, as far as its modules show."""
+        """Returns all groups in which this stage communicates, as far as its modules show."""
         spread: Iterator[Any] = filter(is_dtensor, self.module.parameters())
         meshes = [*(p.device_mesh for p in spread), *(c.mesh for c in self._changes() if c.mesh)]
         return [group for mesh in dict.fromkeys(meshes) for group in mesh.get_all_groups()]

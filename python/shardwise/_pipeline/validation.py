@@ -35,7 +35,7 @@ def validate_step(
 
 
 def check_same_batch(pipeline: Pipeline, batch: Batch, is_split_model: bool) -> None:
-    """Otherwise one batch's inputs would be trained towards another's labels. Collective.
+    """Keeps one batch's inputs from being trained towards another's labels. Collective.
 
     Of a user's own stages, each may get other keywords, and those in between read nothing else.
     """

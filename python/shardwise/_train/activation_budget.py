@@ -24,7 +24,7 @@ class ActivationBudget:
 
     @contextmanager
     def keep(self) -> Iterator[None]:
-        """Around one microbatch's forward and backward."""
+        """Keeps the budget during a block that runs one microbatch's forward and backward."""
         try:
             with self._session or nullcontext():
                 yield

@@ -25,7 +25,7 @@ from shardwise.errors import DamageError, InputError
 
 
 class Checkpoints:
-    """All collective."""
+    """Saves and resumes a run's checkpoints. All methods but `is_writing` are collective."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Checkpoints:
         self._pending: sw.checkpoint.PendingSave | None = None
 
     def resume(self) -> Progress | None:
-        """From the newest that is whole, if the run has any."""
+        """Loads the newest checkpoint that is whole. Returns None if the run has none."""
         steps = gather_results(lambda: list(output.checkpoints_in(self._folder)))[0]
         damages: dict[Path, str] = {}
         for step in reversed(steps):
@@ -83,7 +83,7 @@ class Checkpoints:
         self._pending = sw.checkpoint.save(path, self._model, self._optimizer, extra, wait=False)
 
     def is_writing(self) -> bool:
-        """On this rank. It alone is not collective."""
+        """Whether this rank is still writing a checkpoint in the background."""
         return self._pending is not None and not self._pending.done()
 
     def wait(self) -> None:
@@ -93,7 +93,7 @@ class Checkpoints:
             self.prune()
 
     def close(self) -> None:
-        """After a failure too, which is the one to report."""
+        """Waits for the last save. Its error is dropped, as it could hide what ended the run."""
         with contextlib.suppress(RuntimeError):
             self.wait()
 

@@ -17,7 +17,7 @@ from shardwise.errors import InputError
 
 
 def balancing_coefficient(model: Description, setting: float | None) -> float:
-    """By default, what the model's own loss would use."""
+    """Without a `setting`, returns the coefficient that the model's own loss would use."""
     if setting is None:
         return float(model.balancing_loss or 0) if model.is_balanced else 0.0
     if setting > 0 and model.balancing_loss is None:
@@ -39,7 +39,7 @@ class LoadMeter:
         device: torch.device,
     ) -> None:
         self._groups = groups
-        self.is_token = torch.ones(1, dtype=torch.bool)  # Of the present microbatch.
+        self.is_token = torch.ones(1, dtype=torch.bool)  # It is set for each microbatch.
         # The layers of other stages count nothing here.
         sizes = {
             path: shape[0]
@@ -69,7 +69,7 @@ class LoadMeter:
 
     def _count(self, counts: torch.Tensor, module: nn.Module, args: tuple[Any, ...]) -> None:
         ids = args[1] if len(args) > 1 else None
-        is_first_run = module.training and graph_task_id() < 0  # Not recomputed.
+        is_first_run = module.training and graph_task_id() < 0  # Backward may recompute a block.
         if is_first_run and isinstance(ids, torch.Tensor) and ids.dtype == torch.long:
             chosen = ids.full_tensor() if isinstance(ids, DTensor) else ids
             is_token = self.is_token.flatten()

@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from shardwise import _C
 from shardwise._data import format_1
-from shardwise._data.batches import count_microbatches
 from shardwise._data.cache import Tokenization, open_corpus
 from shardwise._data.corpus import Corpus
 from shardwise._data.files import DataSource
@@ -26,7 +25,7 @@ from shardwise._parallelize.layout import check_layout
 from shardwise._train import output
 from shardwise._train.console import print_once
 from shardwise._train.expert_load import balancing_coefficient
-from shardwise._train.progress import Sampler
+from shardwise._train.progress import sampler_for
 from shardwise._train.recipe import Recipe
 from shardwise._utils.input_errors import explained
 from shardwise._utils.text import listed
@@ -38,15 +37,15 @@ _ROWS_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class Inputs:
-    recipe: Recipe  # With numbers for the data's lengths.
+    recipe: Recipe  # Numbers have replaced any "auto" among the data's lengths.
     source: Source
-    model: Any  # On the meta device at first.
-    dtype: torch.dtype  # What it computes in.
+    model: Any  # It is on the meta device until its weights are loaded.
+    dtype: torch.dtype  # The model computes in this dtype.
     origins: tuple[DataSource, DataSource | None]
     reading: Tokenization
     corpus: Corpus
     eval_corpus: Corpus | None
-    stages: list[range]  # The blocks of each, if there is a pipeline.
+    stages: list[range]  # These are the blocks of each stage, if there is a pipeline.
 
     @classmethod
     def open(
@@ -91,11 +90,11 @@ class Inputs:
         return cls(recipe, source, model, dtype, origins, reading, corpus, eval_corpus, stages)
 
     @property
-    def sampler(self) -> Sampler:
-        return Sampler(self.recipe.train, len(self.corpus))
+    def sampler(self) -> _C.Sampler:
+        return sampler_for(self.recipe.train, len(self.corpus))
 
     def fingerprint_in_format_1(self, template: str | None) -> str:
-        """Collective."""
+        """Returns the data's fingerprint as runs in format 1 recorded it. Collective."""
         own = ""
         with on_every_rank(InputError):
             if dist.get_rank() == 0:
@@ -142,7 +141,7 @@ def _check_microbatches(recipe: Recipe, ranks: int) -> None:
     settings, train = recipe.parallel, recipe.train
     sizes = settings.sizes(ranks)
     batches = sizes["replicate"] * sizes["shard"]
-    count = count_microbatches(train.global_batch, train.micro_batch, batches)
+    count = _C.count_microbatches(train.global_batch, train.micro_batch, batches)
     if count < (fewest := _C.fewest_microbatches(settings.schedule, settings.pipeline)):
         smaller = (math.ceil(train.global_batch / batches) - 1) // (fewest - 1)
         raise InputError(

@@ -8,15 +8,16 @@ import torch
 import torch.distributed as dist
 
 import shardwise as sw
+from shardwise._C import learning_rate
 from shardwise._train.checkpoints import Checkpoints
 from shardwise._train.inputs import Inputs
 from shardwise._train.progress import Progress
 from shardwise._train.report import Report, StepMetrics
 from shardwise._train.signals import StoppedError, StopRequest
-from shardwise._train.trainer import Trainer, learning_rate
+from shardwise._train.trainer import Trainer
 from shardwise.errors import InputError
 
-# A run stops if it skips this many of so many steps.
+# A run stops if it skips too many of its recent steps, since it is no longer learning.
 _SKIP_LIMIT, _SKIP_WINDOW = 5, 20
 
 
@@ -30,7 +31,7 @@ class Loop:
     stop: StopRequest
 
     def run(self, progress: Progress) -> None:
-        """Ends with the last step saved."""
+        """Trains until the run ends or is stopped, and saves the last step that it took."""
         while progress.step < self.steps:
             metrics = self._step(progress)
             metrics.peak_memory, signal, is_writing = self._largest_of_any_rank(
@@ -58,7 +59,7 @@ class Loop:
     def _step(self, progress: Progress) -> StepMetrics:
         settings, corpus = self.inputs.recipe.train, self.inputs.corpus
         start = time.perf_counter()
-        batch = corpus.take(self.inputs.sampler.next_batch(progress))
+        batch = corpus.take(self.inputs.sampler.next_batch(progress.rows))
         progress.step += 1
         progress.rows += len(batch)
         lr = learning_rate(self.inputs.recipe.optimizer, progress.step, self.steps)

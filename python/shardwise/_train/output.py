@@ -34,7 +34,7 @@ def checkpoint_of(output: Path, step: int) -> Path:
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By step, oldest first."""
+    """Returns the checkpoints by their steps, oldest first."""
     found = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
     return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
 
@@ -48,7 +48,7 @@ def newest_manifest(output: Path) -> Reader | None:
 
 
 def muon_weights_in(output: Path) -> set[str] | None:
-    """Those of a run that has begun with Muon, which keep it whatever a new run would choose."""
+    """Returns the weights that a stored run trains with Muon, which a resumed run must keep."""
     saved = (reader := newest_manifest(output)) and reader.manifest["optimizer"]
     groups = [group for group in saved["groups"] if group["kind"] == "Muon"] if saved else []
     return {name for group in groups for name in group["parameters"]} or None
@@ -90,7 +90,7 @@ def note_export(output: Path, step: int, files: dict[str, Digests]) -> None:
 
 
 def _note_of_export(output: Path) -> dict[str, Any]:
-    """Empty if there is none, or if an earlier release wrote it, which listed no files."""
+    """The result is empty if there is no note, or if it is from a release that listed no files."""
     with contextlib.suppress(OSError, ValueError):
         if isinstance(note := json.loads((output / _EXPORTED).read_bytes()), dict):
             return note

@@ -4,13 +4,11 @@ import itertools
 import json
 from collections.abc import Iterator
 
-from shardwise._C import ID_BITS, LABELLED
-from shardwise._data.batches import documents_in
+from shardwise._C import ID_BITS, LABELLED, documents_in
 from shardwise._data.corpus import Corpus
 from shardwise._data.files import DataSource, skipped_files
 from shardwise._models.adapters import lora
 from shardwise._train.inputs import Inputs
-from shardwise._train.progress import Progress
 from shardwise._utils.text import listed
 
 _SAMPLES = 3
@@ -24,7 +22,7 @@ def summary(inputs: Inputs, ranks: int, device_type: str) -> str:
         layout += f"; experts over {recipe.parallel.expert}"
     trained = model.num_parameters(only_trainable=True)
     adapted = f"of which LoRA trains {trained:,}, " if lora.has_adapters(model) else ""
-    steps = inputs.sampler.last_step(Progress())
+    steps = inputs.sampler.last_step(0, 0)
     epochs = recipe.train.epochs or steps * recipe.train.global_batch / len(corpus)
     lines = [
         f"model   {inputs.source.name}: {model.num_parameters():,} parameters, "

@@ -16,8 +16,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
-from shardwise._C import DOCUMENT_START, ID_BITS, PADDING
-from shardwise._data.batches import Batching
+from shardwise._C import DOCUMENT_START, ID_BITS, PADDING, Batching
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._models.description import Description
 from shardwise._utils.input_errors import first_line
@@ -53,7 +52,7 @@ class _Trial:
 
 class _Result(NamedTuple):
     values: torch.Tensor  # A row for each position that is compared.
-    candidates: set[int]  # How many the model had, wherever it chose the best few.
+    candidates: set[int]  # These are the sizes of the sets from which the model chose its top k.
 
 
 class Probe:
@@ -88,7 +87,7 @@ class Probe:
         self._tolerance = 8 * torch.finfo(torch.float32).eps * math.sqrt(model.width * self._depth)
 
     def fastest_batching(self) -> Batching:
-        """Of those that change no logits. Collective, and refuses a model that is not causal."""
+        """It must change no logits. A model that is not causal is refused. Collective."""
         text, other = self._text, self._other
         short = min(len(text) // 4, _NEAR)
         whole = _Trial(_row(text)[None], [range(len(text))])
@@ -111,7 +110,7 @@ class Probe:
         return Batching.PACKED if packed and agree(packed) else Batching.PADDED
 
     def _check_is_causal(self, whole: _Trial) -> None:
-        """By the backbone's states of the tokens, and not by a stream that only feeds the head."""
+        """Compares the backbone's states of the tokens, not a stream that only feeds the head."""
         cut = self._cuts[0]
         trial = _Trial(_row(torch.cat([self._text[:cut], self._other[cut:]]))[None], [range(cut)])
         results = self._run([whole, trial], of_backbone=True)
@@ -196,7 +195,7 @@ def _sample_of(values: torch.Tensor) -> torch.Tensor:
 
 
 def _two_texts(rows: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Of the data's own tokens, since a model may take others for images. They differ everywhere.
+    """The texts differ everywhere. They use the data's tokens, since others may stand for images.
 
     Tokens repeat as in real text, which gives a model that ranks them ties to break.
     """
@@ -217,7 +216,7 @@ def _stacked(*rows: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def refusing_failure(model: Description) -> Iterator[None]:
-    """Around the first forward, for which all ranks have the same tokens. Collective."""
+    """Refuses a model that fails the first forward, where all ranks have one input. Collective."""
     with on_every_rank(InputError):
         try:
             yield
@@ -233,7 +232,7 @@ def refusing_failure(model: Description) -> Iterator[None]:
 
 @contextlib.contextmanager
 def refusing_sharding_errors(model: Description) -> Iterator[None]:
-    """Around the first step, in which sharding objects to what a model does only in training."""
+    """Wraps the first step, in which sharding may object to what a model does only in training."""
     try:
         yield
     except Error as error:

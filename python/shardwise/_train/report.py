@@ -27,11 +27,11 @@ class StepMetrics:
     grad_norm: float
     lr: float
     tokens_per_s: float
-    peak_memory: int = 0  # Bytes, on the rank that has used most.
+    peak_memory: int = 0  # This is in bytes, on the rank that has used most.
     skipped: bool = False
     eval_loss: float | None = None
     balancing_loss: float | None = None
-    expert_imbalance: list[float] | None = None  # For each layer.
+    expert_imbalance: list[float] | None = None  # There is one for each layer of experts.
 
 
 def eval_losses_in(output: Path) -> dict[int, float]:
@@ -104,7 +104,8 @@ class Report:
             del values["skipped"]
         finite = {k: v for k, v in values.items() if isinstance(v, list) or math.isfinite(v)}
         with self._writing():
-            self._metrics.write(json.dumps(dict.fromkeys(values) | finite) + "\n")  # NaN as null.
+            # JSON has no NaN, so null stands for it.
+            self._metrics.write(json.dumps(dict.fromkeys(values) | finite) + "\n")
             self._add_event(step=metrics.step, summary={"value": list(_scalars(finite))})
         # A run must outlive its terminal in order to save, but rich exits at a broken pipe.
         with contextlib.suppress(OSError, SystemExit):

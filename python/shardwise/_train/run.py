@@ -65,7 +65,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
         if note := probe.NOTES.get(trainer.batching):
             print_once(f"note    {note}")
 
-        steps = inputs.sampler.last_step(progress)
+        steps = inputs.sampler.last_step(progress.step, progress.rows)
         stop = cleanup.enter_context(deferred_signals())
         report = None
         with on_every_rank(InputError):
@@ -81,7 +81,7 @@ def _start(recipe: Recipe, inputs: Inputs) -> Progress:
         initial_state.load(inputs.model, inputs.source)
     if inputs.source.adapter is None:
         lora.initialise_adapters(inputs.model, recipe.train.seed)
-    torch.manual_seed(recipe.train.seed + dist.get_rank())  # Each has its own samples to drop out.
+    torch.manual_seed(recipe.train.seed + dist.get_rank())  # The ranks' dropout masks must differ.
     return Progress()
 
 

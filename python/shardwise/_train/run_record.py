@@ -17,12 +17,12 @@ from shardwise._train.progress import Progress
 from shardwise._train.recipe import Optimizer, Recipe, Train
 from shardwise.errors import InputError
 
-KEY = "run"  # In a checkpoint's `extra`.
+KEY = "run"  # The record is under this key in a checkpoint's `extra`.
 FORMAT = 2
 
-# With another value, the saved state would mean something else.
+# A run cannot change these keys, since its saved state would then mean something else.
 _FIXED = ("model.lora", "data.seq_len", "train.global_batch", "train.seed", "optimizer.name")
-# These change the results from here on, as they are meant to.
+# A run may change these keys, although that changes its results from then on.
 _NOTED = (
     *("model.dtype", "train.clip", "train.balancing_loss"),
     *("optimizer.lr", "optimizer.weight_decay", "optimizer.warmup", "optimizer.schedule"),
@@ -83,7 +83,7 @@ def _newest_in(folder: Path) -> Identity | None:
 
 
 def _of_format_1(saved: Identity, folder: Path, checkpoint: Path) -> Identity:
-    """It has no date, but the names of its event files have the time at which each was begun."""
+    """A run in format 1 recorded no date, so this reads it from the names of its event files."""
     events = [file.name for file in folder.iterdir() if output.EVENTS.fullmatch(file.name)]
     times = [float(name.split(".")[3]) for name in events] or [checkpoint.stat().st_mtime]
     began = datetime.date.fromtimestamp(min(times)).isoformat()
@@ -109,7 +109,7 @@ def identity_of(inputs: Inputs, start: RunStart) -> Identity:
 def changes(
     extra: dict[str, Any], now: Identity, inputs: Inputs, checkpoint: Path, progress: Progress
 ) -> list[str]:
-    """Returns those that the run can go on with, and raises for the others. Collective."""
+    """Returns the changes that the run can go on with, and raises for the others. Collective."""
     saved: Identity = extra[KEY]
 
     def values(key: str) -> list[Any]:
@@ -122,7 +122,7 @@ def changes(
     def differences(keys: tuple[str, ...]) -> list[str]:
         return [difference(key) for key in keys if values(key)[0] != values(key)[1]]
 
-    steps_left = inputs.sampler.last_step(progress) - progress.step
+    steps_left = inputs.sampler.last_step(progress.step, progress.rows) - progress.step
     mismatches, notes = differences(_FIXED), []
     if not set(saved["model"]) & set(now["model"]):
         mismatches.insert(0, difference("model.name"))

@@ -15,7 +15,7 @@ class StoppedError(Exception):
 
 @dataclass
 class StopRequest:
-    signal: int = 0  # The first that came.
+    signal: int = 0  # This is the first signal that came, or 0.
     _has_had_interrupt: bool = False
 
     def _note(self, number: int, _frame: object) -> None:
@@ -33,7 +33,7 @@ def stop_signals() -> list[signal.Signals]:
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[StopRequest]:
-    """A second Ctrl-C is not deferred."""
+    """Notes signals for the run to act on between steps. A second Ctrl-C interrupts at once."""
     request = StopRequest()
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():

@@ -13,14 +13,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise import _C
-from shardwise._data.batches import (
-    IGNORED,
-    Batching,
-    Microbatch,
-    count_labels,
-    count_microbatches,
-    microbatches_for_rank,
-)
+from shardwise._data.batches import IGNORED, Microbatch, count_labels
 from shardwise._data.corpus import Corpus
 from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch, record
@@ -32,17 +25,7 @@ from shardwise._train.activation_budget import ActivationBudget
 from shardwise._train.expert_load import LoadMeter, balancing_coefficient
 from shardwise._train.output import muon_weights_in
 from shardwise._train.probe import NOTES, Probe, refusing_failure, refusing_sharding_errors, seeded
-from shardwise._train.recipe import Optimizer, Recipe
-
-
-def learning_rate(settings: Optimizer, step: int, steps: int) -> float:
-    """For steps from 1. Neither warm-up nor decay spends a step at zero."""
-    if step <= settings.warmup:
-        return settings.lr * step / settings.warmup
-    if settings.schedule == "constant":
-        return settings.lr
-    progress = (step - 1 - settings.warmup) / (steps - settings.warmup)
-    return settings.lr * (1 + math.cos(math.pi * progress)) / 2
+from shardwise._train.recipe import Recipe
 
 
 def _create_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
@@ -57,13 +40,13 @@ def _create_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer
             verbose=True,
         )
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    # As a group, which may be empty: a pipeline's stage need not have an adapter.
+    # A group may be empty, unlike a list, and a pipeline's stage need not have an adapter.
     return sw.optim.AdamW([{"params": trained}], settings.lr, weight_decay=settings.weight_decay)
 
 
 class StepResult(NamedTuple):
-    loss: float  # Without the balancing loss.
-    grad_norm: float  # Before clipping.
+    loss: float  # This leaves out the balancing loss.
+    grad_norm: float  # This is the norm before clipping.
     balancing_loss: float | None
     expert_imbalance: list[float] | None
 
@@ -82,17 +65,17 @@ class Trainer:
         self.optimizer = _create_optimizer(model, recipe)
         self._budget = ActivationBudget(recipe.memory.activation_budget)
         self._coefficient = balancing_coefficient(self._description, recipe.train.balancing_loss)
-        self._seq_len = int(recipe.data.seq_len)  # No longer "auto".
-        self.batching = Batching.UNPADDED  # Until the probe allows more.
+        self._seq_len = int(recipe.data.seq_len)  # A number has replaced "auto" by now.
+        self.batching = _C.Batching.UNPADDED  # This is safe until the probe allows more.
         self._has_stepped = False
         self._head: nn.Linear | None = None
 
         self._pipeline = None
-        # The ranks whose tokens or layers differ.
+        # Sums run over these groups, whose ranks have other tokens or other layers.
         self._groups = self._data_mesh.get_all_groups()
         if layout.stages:
             rows, size = recipe.train.global_batch, recipe.train.micro_batch
-            count = count_microbatches(rows, size, self._data_mesh.size())
+            count = _C.count_microbatches(rows, size, self._data_mesh.size())
             self._pipeline = Pipeline(layout.stages, recipe.parallel.schedule, count)
             self._groups.append(self._pipeline.mesh.get_group())
         self._loads = LoadMeter(model, self._description, self._groups, self.device)
@@ -186,7 +169,7 @@ class Trainer:
     def _outputs_at(
         self, rows: torch.Tensor, columns: torch.Tensor, of_backbone: bool
     ) -> torch.Tensor | None:
-        """The probe's `Forward`. Where the model allows it, no other columns get logits."""
+        """Runs a forward for the probe. Where the model allows it, only `columns` get logits."""
         columns = columns.to(self.device)
         can_select = "logits_to_keep" in self._description.arguments
         options: dict[str, Any] = {"logits_to_keep": columns} if can_select else {}
@@ -210,7 +193,7 @@ class Trainer:
         labels: int | None = None,
         **options: Any,
     ) -> None:
-        """In grad mode with backward. Reducing after each microbatch keeps gradients sharded.
+        """Runs forward, and in grad mode backward. Each microbatch is reduced, to save memory.
 
         Given the number of `labels` in the whole batch, the outputs are only good for `_loss`.
         The `options` go to the model.
@@ -253,7 +236,7 @@ class Trainer:
 
     def _microbatches_of(self, batch: torch.Tensor) -> list[Microbatch]:
         size, ranks = self._settings.micro_batch, self._data_mesh.size()
-        share = microbatches_for_rank(
+        share = _C.microbatches_for_rank(
             batch, self.batching, self._seq_len, size, self._data_rank, ranks
         )
         return [Microbatch.of(rows).to(self.device) for rows in share]
@@ -264,7 +247,7 @@ class Trainer:
         return total.item()
 
     def _arguments_for(self, microbatch: Microbatch) -> dict[str, Any]:
-        """Right before each forward. Returns its arguments."""
+        """Returns a forward's arguments. Call it right before, as it also sets the load meter."""
         self._loads.is_token = microbatch.is_token
         arguments: dict[str, Any] = {"input_ids": microbatch.inputs, "use_cache": False}
         if microbatch.positions is not None:
@@ -274,7 +257,7 @@ class Trainer:
         return arguments
 
     def _balancing(self, microbatch: Microbatch, output: Any) -> torch.Tensor:
-        """Over all ranks' tokens."""
+        """Returns the routers' balancing loss over the tokens of all ranks."""
         groups = [_C.Group(group) for group in self._data_mesh.get_all_groups()]
         top_k = self._description.experts_per_token or 0
         return _C.balancing_loss(output.router_logits, top_k, microbatch.is_token, groups)

@@ -67,7 +67,7 @@ class ModuleTracker:
         if torch.compiler.is_compiling():
             return
         running = self._running.optimizers
-        if optimizer in running:  # Its last step raised.
+        if optimizer in running:  # Its last step raised, so the hook after it never ran.
             del running[running.index(optimizer) :]
         running.append(optimizer)
         _C.set_optimizing(True)
@@ -92,7 +92,7 @@ class ModuleTracker:
         if torch.compiler.is_compiling():
             return
         running = self._running.modules
-        if running and running[-1] is module:  # Unless it began before the first tracer.
+        if running and running[-1] is module:  # It may have begun before any tracer.
             running.pop()
         _C.enter_module(self._names.get(running[-1], "") if running else "")
 

@@ -50,7 +50,7 @@ class CollectiveTracer:
         try:
             self._callback(event)
         except KeyboardInterrupt:
-            # From another thread, so that it is raised after the collective, and not in here.
+            # Another thread sends it, so that it is raised after the collective, and not in here.
             threading.Timer(0.01, _thread.interrupt_main).start()
         except Exception:
             _log.exception("a tracer's callback failed on %s", event.name)

@@ -12,6 +12,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "shardwise/comm/join.h"
 #include "shardwise/comm/lifecycle.h"
 
 namespace shardwise::comm {
@@ -82,17 +83,11 @@ Group World::new_group(const std::vector<int>& ranks) {
 }
 
 Group World::join(int rank, const std::vector<int>& ranks) {
-  constexpr auto kCustom = c10d::ProcessGroup::BackendType::CUSTOM;
   const auto store = c10::make_intrusive<c10d::PrefixStore>(
       c10::str(c10::Join("_", ranks), "#", times_joined_[ranks]++), store_);
-  const auto joined =
-      c10::make_intrusive<c10d::ProcessGroup>(store, rank, static_cast<int>(ranks.size()));
-  joined->setBackend(at::kCPU, kCustom,
-                     c10::make_intrusive<Backend>(
-                         store, shm::Membership{rank, ranks, options_.timeout},
-                         options_.between_hosts, groups_.empty() ? nullptr : group().backend()));
-  joined->setDefaultBackend(kCustom);
-  return groups_.emplace_back(joined);
+  return groups_.emplace_back(join_group(store, {rank, ranks, options_.timeout},
+                                         options_.between_hosts,
+                                         groups_.empty() ? nullptr : group().backend()));
 }
 
 }  // namespace shardwise::comm

@@ -17,7 +17,7 @@ Gradients::Gradients(std::vector<std::shared_ptr<Parameter>> parameters, DeviceM
 
 at::ScalarType Gradients::reduce_dtype(const Parameter& parameter) const {
   const at::ScalarType own = parameter.tensor().scalar_type();
-  if (!at::isFloatingType(own)) return own;
+  if (!at::isFloatingType(own) || parameter.keeps_dtype) return own;
   return precision_.reduce_dtype.value_or(precision_.param_dtype.value_or(own));
 }
 

@@ -47,6 +47,8 @@ class Parameter {
   // A DTensor of this parameter's shape and layout.
   at::Tensor with_local(at::Tensor local) const;
 
+  // Whether mixed precision leaves it alone, so that it is computed with in its shard's dtype.
+  bool keeps_dtype = false;
   std::optional<dtensor::Pooled> pooled;
   int install_count = 0;  // This counts the units that have its full weight in their slots.
 

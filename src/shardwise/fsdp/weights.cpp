@@ -87,8 +87,8 @@ void Weights::refresh() {
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     parameters_[i]->adopt(latest[i]);
     const at::Tensor& tensor = parameters_[i]->tensor();
-    weights_[i].dtype = tensor.is_floating_point() ? compute_dtype_.value_or(tensor.scalar_type())
-                                                   : tensor.scalar_type();
+    const bool is_cast = tensor.is_floating_point() && !parameters_[i]->keeps_dtype;
+    weights_[i].dtype = is_cast && compute_dtype_ ? *compute_dtype_ : tensor.scalar_type();
   }
   for (const Slot& slot : slots_) {
     if (slot.parameter->install_count == 0) slot.set(slot.parameter->tensor());

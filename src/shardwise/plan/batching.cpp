@@ -1,0 +1,106 @@
+#include "shardwise/plan/batching.h"
+
+#include <algorithm>
+#include <functional>
+#include <stdexcept>
+#include <utility>
+
+namespace shardwise::packing {
+namespace {
+
+bool is_padding(Token token) { return (token & kPadding) != 0; }
+
+Rows row_of_padding(const Rows& like) { return {Row(like.front().size(), kPadding)}; }
+
+// Up to `count` of `rows` from `start` on, as the model takes them.
+Rows microbatch_of(std::span<const Row> rows, std::size_t start, std::size_t count,
+                   Batching batching) {
+  rows = rows.subspan(start, std::min(count, rows.size() - start));
+  Rows documents = batching == Batching::kPacked ? Rows() : split_documents(rows);
+  if (documents.empty()) return {rows.begin(), rows.end()};
+  const std::size_t longest = std::ranges::max_element(documents, {}, &Row::size)->size();
+  for (Row& document : documents) document.resize(longest, kPadding);
+  return documents;
+}
+
+// Each rank takes consecutive rows, and the first ranks take one more than the others.
+std::vector<Rows> take_consecutive(const Rows& rows, Batching batching, std::size_t size,
+                                   std::size_t rank, std::size_t ranks) {
+  const std::size_t share = rows.size() / ranks;
+  const std::size_t spare = rows.size() % ranks;
+  const auto own = std::span(rows).subspan((rank * share) + std::min(rank, spare),
+                                           share + (rank < spare ? 1 : 0));
+  std::vector<Rows> microbatches;
+  for (std::size_t start = 0; start < own.size(); start += size) {
+    microbatches.push_back(microbatch_of(own, start, size, batching));
+  }
+  microbatches.resize(count_microbatches(rows.size(), size, ranks), row_of_padding(rows));
+  return microbatches;
+}
+
+// The ranks wait for each other in each microbatch, so those of like size run together.
+std::vector<Rows> take_round_robin(std::vector<Rows> all, std::size_t rank, std::size_t ranks) {
+  if (all.empty()) throw std::invalid_argument("a batch needs a document with a labelled token");
+  std::ranges::stable_sort(all, std::greater(),
+                           [](const Rows& rows) { return rows.size() * rows.front().size(); });
+  all.resize(count_microbatches(all.size(), 1, ranks) * ranks, row_of_padding(all.back()));
+  std::vector<Rows> own;
+  for (std::size_t index = rank; index < all.size(); index += ranks) {
+    own.push_back(std::move(all[index]));
+  }
+  return own;
+}
+
+}  // namespace
+
+std::vector<Row> split_documents(std::span<const Row> rows) {
+  std::vector<Row> documents;
+  for (const Row& row : rows) {
+    for (const Token token : row) {
+      if (is_padding(token)) continue;
+      if (documents.empty() || (token & kDocumentStart) != 0) documents.emplace_back();
+      documents.back().push_back(token);
+    }
+  }
+  return documents;
+}
+
+std::size_t count_microbatches(std::size_t rows, std::size_t size, std::size_t ranks) {
+  const std::size_t largest_share = (rows + ranks - 1) / ranks;
+  return (largest_share + size - 1) / size;
+}
+
+std::vector<Rows> microbatches_for_rank(const Rows& batch, Batching batching, std::size_t length,
+                                        std::size_t size, std::size_t rank, std::size_t ranks) {
+  std::vector<Rows> microbatches;
+  if (batching == Batching::kUnpadded) {
+    for (Row& document : split_documents(batch)) {
+      // A document without labels adds nothing to the loss.
+      if (std::ranges::any_of(document, [](Token token) { return (token & kLabelled) != 0; })) {
+        microbatches.push_back({std::move(document)});
+      }
+    }
+    return take_round_robin(std::move(microbatches), rank, ranks);
+  }
+
+  Rows ordinary;
+  for (Row row : batch) {
+    const std::size_t kept = std::min(length, row.size());
+    if (std::ranges::all_of(std::span(row).subspan(kept), is_padding)) {
+      row.resize(kept);
+      ordinary.push_back(std::move(row));
+    } else {
+      std::erase_if(row, is_padding);
+      microbatches.push_back({std::move(row)});
+    }
+  }
+  if (microbatches.empty() && !ordinary.empty()) {
+    return take_consecutive(ordinary, batching, size, rank, ranks);
+  }
+  for (std::size_t start = 0; start < ordinary.size(); start += size) {
+    microbatches.push_back(microbatch_of(ordinary, start, size, batching));
+  }
+  return take_round_robin(std::move(microbatches), rank, ranks);
+}
+
+}  // namespace shardwise::packing
