@@ -71,9 +71,7 @@ def meshes_of(model: nn.Module) -> list[DeviceMesh]:
     return [change.mesh for change in changes_of(model) if change.mesh]
 
 
-def submeshes_with_changes(
-    changes: Iterable[Change],
-) -> Iterator[tuple[DeviceMesh, Change]]:
+def submeshes_with_changes(changes: Iterable[Change]) -> Iterator[tuple[DeviceMesh, Change]]:
     """Yields each 1-D mesh once, with the last of the changes that use it."""
     yield from {mesh: one for one in changes if one.mesh for mesh in submeshes_of(one.mesh)}.items()
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardwise._models.families import Family
 from shardwise._nn.changes import Change
-from shardwise._nn.layers import generalised
+from shardwise._nn.paths import generalised
 from shardwise._utils.text import table
 
 

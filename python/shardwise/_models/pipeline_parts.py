@@ -16,7 +16,7 @@ from shardwise._models.files.adapter_names import unwrapped_name
 from shardwise._models.structure import describe
 from shardwise._models.stubs import Stub, has_nan, placeholders_like, shapes_from
 from shardwise._nn.changes import Patch
-from shardwise._nn.layers import is_within, joined
+from shardwise._nn.paths import is_within, joined
 
 _CPU = torch.device("cpu")
 # Costs for each weight, where one in a matrix product costs 1. A lookup is not free because

@@ -15,18 +15,14 @@ from shardwise._models import families, trials
 from shardwise._models.description import Attention, Description, Experts, Linear
 from shardwise._models.files.adapter_names import unwrapped_name
 from shardwise._nn.changes import changes_of
-from shardwise._nn.layers import (
-    LinearShape,
-    SelfShardingLayer,
-    base_of,
-    generalised,
-    is_within,
-    joined,
-)
+from shardwise._nn.layers import LinearShape, SelfShardingLayer, base_of
 from shardwise._nn.missing import as_unsplit
+from shardwise._nn.paths import generalised, is_within, joined
 from shardwise._nn.subclasses import global_of, original_class
 
 Modules = dict[str, Any]  # By path.
+
+_TABLES = nn.Embedding, nn.EmbeddingBag
 
 
 def describe(model: nn.Module) -> Description:
@@ -43,94 +39,77 @@ def describe(model: nn.Module) -> Description:
 
 def _describe(model: nn.Module) -> Description:
     modules: Modules = dict(model.named_modules())
-    # An adapter counts as the layer that it wraps.
-    inside = {
-        m for one in modules.values() if base_of(one) is not one for m in [*one.modules()][1:]
-    }
-    layers = {path: base_of(one) for path, one in modules.items() if one not in inside}
     paths = {module: path for path, module in modules.items()}
-    pretrained = _pretrained_among(modules)
+    layers, pretrained = _layers_among(modules), _pretrained_among(modules)
     outermost = next(iter(pretrained.values()), None)
     config = outermost and (_named_by(outermost.config, "get_text_config") or outermost.config)
-    tried = trials.Memo()
+    forward = original_class(type(outermost or model)).forward
 
     # A Sequential counts last, since beside a list of blocks it is likely to be a head.
     searches = (_compat.block_classes(model), nn.ModuleList), ((), nn.ModuleList), ((), nn.Module)
     blocks: list[str] = next(filter(None, (_blocks_of(model, *one) for one in searches)), [])
     holders = [path for path in pretrained if blocks and all(is_within(b, path) for b in blocks)]
-    backbone = holders[-1] if holders else ""
-    stacks = list(dict.fromkeys(_parent(block) for block in blocks))
+    stacks = list(dict.fromkeys(map(_parent, blocks)))
     # `named_modules` has left out the second path of a shared module.
     modules |= {path: model.get_submodule(path) for path in (*stacks, *blocks)}
     depth = getattr(config, "num_hidden_layers", None)
     decoders = [path for path in stacks if len(stacks) == 1 or len(modules[path]) == depth]
 
-    linears = _linears_among(layers, pretrained)
-    inner = {
-        f
-        for block in blocks or [""]
-        for f, _ in model.get_submodule(block).named_modules(prefix=block)
-    }
+    tried, linears = trials.Memo(), _linears_among(layers, pretrained)
+    inner = {path for b in blocks or [""] for path, _ in modules[b].named_modules(prefix=b)}
     width = statistics.mode([one.inputs for path, one in linears.items() if path in inner] or [0])
-    owned: dict[str, list[str]] = {}  # The names of each module's own linear layers.
-    for path in filter(None, linears):
-        owned.setdefault(_parent(path), []).append(path.rpartition(".")[2])
-    mixers = (path for path in layers if path in owned or hasattr(layers[path], "is_causal"))
-    attention = {path: one for path in mixers if (one := _as_attention(layers[path], tried))}
+    attention, mlps = _sublayers_among(layers, linears, tried)
     flags = {getattr(layers[path], "is_causal", None) for path in attention} - {None}
-    mlps = [
-        path
-        for path, names in owned.items()
-        if len(names) > 1 and path not in attention and _has_no_weights_but(layers[path], names)
-    ]
-    per_token = getattr(config, "num_experts_per_tok", None)
+    norms = (path for path, one in layers.items() if families.NORM.search(type(one).__name__))
+    experts = {p: _as_experts(p, layers, width if p in inner else None, tried) for p in layers}
+    tables = (path for path, one in modules.items() if isinstance(base_of(one), _TABLES))
     return Description(
         classes={path: type(module).__name__ for path, module in (modules | layers).items()},
         is_pretrained=bool(pretrained),
-        family=families.FAMILIES.get(getattr(config, "model_type", ""), families.Family()),
-        backbone=backbone,
+        backbone=holders[-1] if holders else "",
         blocks=blocks,
         stacks=stacks,
         decoder=decoders[0] if len(decoders) == 1 else None,
         linears=linears,
         attention=attention,
-        norms={
-            path: tried(trials.rms_epsilon_of, layer)
-            for path, layer in layers.items()
-            if families.NORM.search(type(layer).__name__)
-        },
-        mlps={path: tried(trials.swiglu_layers_of, layers[path], owned[path]) for path in mlps},
-        experts={
-            path: experts
-            for path in layers
-            if (experts := _as_experts(path, layers, width if path in inner else None, tried))
-        },
-        embeddings=[
-            path
-            for path, one in modules.items()
-            if isinstance(base_of(one), nn.Embedding | nn.EmbeddingBag)
-            if not path.endswith(".base_layer")
-        ],
+        norms={path: tried(trials.rms_epsilon_of, layers[path]) for path in norms},
+        mlps=mlps,
+        experts={path: found for path, found in experts.items() if found},
+        embeddings=[path for path in tables if not path.endswith(".base_layer")],
         token_embedding=paths.get(_named_by(outermost, "get_input_embeddings")),
         heads=[paths[head] for head in dict.fromkeys(_heads_of(model)) if head in paths],
         head=paths.get(_named_by(outermost, "get_output_embeddings")),
         tied=_ties_of(model),
         float32_weights=_float32_weights_of(model),
-        arguments=list(
-            inspect.signature(original_class(type(outermost or model)).forward).parameters
-        ),
+        arguments=list(inspect.signature(forward).parameters),
         width=width,
-        is_encoder=getattr(config, "is_decoder", None) is False,
         is_causal=any(flags) if flags else None,
-        context_length=_first_count(config, families.CONTEXT_LENGTH),
-        layer_drop={k: rate for k in families.LAYER_DROP if (rate := getattr(config, k, None))},
-        experts_per_token=per_token if isinstance(per_token, int) else None,
-        has_router_logits=hasattr(config, "output_router_logits"),
-        balancing_loss=getattr(config, "router_aux_loss_coef", None) if per_token else None,
-        is_balanced=bool(getattr(config, "output_router_logits", False)),
-        context_obstacle=_context_obstacle(modules[backbone] if holders else None),
+        context_obstacle=_context_obstacle(modules[holders[-1]] if holders else None),
         changes=[(path, change) for path in modules for change in changes_of(modules[path])],
+        **_settings_in(config),
     )
+
+
+def _settings_in(config: Any) -> dict[str, Any]:
+    """Reads the fields of a description that only the language model's config has."""
+    per_token = _first_count(config, ["num_experts_per_tok"])
+    return {
+        "family": families.FAMILIES.get(getattr(config, "model_type", ""), families.Family()),
+        "is_encoder": getattr(config, "is_decoder", None) is False,
+        "context_length": _first_count(config, families.CONTEXT_LENGTH),
+        "layer_drop": {k: rate for k in families.LAYER_DROP if (rate := getattr(config, k, None))},
+        "experts_per_token": per_token,
+        "has_router_logits": hasattr(config, "output_router_logits"),
+        "balancing_loss": getattr(config, "router_aux_loss_coef", None) if per_token else None,
+        "is_balanced": bool(getattr(config, "output_router_logits", False)),
+    }
+
+
+def _layers_among(modules: Modules) -> Modules:
+    """Leaves out the insides of adapters, and takes each adapter for the layer that it wraps."""
+    adapters = (one for one in modules.values() if base_of(one) is not one)
+    inside = {module for adapter in adapters for module in [*adapter.modules()][1:]}
+    return {path: base_of(one) for path, one in modules.items() if one not in inside}
 
 
 def _parent(path: str) -> str:
@@ -183,13 +162,12 @@ def _linears_among(layers: Modules, pretrained: Modules) -> dict[str, Linear]:
     linears = {}
     for path, layer in layers.items():
         if shape := LinearShape.of(layer):
-            pattern = generalised(path)
+            pattern, is_usual = generalised(path), original_class(type(layer)) is nn.Linear
             linears[path] = Linear(
                 shape.inputs,
                 shape.outputs,
                 is_router=bool(families.ROUTER.search(path)) and shape.outputs < shape.inputs,
-                is_plain=original_class(type(layer)) is nn.Linear
-                or trials.acts_as_linear(layer, shape),
+                is_plain=is_usual or trials.acts_as_linear(layer, shape),
                 split=splits.get(pattern, "gathered" if _parent(pattern) in planned else None),
             )
     return linears
@@ -200,21 +178,24 @@ def _first_count(owner: object, names: Sequence[str]) -> int | None:
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 
-def _as_attention(module: nn.Module, tried: trials.Memo) -> Attention | None:
-    heads, size = (
-        _first_count(module, names) for names in (families.HEAD_COUNT, families.HEAD_SIZE)
-    )
-    if not (heads or size):
-        return None
-    # A state-space mixer has heads too, and may share a file with attention.
-    rotary = hasattr(module, "is_causal") and global_of(
-        original_class(type(module)), families.ROTARY
-    )
-    return Attention(heads, size, bool(rotary and tried(trials.rotates_halves, rotary[1])))
-
-
-def _has_no_weights_but(module: nn.Module, children: Collection[str]) -> bool:
-    return all(name.partition(".")[0] in children for name, _ in module.named_parameters())
+def _sublayers_among(
+    layers: Modules, linears: Collection[str], tried: trials.Memo
+) -> tuple[dict[str, Attention], dict[str, tuple[str, ...] | None]]:
+    """Attention knows its heads. An MLP has several linear layers, and no other weights."""
+    attention, mlps = {}, {}
+    for path, module in layers.items():
+        own = [name for name, _ in module.named_children() if joined(path, name) in linears]
+        heads = _first_count(module, families.HEAD_COUNT)
+        size = _first_count(module, families.HEAD_SIZE)
+        # A state-space mixer has heads too, but no such flag, and calls no rotary embedding.
+        has_flag = hasattr(module, "is_causal")
+        if (heads or size) and (own or has_flag):
+            rotary = has_flag and global_of(original_class(type(module)), families.ROTARY)
+            rotates = bool(rotary and tried(trials.rotates_halves, rotary[1]))
+            attention[path] = Attention(heads, size, rotates)
+        elif len(own) > 1 and all(k.split(".")[0] in own for k, _ in module.named_parameters()):
+            mlps[path] = tried(trials.swiglu_layers_of, module, own)
+    return attention, mlps
 
 
 def _as_experts(
@@ -243,10 +224,8 @@ def _as_experts(
 def _experts_obstacle(
     module: nn.Module, stacks: dict[str, tuple[int, ...]], tried: trials.Memo
 ) -> str | None:
-    names, wanted = (
-        [name for name, _ in module.named_parameters()],
-        (families.GATE_UP, families.DOWN),
-    )
+    names = [name for name, _ in module.named_parameters()]
+    wanted = families.GATE_UP, families.DOWN
     if set(names) != set(wanted) or len(stacks) != 2:
         some = ", ".join(names[:4]) + (" and more" if len(names) > 4 else "")
         return f"has the parameters {some}, and not just a stacked {' and '.join(wanted)}"

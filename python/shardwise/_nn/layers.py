@@ -1,25 +1,11 @@
-"""Paths of modules, and the layers that any model may have."""
+"""The layers that any model may have."""
 
-import re
 from typing import NamedTuple
 
 from torch import nn
 
 from shardwise import _C
 from shardwise._compat import parameter_table
-
-
-def joined(path: str, name: str) -> str:
-    return f"{path}.{name}" if path and name else path or name
-
-
-def is_within(path: str, outer: str) -> bool:
-    return not outer or f"{path}.".startswith(f"{outer}.")
-
-
-def generalised(path: str, count: int = 0) -> str:
-    """Replaces each index in `path`, or the first `count`, with `*`, as in a model's `tp_plan`."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", path, count=count)
 
 
 def base_of(module: nn.Module) -> nn.Module:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from shardwise._nn.changes import Patch
-from shardwise._nn.layers import is_within
+from shardwise._nn.paths import is_within
 from shardwise.errors import Error
 
 

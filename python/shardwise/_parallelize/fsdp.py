@@ -26,12 +26,9 @@ def shard(model: nn.Module, mesh: DeviceMesh, dtype: torch.dtype, may_pool: bool
             _make_gradient_sparse(table)
     units: list[Any] = list(dict.fromkeys([*present(model, found.blocks).values(), model]))
     for unit in units:
+        is_inner = unit is not model  # Backward begins where the outermost forward ends.
         fully_shard(
-            unit,
-            mesh=mesh,
-            mp_policy=policy,
-            reshard_after_forward=unit is not model,
-            pooled=pooled,
+            unit, mesh=mesh, reshard_after_forward=is_inner, mp_policy=policy, pooled=pooled
         )
         # Each rank's loss is already divided by the tokens of the whole batch.
         unit.set_gradient_divide_factor(1)

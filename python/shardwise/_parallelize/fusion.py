@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -41,9 +42,7 @@ def fuse(model: Module) -> Module:
         _install("swiglu", experts, _SwiGLUExperts, found.routed_experts[path].obstacle)
     for path, attention in present(model, found.attention).items():
         if rotary := global_of(original_class(type(attention)), ROTARY):
-            obstacle = (
-                None if found.attention[path].rotates_halves else "does not rotate as Llama does"
-            )
+            obstacle = None if found.attention[path].rotates_halves else "rotates in another way"
             _install("rotary_embedding", attention, calling(_rotate, ROTARY, *rotary), obstacle)
     for linear in map(base_of, present(model, found.linears).values()):
         is_usual = original_class(type(linear)).forward is nn.Linear.forward
@@ -70,24 +69,20 @@ def _install(kernel: str, layer: nn.Module, kind: type, obstacle: str | None, **
         patch.keep(module, Change(name, _CONDITIONS.get(kernel, "")))
 
 
+def _is_plain(x: Any) -> bool:
+    """The kernels take no nested tensor and no other subclass, such as PyTorch's own DTensor."""
+    return type(x) in (torch.Tensor, nn.Parameter, DTensor) and not x.is_nested
+
+
 def _fit(*values: Any) -> bool:
     """The kernels take tensors of one dtype. Any other call goes the model's own way."""
-    return all(
-        isinstance(one, torch.Tensor) and one.dtype == values[0].dtype and not _is_foreign(one)
-        for one in values
-    )
-
-
-def _is_foreign(x: torch.Tensor) -> bool:
-    """The kernels take neither nested tensors nor PyTorch's own DTensors."""
-    return x.is_nested or (is_dtensor(x) and not isinstance(x, DTensor))
+    return all(_is_plain(one) and one.dtype == values[0].dtype for one in values)
 
 
 class _Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> Any:
-        if _is_foreign(input):
-            return super().forward(input)
-        return ops.linear(input, self.weight, self.bias)
+        linear = ops.linear if _is_plain(input) and _is_plain(self.weight) else F.linear
+        return linear(input, self.weight, self.bias)
 
 
 class _Conv1D(nn.Module):
@@ -100,14 +95,10 @@ class _RMSNorm(nn.Module):
     weight: torch.Tensor
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            kwargs
-            or len(args) != 1
-            or not _fit(args[0], self.weight)
-            or args[0].shape[-1:] != self.weight.shape
-        ):
+        x = args[0] if len(args) == 1 and not kwargs else None
+        if x is None or not _fit(x, self.weight) or x.shape[-1:] != self.weight.shape:
             return super().forward(*args, **kwargs)
-        return ops.rms_norm(args[0], self.weight, getattr(self, self._shardwise_epsilon))
+        return ops.rms_norm(x, self.weight, getattr(self, self._shardwise_epsilon))
 
 
 class _SwiGLU(nn.Module):
@@ -118,7 +109,7 @@ class _SwiGLU(nn.Module):
             return super().forward(*args, **kwargs)
         gate, up, down = map(self.get_submodule, self._shardwise_layers)
         gates, ups = gate(*args), up(*args)
-        return down(ops.swiglu(gates, ups) if _fit(gates, ups) else nn.functional.silu(gates) * ups)
+        return down(ops.swiglu(gates, ups) if _fit(gates, ups) else F.silu(gates) * ups)
 
 
 class _SwiGLUExperts(nn.Module):
@@ -127,9 +118,10 @@ class _SwiGLUExperts(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         stacks = self.gate_up_proj, self.down_proj
-        is_plain = not any(map(is_dtensor, (*args, *stacks))) and stacks[0].is_cpu
-        is_plain = is_plain and not torch.compiler.is_compiling()  # The counts vary by call.
-        if kwargs or len(args) != 3 or not is_plain or not _fit(args[0], *stacks):
+        # The counts of tokens vary from call to call, and must be known on the host.
+        is_eager = stacks[0].is_cpu and not torch.compiler.is_compiling()
+        is_whole = not any(map(is_dtensor, (*args, *stacks)))
+        if kwargs or len(args) != 3 or not (is_eager and is_whole) or not _fit(args[0], *stacks):
             return super().forward(*args, **kwargs)
         x, ids, weights = args
         order = ids.flatten().argsort(stable=True)

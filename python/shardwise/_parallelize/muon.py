@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from shardwise._compat import Convolution
 from shardwise._models.families import ELEMENTWISE_MATRICES, EMBEDDING
 from shardwise._models.structure import describe
-from shardwise._nn.layers import LinearShape, base_of, generalised
+from shardwise._nn.layers import LinearShape, base_of
 from shardwise._nn.missing import as_unsplit
+from shardwise._nn.paths import generalised
 from shardwise._optim.adamw import AdamW
 from shardwise._optim.chained import Chained
 from shardwise._optim.muon import Muon

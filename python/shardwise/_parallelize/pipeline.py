@@ -16,8 +16,8 @@ from shardwise._dtensor.tensor import is_dtensor
 from shardwise._models.pipeline_parts import Parts
 from shardwise._nn.buffers import RecomputingBuffers
 from shardwise._nn.changes import Change, Patch
-from shardwise._nn.layers import is_within
 from shardwise._nn.missing import MissingLayer, as_unsplit
+from shardwise._nn.paths import is_within
 from shardwise._parallelize.model_stage import ModelStage
 
 

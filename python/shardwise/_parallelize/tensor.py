@@ -15,8 +15,9 @@ from shardwise._distributed.mesh import AnyMesh, mesh_1d
 from shardwise._dtensor.tensor import DTensor
 from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch
-from shardwise._nn.layers import base_of, generalised, joined
+from shardwise._nn.layers import base_of
 from shardwise._nn.missing import as_unsplit, present
+from shardwise._nn.paths import generalised, joined
 from shardwise._parallelize.tensor_plan import derive_plan
 from shardwise._tensor_parallel.input_checks import watch_inputs
 from shardwise._tensor_parallel.plan_context import PlanContext

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from shardwise import _C
 from shardwise._models.description import Description, Linear
 from shardwise._models.families import INPUT_PROJECTION, INTERLEAVED_QKV
-from shardwise._nn.layers import is_within
+from shardwise._nn.paths import is_within
 from shardwise._tensor_parallel.styles import (
     ColwiseParallel,
     ParallelStyle,
@@ -21,12 +21,10 @@ def derive_plan(
     """Returns the styles by the exact paths of their modules, with no wildcards."""
     # The second dimension from the end has the positions, or the tokens of a flattened batch.
     between = _C.Shard(-2) if is_sequence_parallel else None
-    blocks = model.blocks or [""]
     plan: dict[str, ParallelStyle] = {}
-    for block in blocks:
-        inner = {
-            p: one for p, one in model.linears.items() if is_within(p, block) and not one.is_router
-        }
+    splittable = {path: linear for path, linear in model.linears.items() if not linear.is_router}
+    for block in model.blocks or [""]:
+        inner = {path: linear for path, linear in splittable.items() if is_within(path, block)}
         plan |= _styles_for(inner, model, ranks, between)
         hidden = statistics.mode([linear.inputs for linear in inner.values()] or [0])
         for path, experts in model.experts.items():
@@ -46,19 +44,14 @@ def derive_plan(
 
 
 def _styles_for(
-    linears: dict[str, Linear],
-    model: Description,
-    ranks: int,
-    between: _C.Shard | None,
+    linears: dict[str, Linear], model: Description, ranks: int, between: _C.Shard | None
 ) -> Iterator[tuple[str, ParallelStyle]]:
     """Styles one block's linear layers. The outputs of its sublayers are placed as `between`."""
     layers = []
     for path, linear in linears.items():
         owner, _, name = path.rpartition(".")
-        is_input = bool(INPUT_PROJECTION.search(name))
-        layers.append(
-            (linear, model.attention.get(owner), is_input, name.endswith(INTERLEAVED_QKV))
-        )
+        is_input, is_interleaved = bool(INPUT_PROJECTION.search(name)), INTERLEAVED_QKV in name
+        layers.append((linear, model.attention.get(owner), is_input, is_interleaved))
     for path, (kind, parts, groups) in zip(linears, _C.split_linears(layers, ranks), strict=True):
         if kind == "row":
             yield path, RowwiseParallel(output_layouts=between, groups=groups)

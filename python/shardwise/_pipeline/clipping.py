@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from shardwise._compat import wrap
-from shardwise._nn.layers import is_within
 from shardwise._nn.missing import MissingLayer
+from shardwise._nn.paths import is_within
 from shardwise.errors import Error
 
 _stage_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()

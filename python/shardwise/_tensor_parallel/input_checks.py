@@ -16,9 +16,7 @@ from shardwise._tensor_parallel.styles import ParallelStyle
 
 
 def watch_inputs(
-    model: nn.Module,
-    own_plan: Sequence[tuple[str, ParallelStyle]] | None,
-    context: PlanContext,
+    model: nn.Module, own_plan: Sequence[tuple[str, ParallelStyle]] | None, context: PlanContext
 ) -> Selection | None:
     """Returns which of the model's own inputs to compare. Under a derived plan all are whole.
 

@@ -68,10 +68,13 @@ def _placed(x: torch.Tensor, mesh: DeviceMesh, layout: Placement, is_local: bool
     return placed.to_local().clone() if is_local else placed
 
 
-def _place_output(
-    mesh: DeviceMesh, layout: Placement, is_local: bool, _module: object, _args: object, output: Any
-) -> Any:
-    return _placed(output, mesh, layout, is_local) if isinstance(output, torch.Tensor) else output
+def _place_output(module: nn.Module, context: PlanContext, layout: Any, is_local: bool) -> None:
+    mesh = context.mesh
+
+    def place(_module: object, _args: object, output: Any) -> Any:
+        return _placed(output, mesh, layout, is_local) if torch.is_tensor(output) else output
+
+    context.patch.hook(module, place)
 
 
 class _SplitLookup(nn.Embedding):
@@ -97,10 +100,8 @@ class _LayerStyle(ParallelStyle):
     _splits_outputs: ClassVar[bool]
 
     def __post_init__(self) -> None:
-        self.input_layouts, self.output_layouts = (
-            _one(self.input_layouts),
-            _one(self.output_layouts),
-        )
+        self.input_layouts = _one(self.input_layouts)
+        self.output_layouts = _one(self.output_layouts)
 
     def _split_dim(self, module: nn.Module) -> int:
         if linear := LinearShape.of(module):
@@ -166,13 +167,9 @@ class ColwiseParallel(_LayerStyle):
         self._shard_weights(module, context)
         mesh, wanted = context.mesh, self.output_layouts
         is_own = wanted is None or (isinstance(wanted, _C.StridedShard) and wanted.dim == -1)
-        context.patch.pre_hook(
-            module, functools.partial(self._prepare, mesh, context.shared_input_for(module))
-        )
-        layout = _C.Shard(-1) if is_own else wanted
-        context.patch.hook(
-            module, functools.partial(_place_output, mesh, layout, self.use_local_output)
-        )
+        shared = context.shared_input_for(module)
+        context.patch.pre_hook(module, functools.partial(self._prepare, mesh, shared))
+        _place_output(module, context, _C.Shard(-1) if is_own else wanted, self.use_local_output)
 
     def _prepare(self, mesh: DeviceMesh, shared: SharedInput, _module: object, args: Any) -> Any:
         if not (args and isinstance(args[0], torch.Tensor)):
@@ -196,12 +193,7 @@ class RowwiseParallel(_LayerStyle):
         mesh, linear = context.mesh, LinearShape.of(module)
         width = linear.inputs if linear else None
         context.patch.pre_hook(module, functools.partial(self._prepare, mesh, width))
-        context.patch.hook(
-            module,
-            functools.partial(
-                _place_output, mesh, self.output_layouts or _REPLICATE, self.use_local_output
-            ),
-        )
+        _place_output(module, context, self.output_layouts or _REPLICATE, self.use_local_output)
 
     def _prepare(self, mesh: DeviceMesh, width: int | None, _module: object, args: Any) -> Any:
         if not args or not isinstance(x := args[0], torch.Tensor) or isinstance(x, DTensor):
@@ -242,7 +234,7 @@ class SequenceParallel(ParallelStyle):
 
         context.patch.pre_hook(module, prepare)
         if self.use_local_output:
-            context.patch.hook(module, functools.partial(_place_output, mesh, layout, True))
+            _place_output(module, context, layout, is_local=True)
 
     def _takes_whole(self, module: nn.Module, x: torch.Tensor, has_local_outputs: bool) -> bool:
         return not has_local_outputs

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardwise._models.description import Description
 from shardwise._models.families import GATE_UP, UNSTACKED
-from shardwise._nn.layers import is_within
+from shardwise._nn.paths import is_within
 from shardwise._utils.text import listed
 from shardwise.errors import InputError
 
