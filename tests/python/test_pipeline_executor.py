@@ -325,6 +325,19 @@ def test_a_failure_reaches_the_other_replicas_of_the_pipeline(ranks, fault):
     assert all(expected in message for message in messages[:3]), messages
 
 
+def test_a_subclass_of_plan_keeps_its_type_and_attributes():
+    class Titled(Plan):
+        def __init__(self, title):
+            super().__init__(["0F0 0B0"])
+            self.title = title
+
+    duplicate = copy.copy(Titled("one step"))
+    assert (type(duplicate), duplicate.title) == (Titled, "one step")
+    assert type(named := Titled.named("gpipe", 1, 1)) is Titled
+    assert {named, duplicate} == {Plan("0F0 0B0")}
+    assert repr(named) == "Plan(['0F0 0B0'])"
+
+
 def test_plans_are_data(tmp_path):
     plan = Plan.named("1F1B", 2, 2)
     assert plan == Plan(["0F0 0F1 0B0 0B1", ["1F0", "1B0", "1F1", "1B1"]]) == Plan(str(plan))
