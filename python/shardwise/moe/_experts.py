@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import torch
 from torch import nn
@@ -44,21 +45,21 @@ class FusedExperts(SelfShardingLayer):
             )
             return nn.Parameter(empty)
 
-        self.gate_up_proj = stack(2 * intermediate, hidden)
-        self.down_proj = stack(hidden, intermediate)
-        self.reset_parameters()
         with Patch() as patch:
-            self._distribute_over(mesh, type(self).__name__, patch)
+            self._distribute_over(mesh, (num_experts, hidden, intermediate), "FusedExperts", patch)
+            self.gate_up_proj = stack(2 * intermediate, hidden)
+            self.down_proj = stack(hidden, intermediate)
+            self.reset_parameters()
+            self._move_into_pool()
             watch(self, patch)
             patch.keep(self, Change("FusedExperts", mesh=mesh, is_reversible=False))
 
-    def _distribute_over(self, mesh: DeviceMesh, name: str, patch: Patch) -> None:
-        """Creates the C++ layer. The weights must be DTensors already."""
-        count, hidden, inner = self.down_proj.shape
+    def _distribute_over(self, mesh: DeviceMesh, shape: Any, name: str, patch: Patch) -> None:
+        """Creates the C++ layer, which checks `shape`, that of `down_proj`."""
+        count, hidden, inner = shape
         patch.set(self, "_native", _C.Experts(hidden, inner, count, mesh._native, name))
         patch.set(self, "_mesh", mesh)
         patch.set(self, "_data_mesh", None)
-        self._move_into_pool()
 
     def _is_sharded_for(self, mesh: _C.DeviceMesh) -> bool:
         """Experts spread over ranks of `mesh` stay as they are. Others are sharded further."""
