@@ -5,6 +5,7 @@ backward. Inputs are left as they are. `group` is a process group, a mesh of one
 for the world. `op` is "sum", "avg", "max" or "min".
 """
 
+from shardwise import _C  # noqa: F401 - raises if the core cannot be loaded.
 from shardwise._C import (
     all_gather,
     all_reduce,

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from shardwise import _C  # noqa: F401 - raises if the core cannot be loaded.
 from shardwise._C import Registration, register
 from shardwise._distributed.agreement import Failure, all_gather_values, on_every_rank
 from shardwise._distributed.groups import AnyGroup

@@ -146,13 +146,13 @@ def test_importing_a_submodule_explains_too(copy):
     flip_a_byte(copy)
     script = """
 import shardwise as sw
-for name in ("collectives", "debug", "lifecycle", "optim", "shmem"):
+for name in "checkpoint collectives debug lifecycle moe offload optim pipeline shmem".split():
     try:
         __import__(f"shardwise.{name}")
     except sw.NativeUnavailableError as error:
         print(error.code)
 """
-    assert copy.output_of(script) == "payload_corrupt\n" * 5
+    assert copy.output_of(script) == "payload_corrupt\n" * 9
 
 
 def test_a_missing_torch_can_be_retried_from_many_threads(copy):

@@ -148,7 +148,7 @@ def outputs(folder):
     slices = json.loads((folder / "trace.json").read_text())["traceEvents"]
     total = mode.get_total_counts()
     assert Counter(s["pid"] for s in slices if s["ph"] == "X") == {0: total, 1: total}
-    with pytest.raises(sw.Error, match="rank 0: FileNotFoundError"):
+    with pytest.raises(sw.Error, match=r"FileNotFoundError: .* \(on rank 0\)"):
         mode.export_chrome_trace(folder / "missing" / "trace.json")
 
 
