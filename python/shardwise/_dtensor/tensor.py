@@ -192,6 +192,11 @@ def to_local(tensor: torch.Tensor) -> torch.Tensor:
     return cast(DTensor, tensor).to_local() if is_dtensor(tensor) else tensor
 
 
+def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Gathers one of our DTensors, which is collective. Any other tensor is returned as it is."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 _C.set_dtensor_type(DTensor)
 for _types in FOREACH_TYPES:
     _types.append(DTensor)

@@ -12,7 +12,7 @@ from torch import nn
 
 from shardwise import _C
 from shardwise._distributed.mesh import DeviceMesh
-from shardwise._dtensor.tensor import DTensor
+from shardwise._dtensor.tensor import DTensor, full_tensor
 from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch
 from shardwise._nn.layers import base_of
@@ -58,11 +58,9 @@ def _adapted(stack: DTensor, wrapper: Any) -> DTensor:
     ranges = _C.region_of(stack, stack.device_mesh.get_rank())[0]
     own = slice(*ranges[0]) if ranges else slice(0)
     local = stack.to_local()
-    a, b = (_whole(one["default"].weight).to(local) for one in (wrapper.lora_A, wrapper.lora_B))
+    a, b = (
+        full_tensor(one["default"].weight).to(local) for one in (wrapper.lora_A, wrapper.lora_B)
+    )
     a, b = a.view(count, -1, inputs)[own], b.view(outputs, -1, count).permute(2, 0, 1)[own]
     total = torch.baddbmm(local, b, a, alpha=wrapper.scaling["default"])
     return DTensor.from_local(total, stack.device_mesh, stack.placements, stack.shape)
-
-
-def _whole(factor: torch.Tensor) -> torch.Tensor:
-    return factor.full_tensor() if isinstance(factor, DTensor) else factor

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from shardwise._compat import Convolution
+from shardwise._distributed.agreement import rank
 from shardwise._models.families import ELEMENTWISE_MATRICES, EMBEDDING
 from shardwise._models.structure import describe
 from shardwise._nn.layers import LinearShape, base_of
@@ -80,7 +80,7 @@ def muon_with_adamw(
         Muon([_only(present, group) for group in groups], **common | muon),
         AdamW([_only(present, {"params": rest})], **common | dict(adamw or {})),
     ]
-    if verbose and (not dist.is_initialized() or dist.get_rank() == 0):
+    if verbose and rank() == 0:
         print(_summary(members))
     return Chained(itertools.compress(both, (hidden, rest)))
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwise._compat import graph_task_id
-from shardwise._dtensor.tensor import DTensor
+from shardwise._dtensor.tensor import full_tensor
 from shardwise._models.description import Description
 from shardwise._nn.changes import Change, Patch
 from shardwise._nn.layers import base_of
@@ -71,7 +71,7 @@ class LoadMeter:
         ids = args[1] if len(args) > 1 else None
         is_first_run = module.training and graph_task_id() < 0  # Backward may recompute a block.
         if is_first_run and isinstance(ids, torch.Tensor) and ids.dtype == torch.long:
-            chosen = ids.full_tensor() if isinstance(ids, DTensor) else ids
+            chosen = full_tensor(ids)
             is_token = self.is_token.flatten()
             if chosen.numel() % len(is_token) == 0:
                 votes = is_token.long().repeat_interleave(chosen.numel() // len(is_token))

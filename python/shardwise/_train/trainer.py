@@ -15,6 +15,7 @@ import shardwise as sw
 from shardwise import _C
 from shardwise._data.batches import IGNORED, Microbatch, count_labels
 from shardwise._data.corpus import Corpus
+from shardwise._dtensor.tensor import full_tensor
 from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch, record
 from shardwise._parallelize.head_loss import fusable_head, return_loss
@@ -177,7 +178,7 @@ class Trainer:
         found = []
 
         def keep(_microbatch: Microbatch, output: Any) -> None:
-            values = _whole(states[-1] if of_backbone else output.logits)[-1]
+            values = full_tensor(states[-1] if of_backbone else output.logits)[-1]
             found.append(values if can_select and not of_backbone else values[columns])
 
         backbone = self._model.get_submodule(self._description.backbone)
@@ -232,7 +233,7 @@ class Trainer:
             return logits
         logits, targets = logits.flatten(0, 1).float(), microbatch.labels.flatten()
         total = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
-        return _whole(total) / labels
+        return full_tensor(total) / labels
 
     def _microbatches_of(self, batch: torch.Tensor) -> list[Microbatch]:
         size, ranks = self._settings.micro_batch, self._data_mesh.size()
@@ -261,7 +262,3 @@ class Trainer:
         groups = [_C.Group(group) for group in self._data_mesh.get_all_groups()]
         top_k = self._description.experts_per_token or 0
         return _C.balancing_loss(output.router_logits, top_k, microbatch.is_token, groups)
-
-
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, sw.DTensor) else tensor

@@ -51,8 +51,8 @@ def config_in(manifest: Manifest, model: PreTrainedModel) -> Any:
     from peft import PeftConfig
 
     config: Any = PeftConfig.from_peft_type(**json.loads(text))
-    has_stacks = any(experts.stacks for experts in describe(model).experts.values())
-    if has_stacks and not getattr(config, "target_parameters", True):
+    adapts_only_modules = not getattr(config, "target_parameters", True)
+    if adapts_only_modules and any(one.stacks for one in describe(model).experts.values()):
         # peft shortens long lists of paths to names such as down_proj, and when it reads those
         # again it takes them for the experts' too.
         keys = [key.removeprefix(PEFT_PREFIX) for key in manifest["model"] or ()]

@@ -46,7 +46,7 @@ def prepare_structure(
             weights = StoredWeights(model, source.open_weights())
             _untie(model, list(weights.broken_ties()))
             if config is not None:
-                untrained = _add_untrained_rows(model, config, source, weights, special_tokens())
+                untrained = _add_untrained_rows(model, config, source, weights, special_tokens)
     if config is not None:
         lora.inject(model, config)
         lora.add_dropout(model, settings.dropout if settings else 0)
@@ -100,13 +100,17 @@ def _untie(model: PreTrainedModel, names: list[str]) -> None:
 
 
 def _add_untrained_rows(
-    model: PreTrainedModel, config: Any, source: Source, weights: StoredWeights, used: list[int]
+    model: PreTrainedModel,
+    config: Any,
+    source: Source,
+    weights: StoredWeights,
+    special_tokens: Callable[[], list[int]],
 ) -> list[int]:
     found = describe(model)
     head = found.head and _stored(f"{found.head}.weight", model, source, weights)
     if not (head and found.head) or token_rows.is_trained(found.head, config):
         return []
-    if tokens := token_rows.untrained_among(used, head):
+    if tokens := token_rows.untrained_among(special_tokens(), head):
         token_rows.train_rows(tokens, found, config, source.tokenizer)
     return tokens
 
