@@ -77,7 +77,7 @@ def test_a_fused_model_gives_its_own_loss_and_gradients(family):
     assert torch.equal(model(inputs).logits, reference(inputs).logits)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "falcon", "mixtral"])
 def test_products_go_through_the_operator(family):
     model = sw.fuse(model_of(family))
     with Calls() as calls:
@@ -119,7 +119,8 @@ class Norm(nn.Module):
             if self.mistake == "epsilon"
             else (squares + self.tiny).sqrt()
         )
-        result = self.weight * x / root + getattr(self, "bias", 0)
+        weight = self.weight.detach() if self.mistake == "frozen" else self.weight
+        result = weight * x / root + getattr(self, "bias", 0)
         if self.mistake == "evaluation" and not self.training:
             result = result.clamp(max=1)
         return result if self.mistake == "dtype" else result.to(x.dtype)
@@ -148,7 +149,7 @@ class Gated(nn.Module):
     ("kind", "kernel", "mistake"),
     [
         (Norm, NORM, mistake)
-        for mistake in (None, "detached", "epsilon", "dtype", "bias", "evaluation")
+        for mistake in (None, "detached", "epsilon", "dtype", "bias", "evaluation", "frozen")
     ]
     + [
         (Gated, MLP, mistake)
@@ -194,13 +195,55 @@ def test_layers_and_inputs_that_the_kernels_do_not_take_go_their_own_way():
     assert "fused linear: it has a parametrization" in str(sw.describe(model))
     nested = torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)
     torch.testing.assert_close(model[0](nested).values(), reference[0](nested).values())
-    falcon = str(sw.describe(sw.fuse(model_of("falcon"))))
-    assert "fused linear: it has a forward of its own" in falcon
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+class Projection(nn.Linear):
+    def __init__(self, mistake=None, bias=True):
+        super().__init__(8, 7, bias)
+        self.mistake = mistake
+
+    def forward(self, x):
+        weight = self.weight
+        if self.mistake == "gradient":
+            weight = 2 * weight - weight.detach()
+        if self.mistake == "rounded":
+            weight = weight + (weight.round() - weight).detach()
+        with torch.autocast("cpu", enabled=False):
+            product = x @ weight.to(x.dtype).T
+        if self.bias is None or self.mistake == "bias":
+            return product
+        return product + self.bias.to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "bias"),
+    [(None, True), (None, False), ("gradient", False), ("rounded", True), ("bias", True)],
+)
+def test_a_subclass_of_linear_is_fused_only_if_it_computes_the_same(mistake, bias):
+    reference, x = Projection(mistake, bias), torch.randn(5, 8)
+    model = sw.fuse(copy.deepcopy(reference))
+    with Calls() as calls:
+        output = model(x)
+    torch.testing.assert_close(output, wanted := reference(x))
+    (output.square().sum() + wanted.square().sum()).backward()
+    assert_close_gradients(model, reference)
+    assert ("shardwise::product" in calls.names) == (mistake is None)
+    assert ("fused linear: it does not compute" in str(sw.describe(model))) == bool(mistake)
+
+
+def test_a_subclass_of_linear_goes_its_own_way_with_other_dtypes_and_devices():
+    reference, x = Projection(), torch.randn(5, 8)
+    model = sw.fuse(copy.deepcopy(reference))
+    torch.testing.assert_close(model(x.double()), reference(x.double()), rtol=0, atol=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(model(x), reference(x), rtol=0, atol=0)
+    assert model.to("meta")(x.to("meta")).shape == (5, 7)
+
+
+@pytest.mark.parametrize("family", ["llama", "falcon", "mixtral"])
 def test_a_fused_block_compiles_whole(family):
     model, reference = (one.bfloat16() for one in twins(family))
-    sw.fuse(model).model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    block = sw.fuse(model).get_submodule(sw.describe(model).blocks[0])
+    block.compile(fullgraph=True, backend="aot_eager")
     ours, theirs = (one(tokens(), use_cache=False).logits.float() for one in (model, reference))
     assert relative_error(ours, theirs) < 3e-2

@@ -14,7 +14,8 @@ class Linear(NamedTuple):
     inputs: int
     outputs: int
     is_router: bool
-    is_plain: bool  # Whether it returns its product, and nothing else.
+    has_usual_shapes: bool  # Whether it maps rows of `inputs` to one tensor of `outputs`.
+    is_plain: bool  # Whether it computes its product and adds its bias, and does nothing else.
     split: str | None  # "column", "row" or "gathered", if the model has its own plan for it.
 
 

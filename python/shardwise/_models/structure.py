@@ -19,6 +19,7 @@ from shardwise._nn.layers import LinearShape, SelfShardingLayer, base_of
 from shardwise._nn.missing import as_unsplit
 from shardwise._nn.paths import generalised, is_within, joined
 from shardwise._nn.subclasses import global_of, original_class
+from shardwise._utils.text import listed
 
 Modules = dict[str, Any]  # By path.
 
@@ -55,7 +56,8 @@ def _describe(model: nn.Module) -> Description:
     depth = getattr(config, "num_hidden_layers", None)
     decoders = [path for path in stacks if len(stacks) == 1 or len(modules[path]) == depth]
 
-    tried, linears = trials.Memo(), _linears_among(layers, pretrained)
+    tried = trials.Memo()
+    linears = _linears_among(layers, pretrained, tried)
     inner = {path for b in blocks or [""] for path, _ in modules[b].named_modules(prefix=b)}
     width = statistics.mode([one.inputs for path, one in linears.items() if path in inner] or [0])
     attention, mlps = _sublayers_among(layers, linears, tried)
@@ -151,7 +153,7 @@ def _blocks_of(
     return blocks
 
 
-def _linears_among(layers: Modules, pretrained: Modules) -> dict[str, Linear]:
+def _linears_among(layers: Modules, pretrained: Modules, tried: trials.Memo) -> dict[str, Linear]:
     splits = {
         generalised(joined(path, pattern)): "column" if "colwise" in style else "row"
         for path, model in pretrained.items()
@@ -162,12 +164,16 @@ def _linears_among(layers: Modules, pretrained: Modules) -> dict[str, Linear]:
     linears = {}
     for path, layer in layers.items():
         if shape := LinearShape.of(layer):
-            pattern, is_usual = generalised(path), original_class(type(layer)) is nn.Linear
+            pattern = generalised(path)
+            is_usual = (
+                shape.out_dim == 1 or original_class(type(layer)).forward is nn.Linear.forward
+            )
             linears[path] = Linear(
                 shape.inputs,
                 shape.outputs,
                 is_router=bool(families.ROUTER.search(path)) and shape.outputs < shape.inputs,
-                is_plain=is_usual or trials.acts_as_linear(layer, shape),
+                has_usual_shapes=is_usual or trials.has_linear_shapes(layer, shape),
+                is_plain=is_usual or tried(trials.is_plain_product, layer),
                 split=splits.get(pattern, "gathered" if _parent(pattern) in planned else None),
             )
     return linears
@@ -227,8 +233,9 @@ def _experts_obstacle(
     names = [name for name, _ in module.named_parameters()]
     wanted = families.GATE_UP, families.DOWN
     if set(names) != set(wanted) or len(stacks) != 2:
-        some = ", ".join(names[:4]) + (" and more" if len(names) > 4 else "")
-        return f"has the parameters {some}, and not just a stacked {' and '.join(wanted)}"
+        return (
+            f"has the parameters {listed(names, 4)}, and not just a stacked {' and '.join(wanted)}"
+        )
     gate_up, down = (stacks[name] for name in wanted)
     if gate_up != (down[0], 2 * down[2], down[1]):
         return f"has weights of shapes {gate_up} and {down}, and not (E, 2I, H) and (E, H, I)"

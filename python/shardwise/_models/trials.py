@@ -137,16 +137,13 @@ def _rows(width: int) -> torch.Tensor:
 
 
 def _agree(own: Callable[..., Any], kernel: Callable[..., Any], *inputs: torch.Tensor) -> bool:
-    """Whether both functions give the same result, dtype and gradient of the first input."""
+    """Whether both functions give the same result, dtype and gradients."""
     for dtype, tolerance in _TOLERANCES.items():
-        first, *rest = (tensor.detach().to(dtype) for tensor in inputs)
-        found, expected = (function(first.requires_grad_(), *rest) for function in (own, kernel))
-        seed = torch.randn_like(expected)
-        gradients = [torch.autograd.grad(result, first, seed)[0] for result in (found, expected)]
-        if not (
-            _is_close(found, expected, tolerance)
-            and _is_close(gradients[0], gradients[1], tolerance)
-        ):
+        leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
+        results = own(*leaves), kernel(*leaves)
+        seed = torch.randn_like(results[1])
+        found, expected = ((one, *torch.autograd.grad(one, leaves, seed)) for one in results)
+        if not all(map(_is_close, found, expected, itertools.repeat(tolerance))):
             return False
     return True
 
@@ -193,11 +190,11 @@ def _is_swiglu(mlp: nn.Module, names: Sequence[str]) -> bool:
 @_trial
 def rotates_halves(function: Callable[..., Any]) -> bool:
     """Whether `function(query, key, cos, sin)` is the rotary embedding of Llama."""
+    cos_sin = _random(2, 2, 5, 16)
     return _agree(
-        lambda pair, cos, sin: torch.stack(function(*pair, cos, sin)),
-        lambda pair, cos, sin: torch.stack([ops.rotary_embedding(x, cos, sin) for x in pair]),
-        torch.randn(2, 2, 3, 5, 16),
-        *torch.randn(2, 2, 5, 16),
+        lambda pair: torch.stack(function(*pair, *cos_sin.to(pair))),
+        lambda pair: torch.stack([ops.rotary_embedding(x, *cos_sin.to(x)) for x in pair]),
+        _random(2, 2, 3, 5, 16),
     )
 
 
@@ -215,7 +212,18 @@ def are_swiglu_experts(module: nn.Module, count: int, hidden: int, inner: int) -
 
 
 @_trial
-def acts_as_linear(layer: nn.Module, shape: LinearShape) -> bool:
+def is_plain_product(layer: nn.Linear) -> bool:
+    """Whether a subclass with a forward of its own computes what `nn.Linear` does."""
+    parts = {"weight": _random(8, 256)} | ({} if layer.bias is None else {"bias": _random(8)})
+
+    def own(x: torch.Tensor, *values: torch.Tensor) -> Any:
+        return _run(_copy_of(layer, **dict(zip(parts, values, strict=True))), x)
+
+    return _agree(own, ops.linear, _rows(256), *parts.values())
+
+
+@_trial
+def has_linear_shapes(layer: nn.Module, shape: LinearShape) -> bool:
     """Whether a subclass of a linear layer takes and returns tensors of the usual shapes.
 
     Some routers return more than their product, and some layers take groups of inputs.

@@ -44,12 +44,16 @@ def fuse(model: Module) -> Module:
         if rotary := global_of(original_class(type(attention)), ROTARY):
             obstacle = None if found.attention[path].rotates_halves else "rotates in another way"
             _install("rotary_embedding", attention, calling(_rotate, ROTARY, *rotary), obstacle)
-    for linear in map(base_of, present(model, found.linears).values()):
-        is_usual = original_class(type(linear)).forward is nn.Linear.forward
-        kind = _Linear if isinstance(linear, nn.Linear) else _Conv1D
-        obstacle = None if is_usual or kind is _Conv1D else "has a forward of its own"
-        _install("linear", linear, kind, obstacle)
+    for path, linear in present(model, found.linears).items():
+        obstacle = None if found.linears[path].is_plain else "does not compute x @ weight.T + bias"
+        _install("linear", linear, _fused_class_of(base_of(linear)), obstacle)
     return model
+
+
+def _fused_class_of(linear: nn.Module) -> type:
+    if original_class(type(linear)).forward is nn.Linear.forward:
+        return _Linear
+    return _LinearSubclass if isinstance(linear, nn.Linear) else _Conv1D
 
 
 def _install(kernel: str, layer: nn.Module, kind: type, obstacle: str | None, **facts: Any) -> None:
@@ -83,6 +87,15 @@ class _Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> Any:
         linear = ops.linear if _is_plain(input) and _is_plain(self.weight) else F.linear
         return linear(input, self.weight, self.bias)
+
+
+class _LinearSubclass(nn.Module):
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Its trial has not shown what it does with mixed dtypes, quantised weights or autocast.
+        fits = len(args) == 1 and not kwargs and _fit(*args, *self.parameters())
+        if not (fits and args[0].is_cpu) or torch.is_autocast_enabled("cpu"):
+            return super().forward(*args, **kwargs)
+        return ops.linear(*args, self.weight, self.bias)
 
 
 class _Conv1D(nn.Module):

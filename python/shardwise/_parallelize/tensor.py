@@ -23,6 +23,7 @@ from shardwise._tensor_parallel.input_checks import watch_inputs
 from shardwise._tensor_parallel.plan_context import PlanContext
 from shardwise._tensor_parallel.replicas import replicate_the_rest, share_random_numbers
 from shardwise._tensor_parallel.styles import ParallelStyle, SequenceParallel, own_style
+from shardwise._utils.text import table
 from shardwise.moe import FusedExperts
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -160,9 +161,8 @@ def _summary(steps: list[tuple[str, ParallelStyle]], ranks: int) -> str:
     rows = dict.fromkeys(
         (pattern if len(styles[pattern]) == 1 else path, style) for pattern, path, style in patterns
     )
-    width = max((len(pattern) for pattern, _ in rows), default=0)
-    lines = (f"  {pattern:{width}}  {style}" for pattern, style in rows)
-    return "\n".join([f"tensor parallelism over {ranks} rank(s):", *lines])
+    lines = table([(f"  {pattern}", style) for pattern, style in rows])
+    return f"tensor parallelism over {ranks} rank(s):\n{lines}".rstrip()
 
 
 def _warn_of_whole_weights(module: nn.Module) -> None:

@@ -22,7 +22,7 @@ def resolve(model: Description, names: list[str] | None) -> Targets:
     stacks = [f"{path}.{name}" for path, one in model.experts.items() for name in one.stacks]
     # peft's usual adapter does not fit these, so it adapts their weights instead.
     unusual = list(dict.fromkeys(path for one in model.experts.values() for path in one.routers))
-    unusual += [path for path, linear in model.linears.items() if not linear.is_plain]
+    unusual += [path for path, linear in model.linears.items() if not linear.has_usual_shapes]
     if names is None:
         inner = (path for path in model.linears if any(is_within(path, b) for b in model.blocks))
         called = (p for p in inner if p.rpartition(".")[2] not in model.family.bypassed_layers)
