@@ -15,7 +15,7 @@ from shardwise._models import families, trials
 from shardwise._models.description import Attention, Description, Experts, Linear
 from shardwise._models.files.adapter_names import unwrapped_name
 from shardwise._nn.changes import changes_of
-from shardwise._nn.layers import LinearShape, SelfShardingLayer, base_of
+from shardwise._nn.layers import LinearShape, SelfShardingLayer, base_of, has_linear_forward
 from shardwise._nn.missing import as_unsplit
 from shardwise._nn.paths import generalised, is_within, joined
 from shardwise._nn.subclasses import global_of, original_class
@@ -165,14 +165,12 @@ def _linears_among(layers: Modules, pretrained: Modules, tried: trials.Memo) -> 
     for path, layer in layers.items():
         if shape := LinearShape.of(layer):
             pattern = generalised(path)
-            is_usual = (
-                shape.out_dim == 1 or original_class(type(layer)).forward is nn.Linear.forward
-            )
+            is_usual = shape.out_dim == 1 or has_linear_forward(layer)
             linears[path] = Linear(
                 shape.inputs,
                 shape.outputs,
                 is_router=bool(families.ROUTER.search(path)) and shape.outputs < shape.inputs,
-                has_usual_shapes=is_usual or trials.has_linear_shapes(layer, shape),
+                has_usual_shapes=is_usual or tried(trials.has_linear_shapes, layer, shape),
                 is_plain=is_usual or tried(trials.is_plain_product, layer),
                 split=splits.get(pattern, "gathered" if _parent(pattern) in planned else None),
             )

@@ -6,6 +6,7 @@ from torch import nn
 
 from shardwise import _C
 from shardwise._compat import parameter_table
+from shardwise._nn.subclasses import original_class
 
 
 def base_of(module: nn.Module) -> nn.Module:
@@ -13,6 +14,11 @@ def base_of(module: nn.Module) -> nn.Module:
     while isinstance(inner := getattr(module, "base_layer", None), nn.Module):
         module = inner
     return module
+
+
+def has_linear_forward(module: nn.Module) -> bool:
+    """Whether it is an `nn.Linear`, or of a subclass with no forward of its own."""
+    return original_class(type(module)).forward is nn.Linear.forward
 
 
 class LinearShape(NamedTuple):

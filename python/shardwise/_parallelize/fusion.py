@@ -12,7 +12,7 @@ from shardwise._dtensor.tensor import DTensor, is_dtensor
 from shardwise._models.families import ROTARY
 from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch, changes_of, record
-from shardwise._nn.layers import base_of
+from shardwise._nn.layers import base_of, has_linear_forward
 from shardwise._nn.missing import present
 from shardwise._nn.subclasses import calling, global_of, original_class
 
@@ -51,7 +51,7 @@ def fuse(model: Module) -> Module:
 
 
 def _fused_class_of(linear: nn.Module) -> type:
-    if original_class(type(linear)).forward is nn.Linear.forward:
+    if has_linear_forward(linear):
         return _Linear
     return _LinearSubclass if isinstance(linear, nn.Linear) else _Conv1D
 
@@ -91,7 +91,7 @@ class _Linear(nn.Linear):
 
 class _LinearSubclass(nn.Module):
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Its trial has not shown what it does with mixed dtypes, quantised weights or autocast.
+        # Its trial ran on a CPU, without mixed dtypes, quantised weights or autocast.
         fits = len(args) == 1 and not kwargs and _fit(*args, *self.parameters())
         if not (fits and args[0].is_cpu) or torch.is_autocast_enabled("cpu"):
             return super().forward(*args, **kwargs)
