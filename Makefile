@@ -30,8 +30,8 @@ BUILD_INPUTS := $(shell find src bindings cmake) $(shell find python -name __ini
 BUILD_INPUTS += $(wildcard build_support/*.py $(VENV)/lib/*/site-packages/torch/version.py)
 
 .PHONY: build demo lint format wheel sdist payload clean
-.PHONY: test test-suite gpu-report gpu-wheels test-install test-fine-tuning opinfo families cpp-tests cpp-example sanitize
-.PHONY: bench bench-checkpoint bench-collectives bench-dtensor bench-experts bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-quantized bench-scaling bench-step
+.PHONY: test test-suite gpu-report gpu-wheels test-install test-fine-tuning opinfo families learning-rates cpp-tests cpp-example sanitize
+.PHONY: bench bench-checkpoint bench-collectives bench-dtensor bench-experts bench-fine-tuning bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-quantized bench-scaling bench-start bench-step
 
 build: $(VENV)/.built
 
@@ -67,6 +67,9 @@ opinfo: build $(VENV)/.test-group
 families: build $(VENV)/.test-group
 	$(BIN)/python tests/python/family_sweep.py $(FAMILIES) $(OPTIONS)
 
+learning-rates: build $(VENV)/.bench-group
+	$(BIN)/python bench/learning_rates.py
+
 lint: build $(VENV)/.test-group $(VENV)/.bench-group $(VENV)/.lint-group
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
@@ -85,7 +88,7 @@ format: $(VENV)/.lint-group
 
 # One at a time, and all of them even if one misses a target.
 bench:
-	$(MAKE) -j1 --keep-going bench-checkpoint bench-collectives bench-dtensor bench-experts bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-quantized bench-scaling bench-step
+	$(MAKE) -j1 --keep-going bench-checkpoint bench-collectives bench-dtensor bench-experts bench-fine-tuning bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-quantized bench-scaling bench-start bench-step
 
 bench-checkpoint: build $(VENV)/.bench-group
 	$(BIN)/python bench/checkpoint_io.py
@@ -100,6 +103,9 @@ bench-dtensor: build $(VENV)/.bench-group
 
 bench-experts: build $(VENV)/.bench-group
 	$(BIN)/python bench/expert_layer.py
+
+bench-fine-tuning: build $(VENV)/.bench-group
+	$(BIN)/python bench/fine_tuning.py
 
 bench-import: build
 	$(BIN)/python bench/import_time.py
@@ -121,6 +127,9 @@ bench-quantized: build $(VENV)/.bench-group
 
 bench-scaling: build $(VENV)/.bench-group
 	$(BIN)/python bench/long_run.py
+
+bench-start: build $(VENV)/.bench-group
+	$(BIN)/python bench/start_up.py
 
 bench-step: build $(VENV)/.bench-group
 	$(BIN)/python bench/training_step.py

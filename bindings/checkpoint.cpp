@@ -5,6 +5,7 @@
 #include "bindings.h"
 #include "shardwise/checkpoint/reader.h"
 #include "shardwise/dtensor/impl.h"
+#include "shardwise/dtensor/random.h"
 #include "shardwise/kernels/crc32c.h"
 #include "shardwise/plan/pieces.h"
 #include "shardwise/plan/save_plan.h"
@@ -144,6 +145,12 @@ void bind_checkpoint(py::module_& module) {
             {contents.layout, tensor.sizes().vec(), coordinate_at(index, contents.mesh.shape())});
       },
       "For each dimension, the ranges of indices that a rank of the mesh holds.");
+  module.def("fill_random_rows", [](const at::Tensor& matrix, const at::Tensor& firsts,
+                                    std::uint64_t key, bool is_normal, double a, double b) {
+    using enum kernels::Distribution::Kind;
+    const int digits = std::numeric_limits<float>::digits;
+    dtensor::fill_random_rows(matrix, firsts, key, {is_normal ? kNormal : kUniform, a, b, digits});
+  });
 
   module.def("is_grid", [](const Shape& shape, const std::vector<Ranges>& described) {
     std::vector<Region> regions;

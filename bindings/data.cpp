@@ -6,6 +6,7 @@
 #include "bindings.h"
 #include "shardwise/kernels/random.h"
 #include "shardwise/plan/batching.h"
+#include "shardwise/plan/holdout.h"
 #include "shardwise/plan/learning_rate.h"
 #include "shardwise/plan/packing.h"
 #include "shardwise/plan/sampler.h"
@@ -72,20 +73,23 @@ void bind_batching(py::module_& module) {
 }
 
 void bind_sampler(py::module_& module) {
+  using packing::Mixture;
   using packing::Sampler;
   using Limit = std::optional<std::int64_t>;
+  py::class_<Mixture>(module, "Mixture")
+      .def(py::init<const std::vector<std::int64_t>&, const std::vector<double>&>())
+      .def_property_readonly("epoch_rows", &Mixture::epoch_rows)
+      .def_property_readonly("draws", &Mixture::draws);
   py::class_<Sampler>(module, "Sampler")
-      .def(py::init<std::int64_t, std::int64_t, std::uint64_t, Limit, Limit>())
-      .def(
-          "next_batch",
-          [](const Sampler& self, std::int64_t taken) {
-            std::vector<std::uint64_t> rows(self.next_size(taken));
-            for (std::uint64_t& row : rows)
-              row = kernels::shuffled(taken++, self.epoch_rows, self.seed);
-            return rows;
-          },
-          "The indices of the rows that follow the first `taken`.")
+      .def(py::init<Mixture, std::int64_t, std::uint64_t, Limit, Limit>())
+      .def_readonly("mixture", &Sampler::mixture)
+      .def("next_batch", &Sampler::next_batch)
       .def("last_step", &Sampler::last_step);
+  module.def("held_out", [](const py::buffer& digests, std::size_t count, std::uint64_t seed) {
+    const py::buffer_info info = digests.request();
+    const std::span values(static_cast<const std::uint64_t*>(info.ptr), info.size);
+    return packing::held_out(values, count, seed);
+  });
 }
 
 }  // namespace
@@ -94,15 +98,9 @@ void bind_data(py::module_& module) {
   using packing::Packer;
   bind_batching(module);
   bind_sampler(module);
-  module.def(
-      "learning_rate",
-      [](const py::object& settings, std::int64_t step, std::int64_t steps) {
-        const RateSchedule schedule{settings.attr("lr").cast<double>(),
-                                    settings.attr("warmup").cast<std::int64_t>(),
-                                    settings.attr("schedule").cast<std::string>() == "cosine"};
-        return schedule.at(step, steps);
-      },
-      "Takes a recipe's `optimizer` section.");
+  py::class_<RateSchedule>(module, "RateSchedule")
+      .def(py::init<double, double, std::int64_t, std::int64_t, bool>())
+      .def("at", &RateSchedule::at);
   module.attr("LABELLED") = packing::kLabelled;
   module.attr("DOCUMENT_START") = packing::kDocumentStart;
   module.attr("ID_BITS") = packing::kIdBits;

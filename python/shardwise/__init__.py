@@ -9,10 +9,13 @@ import importlib
 from typing import TYPE_CHECKING
 
 from shardwise import accelerator, native
+from shardwise._cli.function import TrainResult, train
+from shardwise._train.events import Event
 from shardwise.errors import (
     CheckpointError,
     CollectiveMismatchError,
     Error,
+    InputError,
     NativeUnavailableError,
     PooledWriteError,
     RankFailedError,
@@ -27,7 +30,9 @@ __all__ = [
     "DTensor",
     "DeviceMesh",
     "Error",
+    "Event",
     "FSDPModule",
+    "InputError",
     "MixedPrecisionPolicy",
     "NativeUnavailableError",
     "Partial",
@@ -40,6 +45,7 @@ __all__ = [
     "SequenceParallel",
     "Shard",
     "StridedShard",
+    "TrainResult",
     "accelerator",
     "checkpoint",
     "clip_grad_norm_",
@@ -73,6 +79,7 @@ __all__ = [
     "shmem",
     "to_local",
     "to_torch",
+    "train",
     "undo",
     "zeros",
 ]

@@ -9,6 +9,7 @@ __all__ = [
     "CheckpointError",
     "CollectiveMismatchError",
     "Error",
+    "InputError",
     "NativeUnavailableError",
     "PooledWriteError",
     "RankFailedError",
@@ -67,5 +68,5 @@ class NativeUnavailableError(Error):
         self.code = code
 
 
-class InputError(Exception):
-    """A mistake in what the user gave the command. The message names the value and the fix."""
+class InputError(Error):
+    """A mistake in a recipe, or in the model or data that it names. The message has the fix."""

@@ -21,7 +21,7 @@ from tokenizers import processors
 from transformers import LlamaTokenizer
 
 from shardwise._C import ID_BITS, LABELLED, shuffled
-from shardwise._data import cache, json_files
+from shardwise._data import building, cache, json_files
 from shardwise._data.files import skipped_files
 from shardwise._data.settings import Data
 from shardwise.errors import InputError
@@ -133,7 +133,11 @@ GOOD = b'{"text": "fine"}\n'
 BAD = [
     ("a.jsonl", GOOD + b"{text: 1}\n" + GOOD, "line 2 is not JSON"),
     ("a.jsonl", GOOD * 9000 + b'{"text": "cut"\n' + GOOD * 2, "line 9001 is not JSON"),
-    ("a.jsonl", GOOD + b'{"body": "x"}', r"line 2: the record must have .* the keys \['body"),
+    (
+        "a.jsonl",
+        GOOD + b'{"body": "x"}',
+        r'line 2: the record has the columns "body", .* \{text: body\}',
+    ),
     ("a.jsonl", GOOD + b'{"text": null}', "line 2: .* must be a string, got None"),
     ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', "line 2: .* half a character"),
     ("a.jsonl", GOOD + b'{"text": "caf\xe9"}', "line 2 is not UTF-8 .* data.encoding"),
@@ -151,7 +155,7 @@ BAD = [
     ("a.txt.xz", lzma.compress(GOOD * 99)[:-9], "cannot read"),
     ("a.csv", b'text\n"' + (b"a" * 999 + b"\n") * 17_000, "line 2 has a quote .* too long a cell"),
     ("a.txt.gz", gzip.compress(GOOD * 99)[:-9], "cannot read"),
-    ("a.csv", b"id,body\n1,a\n", "no header with .* 'id,body'"),
+    ("a.csv", b"id,body\n1,a\n", r'no header .* the columns "id", "body", .* \{text: body\}'),
     ("a.csv", b"Text\n\nid;text\n1;a\n", "line 1 and line 3 both look like the header"),
     ("a.csv", b"Type:,Text\ntext,label\na,b\n", "line 1 and line 2 both look like the header"),
     ("a.csv", b'id,text\n1,"a\nb"\n2,c,d\n', "line 4 has 3 cell"),
@@ -267,7 +271,7 @@ def test_a_long_text_has_the_tokens_of_the_whole(tmp_path, tokenizer, kind):
 def test_tokens_are_cached_until_the_file_or_tokenizer_changes(tmp_path, tokenizer):
     path = tmp_path / "a.txt"
     path.write_text("one")
-    with mock.patch.object(cache, "Encoder", wraps=cache.Encoder) as spy:
+    with mock.patch.object(building, "Encoder", wraps=building.Encoder) as spy:
         assert torch.equal(read(path, tokenizer), read(path, small_tokenizer()))
         assert spy.call_count == 1
         path.write_text("other")

@@ -208,8 +208,10 @@ def test_training_and_evaluation_share_no_file(tmp_path):
     (tmp_path / "link.jsonl").symlink_to(data / "valid.jsonl")
 
     def names(path, eval_path):
-        origins = origins_of(path, eval_path, lambda file: is_written_by_run(file, output))
-        return [[file.name for file in one.files] for one in origins]
+        origins = origins_of(
+            Data(path=path, eval_path=eval_path), lambda file: is_written_by_run(file, output)
+        )
+        return [[file.name for file in one.files] for [one] in origins]
 
     apart = [["train.jsonl"], ["valid.jsonl"]]
     assert names(data, data / "valid.jsonl") == apart

@@ -7,6 +7,12 @@ import runpy
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM
+
+from chats import CLOSED, tokenizer_with
+from families import model_of
+from shardwise._train.recipe_file import load_recipe
+from training import metrics_of, train
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -82,3 +88,23 @@ def test_offload_keeps_its_budget(run):
     saved, peak = numbers_after("of ", output)
     assert peak <= 4 < saved
     assert "the gradients are the same: True" in output
+
+
+@pytest.mark.parametrize(
+    "path", sorted(EXAMPLES.glob("recipes/*.yaml")), ids=lambda path: path.stem
+)
+def test_a_recipe_trains_a_tiny_model(ranks, tmp_path, path):
+    tokenizer = tokenizer_with(CLOSED)
+    sizes = {"hidden_size": 192, "intermediate_size": 128, "max_position_embeddings": 512}
+    for part in (tokenizer, model_of("llama", vocab_size=len(tokenizer), **sizes)):
+        part.save_pretrained(tmp_path / "tiny")
+    recipe = load_recipe(
+        path, [f"--model.name={tmp_path / 'tiny'}", f"--output={tmp_path / 'out'}"]
+    )
+    ranks.run(2, train, recipe)
+    assert all(line["loss"] > 0 < line["grad_norm"] for line in metrics_of(recipe.output))
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(folder).model.layers[0].mlp.up_proj.weight
+        for folder in (tmp_path / "tiny", recipe.output / "model")
+    )
+    assert not after.equal(before.to(after.dtype))

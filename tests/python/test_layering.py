@@ -15,7 +15,7 @@ ROWS = [
 SAME_ROW = {
     "transport": {"shm", "kernels"},
     "shm": {"kernels"},
-    "plan": {"layout"},
+    "plan": {"layout", "kernels"},
     "comm": {"autograd", "device", "compat"},
     "ops": {"cpu", "autograd", "device", "compat"},
     "cpu": {"device", "compat"},

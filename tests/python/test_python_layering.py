@@ -17,9 +17,9 @@ ROWS = [
     ["_distributed", "lifecycle", "_dtensor", "collectives", "shmem", "_nn", "_checks"],
     {"_fsdp", "_tensor_parallel", "_pipeline", "moe", "_optim", "offload", "_checkpoint", "debug"},
     {"_models", "_data"},
-    ["_parallelize", "checkpoint", "optim", "pipeline", "_api", "__init__"],
+    ["_parallelize", "checkpoint", "optim", "pipeline", "_api"],
     {"_train"},
-    ["_cli", "__main__"],
+    ["_cli", "__init__", "__main__"],
 ]
 HUGGING_FACE = {"transformers", "peft", "datasets", "huggingface_hub", "tokenizers"}
 MAY_KNOW_HUGGING_FACE = {"_compat", "_models", "_data"}

@@ -38,7 +38,23 @@ def test_defaults_paths_and_overrides(tmp_path, monkeypatch, encoding):
         ("train: {steps: 2.5}", "train.steps should be a valid integer"),
         ("optimizer: {lr: .inf}", "optimizer.lr should be a valid number"),
         ("optimizer: {lr: inf}", "optimizer.lr should be a finite number"),
-        ("optimizer: {schedule: linear}", "'constant' or 'cosine', got 'linear'"),
+        ("optimizer: {schedule: step}", "'cosine', 'linear' or 'wsd', got 'step'"),
+        ("optimizer: {warmup: 1.5}", "a whole number of steps, or a fraction below 1, got 1.5"),
+        ("optimizer: {betas: 0.9}", "optimizer.betas should be a list of two numbers, such as"),
+        ("optimizer: {betas: [0.9, 1]}", "optimizer.betas should be less than 1, got 1"),
+        ("optimizer: {eps: 0}", "optimizer.eps should be greater than 0"),
+        ("optimizer: {lr: 1e-4, min_lr: 0.1}", "min_lr (0.1) is above optimizer.lr (0.0001)"),
+        ("export: {which: best}", "export.which: best needs data.eval_path or data.eval_fraction"),
+        ("export: {dtype: int8}", "export.dtype should be 'float32', 'bfloat16' or 'float16'"),
+        ("data.eval_fraction: 5", "data.eval_fraction should be less than 1, got 5"),
+        ("data.eval_fraction: 0.1\ndata.eval_path: a", "or data.eval_fraction, not both"),
+        ("data.eval_path: [{path: a, weight: 2}, b]", "data.eval_path takes no weight"),
+        ("data.eval_path: [a, {path: b, weight: 0}]", "item 2: weight should be greater than 0"),
+        ("data.eval_path: [{path: a, type: alpaca}]", "unknown key type in data.eval_path; an"),
+        ("data.eval_path: [{weight: 1}]", "each item of data.eval_path must be a path, or have"),
+        ("data.eval_path: []", "data.eval_path is empty"),
+        ("data.limit: 0", "data.limit should be greater than or equal to 1"),
+        ("model.init: random\nmodel.lora: {}", "model.lora freezes the weights, but model.init is"),
         ("train: {steps: 1:30}", "train.steps should be a valid integer"),
         ("train: {steps: !!bool x}", "line 4 is not valid YAML: a recipe takes no tags"),
         (
@@ -94,6 +110,24 @@ def test_an_override_of_the_runs_length_replaces_the_other_key(tmp_path):
 def test_columns_are_named_in_the_file_and_in_overrides(tmp_path):
     recipe = load(tmp_path, MINIMAL + "data.columns: {text: 007}", "--data.columns.label=null")
     assert recipe.data.columns == {"text": "007", "label": None}
+
+
+def test_sources_are_listed_in_the_file_and_in_overrides(tmp_path, monkeypatch):
+    monkeypatch.chdir("/")
+    text = MINIMAL.replace("corpus.jsonl", "[007, {Path: a/b, weight: 2, columns: {Text: Body}}]")
+    first, second = load(tmp_path, text).data.path
+    assert (first.path, first.weight) == (tmp_path / "007", None)
+    assert (str(second.path), second.weight, second.columns) == ("a/b", 2, {"text": "Body"})
+    recipe = load(
+        tmp_path, text + "data.eval_path: c", "--data.path=[a, b]", "--data.eval_fraction=.1"
+    )
+    assert ([str(one.path) for one in recipe.data.path], recipe.data.eval_path) == (
+        ["/a", "/b"],
+        None,
+    )
+    assert str(load(tmp_path, text, "--data.path=[ab].txt").data.path) == "/[ab].txt"
+    with pytest.raises(InputError, match=r"model\.revision is for the hub"):
+        load(tmp_path, text, "--model.name=/", "--model.revision=v1")
 
 
 def test_numbers_keep_their_values(tmp_path):

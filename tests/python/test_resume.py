@@ -243,7 +243,7 @@ def test_the_best_checkpoint_and_the_users_files_stay(ranks, project):
     folder, options = project.parent / "out", ["--train.eval_every=1", "--checkpoint.every=1"]
     folder.mkdir()
     (theirs := folder / "events.out.tfevents.1700000000.host.7.0").write_text("theirs")
-    ranks.run(2, train_with_eval_losses, load_recipe(project, options), [2, 1, 3, 4])
+    ranks.run(2, train_with_eval_losses, load_recipe(project, options), [9, 2, 1, 3, 4])
     assert steps_saved(folder) == [2, 3, 4]
     (notes := output.checkpoint_of(folder, 3) / "notes.txt").write_text("mine")
     longer = load_recipe(project, [*options, "--train.steps=8"])
@@ -305,7 +305,7 @@ def test_the_ranks_listen_to_no_network_and_save_if_their_launcher_is_killed(pro
     assert steps_saved(project.parent / "out") == [len(metrics_of(project.parent / "out"))]
 
 
-@pytest.mark.parametrize("children", [2, 3])  # The first is a helper of multiprocessing.
+@pytest.mark.parametrize("children", [1, 2])
 def test_the_ranks_end_if_their_launcher_is_killed_while_they_start(project, children):
     with running(*SHARDWISE, project, "--nproc=2", "--train.steps=1000000") as launcher:
         while len(psutil.Process(launcher.pid).children()) < children:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 import sys
 import threading
 import time
@@ -19,9 +20,9 @@ from model_folders import VOCABULARY, losses_of, recipe_for, saved
 from shardwise._distributed import backend
 from shardwise._models.loading.source import Source
 from shardwise.errors import InputError
-from training import train
+from training import refusal, train
 
-COMMIT = 40 * "a"
+COMMIT, OLDER = 40 * "a", 40 * "c"
 NAME = "org/model"
 
 
@@ -30,19 +31,25 @@ class Hub(BaseHTTPRequestHandler):
         path, files = self.path.partition("?")[0], self.server.files
         name = path.partition("/resolve/")[2].partition("/")[2]
         failures = self.server.failures
+        revision = re.search(r"/(resolve|revision|tree)/([^/]+)", path)
+        commit = {"main": COMMIT, "v1": OLDER}.get(revision[2], revision[2]) if revision else COMMIT
+        files = self.server.older if commit == OLDER else files
         status = failures.get(name or "lists") or failures.get("*", 200)
         if "/tree/" in path:
-            is_root = path.endswith((COMMIT, "main"))
+            is_root = path.endswith((commit, "main"))
             entries = [{"type": "file", "path": n, "size": len(files[n]), "oid": n} for n in files]
             body = json.dumps(entries if is_root else []).encode()
         elif path.startswith("/api/"):
-            body = json.dumps({"id": NAME, "sha": COMMIT}).encode()
+            body = json.dumps({"id": NAME, "sha": commit}).encode()
         else:
             body = files.get(name, b"")
             status = 404 if name not in files and status == 200 else status
+        status = status if len(commit) == len(COMMIT) else 404
         body = body if status == 200 else b""
         self.send_response(status)
-        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}
+        if len(commit) != len(COMMIT):
+            headers |= {"X-Error-Code": "RevisionNotFound"}
         if status == 401:
             headers |= {"X-Error-Code": "GatedRepo", "X-Error-Message": "Please log in."}
         for key, value in (headers | {"Content-Length": len(body)}).items():
@@ -79,7 +86,7 @@ def files(tmp_path_factory):
 @pytest.fixture
 def hub(files, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.failures = files, {}
+        server.files, server.older, server.failures = files, files | {"LICENSE": b"older"}, {}
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -131,6 +138,39 @@ def test_adapters_go_on_with_the_commit_that_they_began_on(hub, tmp_path, monkey
         hub.files = hub.files | {"config.json": b"{}"}
         train(longer := recipe_for(NAME, tmp_path, "--model.lora.rank=2", "--train.steps=3"))
     assert len(losses_of(longer)) == 3
+
+
+@pytest.mark.parametrize("options", [[], ["--model.lora.rank=2"]])
+def test_a_run_resumes_on_the_commit_that_its_revision_had(
+    hub, tmp_path, monkeypatch, capsys, options
+):
+    def recipe(revision, steps):
+        return recipe_for(
+            NAME, tmp_path, f"--model.revision={revision}", f"--train.steps={steps}", *options
+        )
+
+    with one_rank():
+        assert "has no branch, tag or commit 'v9'; check model.revision" in refusal(recipe("v9", 1))
+        train(recipe("v1", 1))
+        assert "downloading model-00001" in capsys.readouterr().out
+        monkeypatch.setattr(sys.modules[__name__], "OLDER", 40 * "d")  # The tag has moved.
+        hub.older = hub.older | {"config.json": b"{}"}
+        train(recipe("v1", 2))
+        train(recipe(40 * "c", 3))
+        assert f"was at commit {40 * 'c'}, and model.revision is {COMMIT}" in refusal(
+            recipe("main", 4)
+        )
+    assert (tmp_path / "out/model/LICENSE").read_text() == "older"
+    assert f"`{NAME}` at commit `{40 * 'c'}`" in (tmp_path / "out/model/README.md").read_text()
+    for file in tmp_path.glob("out/adapter/adapter_config.json"):
+        assert json.loads(file.read_text())["revision"] == 40 * "c"
+
+
+def test_a_model_from_scratch_downloads_no_weights(hub, files, tmp_path):
+    hub.failures = {name: 503 for name in files if "safetensors" in name}
+    with one_rank():
+        train(recipe := recipe_for(NAME, tmp_path, "--model.init=random"))
+    assert len(losses_of(recipe)) == 2
 
 
 def test_a_cached_model_needs_no_hub_and_the_caches_links_work(hub, files, ranks, tmp_path):

@@ -117,7 +117,7 @@ def test_unused_tensors_and_other_files_are_carried_by_every_checkpoint(ranks, t
     shutil.rmtree(base)
     assert main(["export", str(recipe.output), str(tmp_path / "again")]) == 0
     for folder in (recipe.output / "model", tmp_path / "again"):
-        assert files_in(folder) == expected
+        assert files_in(folder) - {"README.md"} == expected
         assert {name: (folder / name).read_bytes() for name in kept} == kept
         stored = load_file(folder / "model.safetensors")
         assert_close({key: stored[key] for key in unused}, unused, rtol=0, atol=0)

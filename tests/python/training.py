@@ -18,7 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
 import shardwise as sw
 from models import language_model, relative_error
 from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED, shuffled
-from shardwise._data.cache import Tokenization, open_corpus
+from shardwise._data.building import Tokenization
+from shardwise._data.cache import open_corpora
 from shardwise._data.files import origins_of
 from shardwise._train import run
 from shardwise.errors import InputError
@@ -80,8 +81,10 @@ def metrics_of(output):
 def corpus_of(path, settings, tokenizer, stop_ids=()):
     if settings.max_len == "auto":
         settings = settings.model_copy(update={"max_len": 8192})
-    origin, _ = origins_of(path, None, skip=lambda _file: False)
-    return open_corpus(origin, Tokenization(settings, tokenizer, stop_ids, datetime.date.today()))
+    alone = settings.model_copy(update={"path": path, "eval_path": None})
+    origins, _ = origins_of(alone, skip=lambda _file: False)
+    reading = Tokenization(settings, tokenizer, stop_ids, datetime.date.today(), len(tokenizer))
+    return open_corpora(origins, reading)[0]
 
 
 def rows_of(path, settings, tokenizer):
@@ -115,10 +118,18 @@ def assert_matches_plain_pytorch(recipe):
     rows, eval_rows = (
         rows_of(path, recipe.data, tokenizer) for path in (recipe.data.path, recipe.data.eval_path)
     )
+    vectors = {name: weight for name, weight in model.named_parameters() if weight.dim() == 1}
+    decay, adamw = (
+        recipe.optimizer.weight_decay,
+        recipe.optimizer.model_dump(include={"betas", "eps"}),
+    )
     if recipe.optimizer.name == "muon":
-        optimizer = sw.optim.muon_with_adamw(model, weight_decay=0.01, ns_dtype=torch.float32)
+        options = {"adamw": adamw, "no_decay": vectors, "ns_dtype": torch.float32}
+        optimizer = sw.optim.muon_with_adamw(model, weight_decay=decay, **options)
     else:
-        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01)
+        matrices = [weight for weight in model.parameters() if weight.dim() > 1]
+        groups = [{"params": matrices}, {"params": list(vectors.values()), "weight_decay": 0}]
+        optimizer = torch.optim.AdamW(groups, weight_decay=decay, **adamw)
     for step, (line, lr) in enumerate(
         zip(metrics_of(recipe.output), LEARNING_RATES, strict=True), 1
     ):

@@ -1,21 +1,27 @@
 """Starts the ranks of `shardwise train`, and turns their failures into one message."""
 
 import functools
+import gc
+import importlib
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType
 
 import torch
 import torch.distributed as dist
 
 from shardwise import _C, accelerator
-from shardwise._cli.spawn import INTERRUPTED, Failure, spawn
+from shardwise._cli.spawn import INTERRUPTED, Failure, Job, spawn
 from shardwise._compat import exit_at_once, is_from_compiler
 from shardwise._distributed import backend, teardown
 from shardwise._distributed.agreement import on_every_rank
 from shardwise._distributed.groups import native_group
+from shardwise._train.events import Listener
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.signals import StoppedError
@@ -26,39 +32,66 @@ from shardwise.errors import CheckpointError, Error, InputError, PooledWriteErro
 
 @dataclass(frozen=True)
 class Request:
-    """The command line."""
+    """The command line, or the arguments of `sw.train`."""
 
-    recipe: Path
-    overrides: list[str]
-    nproc: int | None
-    max_restarts: int
-    dry_run: bool
+    recipe: Path | Recipe
+    overrides: Sequence[str] = ()
+    nproc: int | None = None
+    max_restarts: int = 0
+    dry_run: bool = False
+    listener: Listener | None = None
 
 
 _MOST_RANKS = 256  # One command starts no more, but a dry run may plan for more.
 _MOST_PLANNED_RANKS = 2**16
 
 
+def is_under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
 def launch(request: Request) -> int:
     """Trains in this process or in ranks that it starts, and returns the exit code."""
-    is_under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    if is_under_torchrun and request.max_restarts != 0:
-        return _report(Failure("give --max-restarts to torchrun, before -m shardwise", 2))
-    if not is_under_torchrun:  # On one host, nothing has to listen to the network.
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, "lo")
-    # After a timeout, NCCL waits four times this before it ends the process: by default a minute.
-    os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1000")
-    if not is_under_torchrun and request.nproc is None:
-        request = replace(request, nproc=_count_devices())
-    ranks = 1 if request.nproc is None else request.nproc
-    if is_under_torchrun or request.dry_run or (ranks == 1 and request.max_restarts == 0):
+    if is_under_torchrun():
+        if request.max_restarts != 0:
+            return _report(Failure("give --max-restarts to torchrun, before -m shardwise", 2))
         return _report(_run_rank(request, store=None), is_reported=True)
+    request = _with_rank_count(request)
+    if request.dry_run or (request.nproc == 1 and request.max_restarts == 0):
+        return _report(_run_rank(request, store=None), is_reported=True)
+    return _report(start_ranks(request))
+
+
+def start_ranks(request: Request, caller: Connection | None = None) -> Failure | None:
+    """Trains in new processes, which stop if the pipe `caller` ends."""
+    request = _with_rank_count(request)
+    ranks, may_fork = request.nproc or 0, backend.default_device_type() == "cpu"
     try:
-        _checked_recipe(request, ranks)
-    except InputError as error:
-        return _report(Failure(str(error), 2))
-    return _report(spawn(functools.partial(_run_rank, request), ranks, request.max_restarts))
+        # The file is read once, so that an edit cannot reach only some ranks or attempts.
+        request = replace(request, recipe=checked_recipe(request, ranks))
+        if may_fork:
+            _import_trainer()
+    except (InputError, KeyboardInterrupt) as error:
+        return _failure_from(error)
+    job = Job(functools.partial(_run_rank, request), ranks, may_fork, caller)
+    return spawn(job, request.max_restarts)
+
+
+def _with_rank_count(request: Request) -> Request:
+    return request if request.nproc is not None else replace(request, nproc=count_devices())
+
+
+def _import_trainer() -> ModuleType:
+    """This takes seconds, so it comes after the checks that need no model."""
+    if "shardwise._train.run" not in sys.modules:
+        # Imports make many objects and little garbage, and each collection would walk them all.
+        gc.disable()
+        try:
+            importlib.import_module("shardwise._train.run")
+        finally:
+            gc.freeze()
+            gc.enable()
+    return sys.modules["shardwise._train.run"]
 
 
 def _report(failure: Failure | None, is_reported: bool = False) -> int:
@@ -70,7 +103,7 @@ def _report(failure: Failure | None, is_reported: bool = False) -> int:
     return failure.exit_code
 
 
-def _checked_recipe(request: Request, ranks: int) -> Recipe:
+def checked_recipe(request: Request, ranks: int) -> Recipe:
     """Reads the recipe, and checks all that needs neither the model nor the data."""
     most = _MOST_PLANNED_RANKS if request.dry_run else _MOST_RANKS
     if request.nproc is not None and not 1 <= request.nproc <= most:
@@ -79,13 +112,14 @@ def _checked_recipe(request: Request, ranks: int) -> Recipe:
         raise InputError(f"the launcher has started {ranks} rank(s); leave --nproc out")
     if request.max_restarts < 0:
         raise InputError(f"--max-restarts must not be negative, got {request.max_restarts}")
-    recipe = load_recipe(request.recipe, request.overrides)
+    given = request.recipe
+    recipe = load_recipe(given, request.overrides) if isinstance(given, Path) else given
     recipe.parallel.sizes(ranks)
     recipe.origins()
     return recipe
 
 
-def _count_devices() -> int:
+def count_devices() -> int:
     device_type = backend.default_device_type()
     return 1 if device_type == "cpu" else int(torch.get_device_module(device_type).device_count())
 
@@ -109,7 +143,7 @@ def _claim_device() -> torch.device:
 def _run_rank(request: Request, store: Path | None) -> Failure | None:
     """Runs one rank. It prints its failure unless `spawn` has started it, with a `store`."""
     try:
-        _train(request, store)
+        run_in_this_process(request, store)
     except (Exception, KeyboardInterrupt) as error:
         failure = _failure_from(error)
         if store is None:
@@ -148,17 +182,22 @@ def _failure_from(error: BaseException) -> Failure:
     return Failure(f"rank {os.environ.get('RANK', 0)} failed:\n{trace}")
 
 
-def _train(request: Request, store: Path | None) -> None:
+def run_in_this_process(request: Request, store: Path | None = None) -> None:
+    """Runs this process as one rank, and leaves its group open."""
+    if store is not None or not is_under_torchrun():
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo")  # On one host, nothing listens to the network.
+    # After a timeout, NCCL waits four times this before it ends the process: by default a minute.
+    os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1000")
     device = _claim_device()
     backend.ensure_world(device.type, store)
     ranks = dist.get_world_size()
     if "WORLD_SIZE" not in os.environ and request.nproc is not None:
         ranks = request.nproc  # A dry run plans for ranks that it does not start.
     with on_every_rank(InputError):
-        recipe = _checked_recipe(request, ranks)
+        recipe = checked_recipe(request, ranks)
 
-    from shardwise._train import run  # Slow: it imports transformers.
-
+    run = _import_trainer()
     if request.dry_run:
         run.dry_run(recipe, ranks, device.type)
         return
@@ -166,6 +205,6 @@ def _train(request: Request, store: Path | None) -> None:
     is_unwatched = store is None and device.type != "cpu" and backend.has_own_backend()
     watch = _C.ExitOnFailure(native_group(None), "shardwise: error: ") if is_unwatched else None
     try:
-        run.train(recipe, device)
+        run.train(recipe, device, request.listener)
     finally:
         del watch

@@ -1,20 +1,25 @@
 """The `shardwise` command."""
 
 import argparse
-import importlib.util
+import math
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from shardwise._cli import installation
 from shardwise._utils.sizes import parse_size
 from shardwise._utils.text import printable
-from shardwise.errors import NativeUnavailableError
-from shardwise.native import _loader
+from shardwise.errors import InputError, NativeUnavailableError
 
-_TRAIN_EXTRA = (
-    *("bs4", "huggingface_hub", "numpy", "pydantic", "rich", "safetensors", "tensorboard"),
-    *("transformers", "xopen", "yaml"),
-)
+
+def _at_least(least: int, kind: type[float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be {least} or more, got {text}")
+        return value
+
+    return number
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,6 +48,28 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--tokenizer", metavar="NAME", help="for a checkpoint that has none")
     export.add_argument("--base", metavar="NAME", help="where the base of its adapters is now")
     export.add_argument("--adapter-only", action="store_true", help="write DIR/adapter alone")
+    export.add_argument(
+        "--dtype", choices=["float32", "bfloat16", "float16"], help="(default: the checkpoint's)"
+    )
+    chat = commands.add_parser("chat", help="talk to the result of a run, or to any model")
+    chat.add_argument("output", help="a run's output, a model's folder, or a name on the hub")
+    chat.add_argument("--prompt", metavar="TEXT", help="answer this, and exit")
+    chat.add_argument("--system", metavar="TEXT", help="the system message")
+    chat.add_argument(
+        "--max-new-tokens", type=_at_least(1, int), default=512, metavar="N", help="(default: 512)"
+    )
+    chat.add_argument(
+        "--temperature",
+        type=_at_least(0, float),
+        metavar="T",
+        help="0 for the likeliest tokens (default: as the model's generation config says)",
+    )
+    for command in (export, chat):
+        command.add_argument(
+            "--trust-remote-code",
+            action="store_true",
+            help="run the code that comes with the model",
+        )
     doctor = commands.add_parser(
         "doctor", help="say what was built, what is running, and what does not fit"
     )
@@ -58,20 +85,23 @@ def main(argv: Sequence[str] | None = None) -> int:
         from shardwise._cli.doctor.report import doctor
 
         return doctor(arguments.json)
-    if problem := _problem_with_installation():
-        print(f"shardwise: error: {problem}", file=sys.stderr)
-        return 1
-    return _train(arguments, overrides) if arguments.command == "train" else _export(arguments)
-
-
-def _problem_with_installation() -> str | None:
     try:
-        _loader.load()
-    except NativeUnavailableError as error:
-        return str(error)
-    if missing := [name for name in _TRAIN_EXTRA if importlib.util.find_spec(name) is None]:
-        return f"training needs {', '.join(missing)}; run `pip install 'shardwise[train]'`"
-    return None
+        installation.check()
+    except (NativeUnavailableError, ImportError) as error:
+        print(f"shardwise: error: {error}", file=sys.stderr)
+        return 1
+    if arguments.command == "train":
+        return _train(arguments, overrides)
+    try:
+        (_export if arguments.command == "export" else _chat)(arguments)
+    except InputError as error:
+        print(f"shardwise: error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    return 0
 
 
 def _train(arguments: argparse.Namespace, overrides: list[str]) -> int:
@@ -84,20 +114,25 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> int:
     )
 
 
-def _export(arguments: argparse.Namespace) -> int:
+def _export(arguments: argparse.Namespace) -> None:
     from shardwise._cli import export_command
-    from shardwise.errors import InputError
 
-    try:
-        export_command.run(
-            arguments.checkpoint,
-            arguments.dir,
-            arguments.max_shard_size,
-            arguments.tokenizer,
-            arguments.base,
-            arguments.adapter_only,
-        )
-    except InputError as error:
-        print(f"shardwise: error: {printable(str(error))}", file=sys.stderr)
-        return 2
-    return 0
+    export_command.run(
+        arguments.checkpoint,
+        arguments.dir,
+        arguments.max_shard_size,
+        arguments.tokenizer,
+        arguments.base,
+        arguments.adapter_only,
+        arguments.dtype,
+        arguments.trust_remote_code,
+    )
+
+
+def _chat(arguments: argparse.Namespace) -> None:
+    from shardwise._cli import chat_command
+
+    sampling = chat_command.Sampling(arguments.max_new_tokens, arguments.temperature)
+    chat_command.run(
+        arguments.output, arguments.prompt, arguments.system, sampling, arguments.trust_remote_code
+    )

@@ -4,6 +4,7 @@ The ranks meet through a private file. PyTorch's launcher would open its store t
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -11,11 +12,14 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from shardwise._train.signals import stop_signals
 from shardwise._utils.text import printable
@@ -44,14 +48,21 @@ RunRank = Callable[[Path], Failure | None]  # Takes the file through which the r
 _GRACE_SECONDS = 5
 
 
-def spawn(run_rank: RunRank, ranks: int, max_restarts: int) -> Failure | None:
-    threads = str(max(1, len(os.sched_getaffinity(0)) // ranks))
-    for variable in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS"):
-        os.environ.setdefault(variable, threads)
+@dataclass(frozen=True)
+class Job:
+    run_rank: RunRank
+    ranks: int
+    # A forked rank has this process's imports, which take longer than all the rest of its start.
+    # An accelerator's driver does not survive a fork.
+    may_fork: bool
+    # If this ends, the ranks stop, as they do when this process dies.
+    caller: Connection | None = None
 
+
+def spawn(job: Job, max_restarts: int) -> Failure | None:
     signals = _Signals()
     restarts = 0
-    while (failure := _attempt(run_rank, ranks, signals)) is not None:
+    while (failure := _attempt(job, signals)) is not None:
         if signals.first:
             told = failure if failure.is_on_every_rank else INTERRUPTED
             return replace(told, exit_code=128 + signals.first) if told.exit_code > 128 else told
@@ -81,23 +92,23 @@ class _Signals:
             os.write(2, b"shardwise: saving after this step; press Ctrl-C again to quit at once\n")
 
 
-def _attempt(run_rank: RunRank, ranks: int, signals: _Signals) -> Failure | None:
-    context = multiprocessing.get_context("spawn")
+def _attempt(job: Job, signals: _Signals) -> Failure | None:
+    context: Any = multiprocessing.get_context("fork" if job.may_fork else "spawn")
     running: dict[Connection, tuple[int, BaseProcess]] = {}
     signals.ranks = []
     with tempfile.NamedTemporaryFile(prefix="shardwise-store-", delete=False) as file:
         store = Path(file.name)
+    lifeline = context.Pipe(duplex=False)  # Only this process keeps the end for writing.
+    gc.freeze()  # A collection would make each rank copy the pages that it shares with the others.
     try:
-        for rank in range(ranks):
+        for rank in range(job.ranks):
             reader, writer = context.Pipe(duplex=False)
-            with writer:
-                process = context.Process(
-                    target=_serve, args=(run_rank, rank, ranks, store, writer)
-                )
+            with writer, _signals_held():
+                process = context.Process(target=_serve, args=(job, rank, store, lifeline, writer))
                 process.start()
-            running[reader] = rank, process
-            signals.ranks.append(process)
-            if signals.first:  # The signal came before this rank could be told.
+                running[reader] = rank, process
+                signals.ranks.append(process)
+            if signals.first:
                 return INTERRUPTED
         return _first_failure(running)
     finally:
@@ -105,6 +116,16 @@ def _attempt(run_rank: RunRank, ranks: int, signals: _Signals) -> Failure | None
             started.kill()
             started.join()
         store.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _signals_held() -> Iterator[None]:
+    """A forked rank begins with the launcher's handlers, which must not run in it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _first_failure(running: dict[Connection, tuple[int, BaseProcess]]) -> Failure | None:
@@ -136,18 +157,33 @@ def _death_of(rank: int, exit_code: int) -> Failure:
     return Failure(f"rank {rank} was killed by {signal.Signals(-exit_code).name}{hint}")
 
 
-def _serve(run_rank: RunRank, rank: int, ranks: int, store: Path, result: Connection) -> None:
+def _serve(
+    job: Job, rank: int, store: Path, lifeline: tuple[Connection, Connection], result: Connection
+) -> None:
+    for number in stop_signals():
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-    os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
-    threading.Thread(target=_stop_with_launcher, daemon=True).start()
-    failure = run_rank(store)
+    os.environ.update(WORLD_SIZE=str(job.ranks), LOCAL_WORLD_SIZE=str(job.ranks))
+    _share_cores(job.ranks)
+    lifeline[1].close()
+    owners = [lifeline[0], *filter(None, [job.caller])]
+    threading.Thread(target=_stop_with, args=(owners,), daemon=True).start()
+    failure = job.run_rank(store)
     with contextlib.suppress(BrokenPipeError):
         result.send(failure)
 
 
-def _stop_with_launcher() -> None:
-    """Sends this rank SIGTERM once the launcher has died. A rank that trains saves first."""
-    launcher = multiprocessing.parent_process()
-    assert launcher is not None
-    launcher.join()
+def _share_cores(ranks: int) -> None:
+    threads = max(1, len(os.sched_getaffinity(0)) // ranks)
+    os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
+    if "OMP_NUM_THREADS" not in os.environ and ranks > 1:
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        torch.set_num_threads(threads)  # torch has read the variable already.
+
+
+def _stop_with(owners: list[Connection]) -> None:
+    """Sends this rank SIGTERM once one of these pipes ends. A rank that trains saves first."""
+    wait(owners)
     os.kill(os.getpid(), signal.SIGTERM)

@@ -20,20 +20,27 @@ def rows_in_file(
     path: Path, columns: Columns, advance: Callable[[int], object]
 ) -> Iterator[dict[str, Any]]:
     with explained(f"cannot read {path}"), pa.OSFile(str(path)) as file:
-        if kind_of(path) == "parquet":
-            table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            names = table.schema_arrow.names
-            is_known = any(map(columns.has_content, names))
-            wanted = list(filter(columns.name_of, names)) if is_known else None
-            batches = table.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False)
-        else:
-            batches = pa.ipc.open_stream(file)
-        for batch in batches:
-            yield from _rows_of(batch)
-        advance(file.size())
+        if kind_of(path) == "arrow":
+            position = 0
+            for batch in pa.ipc.open_stream(file):
+                yield from _rows_of(batch)
+                advance(file.tell() - position)
+                position = file.tell()
+            return
+        table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        names = table.schema_arrow.names
+        is_known = any(map(columns.has_content, names))
+        wanted = list(filter(columns.name_of, names)) if is_known else None
+        for batch in table.iter_batches(_ROWS_AT_ONCE, columns=wanted, use_threads=False):
+            # Advice on a record that fits no form needs the names of the other columns too.
+            unread = dict.fromkeys(names if wanted else (), "")
+            yield from (unread | row for row in _rows_of(batch))
+            advance(file.size() * len(batch) // table.metadata.num_rows)
 
 
-def rows_on_hub(name: str, usual_split: str) -> Iterator[dict[str, Any]]:
+def rows_on_hub(
+    name: str, usual_split: str, advance: Callable[[int], object]
+) -> Iterator[dict[str, Any]]:
     repository, *details = name.split(":")
     split = details.pop() if details else usual_split
     with explained(f"'{name}' is no path here, and cannot be read as a dataset on the hub"):
@@ -42,6 +49,7 @@ def rows_on_hub(name: str, usual_split: str) -> Iterator[dict[str, Any]]:
         dataset = datasets.load_dataset(repository, *details, split=split, streaming=True)
         for table in dataset.with_format("arrow").iter(_ROWS_AT_ONCE):
             yield from _rows_of(table)
+            advance(len(table))
 
 
 def _rows_of(table: Any) -> Iterator[dict[str, Any]]:

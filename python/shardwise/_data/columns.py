@@ -1,17 +1,21 @@
 """Which of a record's columns are read, and which would change its meaning if they were."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from shardwise._data.errors import RecordError
 
-EXPECTED = '"text", "prompt" with "completion", or "messages"'
-
-_CONTENT = ("text", "prompt", "completion", "messages")  # A header has at least one of these.
+# A record that has a text as well as one of these is read as that text.
+_AFTER_TEXT = ("conversations", "instruction", "output", "input_ids")
+# A table's header has at least one of these.
+_CONTENT = ("text", "prompt", "completion", "messages", *_AFTER_TEXT)
 _FOR_TEMPLATE = ("system", "tools", "chat_template_kwargs")
-READ = (*_CONTENT, *_FOR_TEMPLATE)
+MASKS = ("completion_mask", "assistant_masks")  # TRL's names for which tokens are learnt.
+READ = (*_CONTENT, "input", "history", "labels", "attention_mask", *MASKS, *_FOR_TEMPLATE)
 
-_SYNONYMS = {"system_prompt": "system", "system_message": "system"}
+_EXAMPLE = '{"text": "..."}'
+_SYNONYMS = {"system_prompt": "system", "system_message": "system", "conversation": "conversations"}
 MEDIA = tuple(
     medium + ending
     for medium in ("image", "audio", "video")
@@ -21,7 +25,8 @@ _PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response")
 _VERDICTS = ("label", "weight", "train")
 _CONTEXT = ("context", "documents", "functions", "history", "input", "instruction")
 _REASONING = ("reasoning", "reasoning_content", "thinking")
-_KNOWN = (*READ, *MEDIA, *_PREFERENCES, *_VERDICTS, *_CONTEXT, *_REASONING)
+PACKING = ("position_ids", "seq_lengths")
+_KNOWN = (*READ, *MEDIA, *_PREFERENCES, *_VERDICTS, *_CONTEXT, *_REASONING, *PACKING)
 _FALSE = ("false", "no", "0", "0.0", "falsch", "faux", "falso", "onwaar", "ложь")
 
 
@@ -30,6 +35,8 @@ def plain(name: str) -> str:
 
 
 def is_filled(value: Any) -> bool:
+    if isinstance(value, float):
+        return not math.isnan(value)  # pandas has NaN for an empty cell.
     return (value.strip() if isinstance(value, str) else value) not in (
         None,
         "",
@@ -57,6 +64,10 @@ class Columns:
         self._names |= {key: None for key, name in self._names.items() if name in mapping}
         self._names |= dict.fromkeys(mapping)
         self._unseen = {name: key for name, key in mapping.items() if key is not None}
+        # The columns that the user has named count, even beside a form that would come first.
+        if self._unseen.keys() & set(_AFTER_TEXT) and "text" not in self._unseen:
+            self._names |= dict.fromkeys(("messages", "prompt", "completion", "text"))
+        self.passed_over: set[str] = set()  # These have been found beside a text that was read.
         self._names |= {plain(key): name for name, key in self._unseen.items()}
 
     def name_of(self, key: str) -> str | None:
@@ -71,7 +82,7 @@ class Columns:
     def values_of(self, record: Any) -> dict[str, Any]:
         """The record's values by our names."""
         if not isinstance(record, dict):
-            raise RecordError(f"a record must be an object with {EXPECTED}, got {record!r:.60}")
+            raise RecordError(f"a record must be an object, such as {_EXAMPLE}, got {record!r:.60}")
         values: dict[str, Any] = {}
         for key, value in record.items():
             if (name := self.name_of(key)) is None:
@@ -88,6 +99,9 @@ class Columns:
         for name, key in self._unseen.items():
             raise RecordError(f"no record has the column {key!r}, which data.columns.{name} names")
 
+    def note_text_was_read(self, values: dict[str, Any]) -> None:
+        self.passed_over.update(name for name in _AFTER_TEXT if is_filled(values.get(name)))
+
 
 def check_is_text_to_imitate(values: dict[str, Any]) -> None:
     for name, value in values.items():
@@ -100,10 +114,12 @@ def check_is_text_to_imitate(values: dict[str, Any]) -> None:
 
 
 def check_text_stands_alone(values: dict[str, Any], text: str) -> None:
-    """Refuses only two columns, since others beside a text are its sources or facts about it."""
+    """Refuses only a few columns, since others beside a text are its sources or facts about it."""
     for name in ("system", "completion"):
         if _says_more(values.get(name), text):
             raise unread(name, 'only its "text" would be read')
+    if is_filled(values.get("input_ids")) and "-100" in str(values.get("labels")):
+        raise unread("text", 'its "labels" say that only some tokens are to be learnt')
 
 
 def check_answer_stands_alone(values: dict[str, Any], read: list[str], text: str) -> None:

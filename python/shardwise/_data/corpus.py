@@ -26,12 +26,21 @@ _OFFSET_BYTES = 8
 
 
 @dataclass
+class SourceCounts:
+    documents: int = 0
+    tokens: int = 0
+    rows: int = 0  # Only sources with weights have rows of their own, one source after another.
+    is_cut_short: bool = False  # Whether `data.limit` has ended its reading.
+    passed_over: list[str] = field(default_factory=list)  # Columns beside a text that was read.
+
+
+@dataclass
 class Summary:
     inputs: str  # A digest of what the rows were made from.
     seq_len: int
-    documents: int
-    dropped: int  # This and the next count records over `data.max_len`.
-    truncated: int
+    sources: list[SourceCounts]
+    dropped: int = 0  # This and the next count records over `data.max_len`.
+    truncated: int = 0
     stop_ids: list[int] = field(default_factory=list)  # The tokens that end what is learnt.
     fingerprint: str = ""  # A digest of the rows.
     rows: int = 0
@@ -41,6 +50,10 @@ class Summary:
     labels: int = 0
     largest_id: int = 0
 
+    @property
+    def documents(self) -> int:
+        return sum(source.documents for source in self.sources)
+
 
 class Corpus:
     def __init__(self, file: Path) -> None:
@@ -49,7 +62,9 @@ class Corpus:
         weakref.finalize(self, os.close, self._file)
         end = os.fstat(self._file).st_size - 4
         length = int.from_bytes(os.pread(self._file, 4, end), "little")
-        self.summary = Summary(**json.loads(os.pread(self._file, length, end - length)))
+        values = json.loads(os.pread(self._file, length, end - length))
+        values["sources"] = [SourceCounts(**source) for source in values["sources"]]
+        self.summary = Summary(**values)
         self._offsets = end - length - _OFFSET_BYTES * (self.summary.rows + 1)
 
     def __len__(self) -> int:

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from shardwise._data.columns import EXPECTED, Columns
+from shardwise._data.column_advice import advice_on
+from shardwise._data.columns import Columns
 from shardwise._data.text_files import LONGEST_RECORD, too_long
 from shardwise.errors import InputError
 
 _HEADER_WITHIN = 20  # Lines.
+_LONGEST_NAME = 40
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 
@@ -64,13 +66,16 @@ def rows_of(
 
 
 def _check_has_answer(location: str, cells: dict[str | None, str]) -> None:
-    """Refuses an empty completion, which is usually a gap or a row of totals."""
-    answers = (cells.get(name) for name in ("completion", "text", "messages"))
-    if cells.get("prompt") and "completion" in cells and not any(answers):
-        raise InputError(
-            f"{location} has the prompt {cells['prompt']!r:.60} and no completion; remove the "
-            "row, or fill the cell. For an empty answer, write the tokenizer's end-of-text token"
-        )
+    """Refuses an empty answer, which is usually a gap or a row of totals."""
+    answers = ("completion", "output", "text", "messages", "conversations")
+    for question, answer in (("prompt", "completion"), ("instruction", "output")):
+        if cells.get(question) and answer in cells and not any(map(cells.get, answers)):
+            raise InputError(
+                f"{location} has the {question} {cells[question]!r:.60} and no {answer}; remove "
+                "the row, or fill the cell"
+                + ". For an empty answer, write the tokenizer's end-of-text token"
+                * (answer == "completion")
+            )
 
 
 def _width_of(cells: list[str]) -> int:
@@ -86,6 +91,30 @@ def _as_header(columns: Columns, number: int, line: str) -> _Header | None:
     return _Header(number, names, delimiter if len(names) > 1 else _NO_DELIMITER)
 
 
+def _no_header(path: Path, top: list[tuple[int, str]], columns: Columns) -> InputError:
+    """Takes the first line with several cells for the header, as a title has only one."""
+    problem = f"{path} has no header that can be read in its first {_HEADER_WITHIN} lines"
+    if not top:
+        return InputError(f"{problem}; it is empty")
+
+    def cells_in(line: str, delimiter: str) -> list[str]:
+        return [cell.strip() for cell in next(csv.reader([line[:100_000]], delimiter=delimiter))]
+
+    readings = [(n, d, cells_in(line, d)) for n, (_, line) in enumerate(top) for d in _DELIMITERS]
+    # Prose has commas too, but a column's name is short.
+    tables = [
+        (index, delimiter, cells)
+        for index, delimiter, cells in readings
+        if sum(map(bool, cells)) > 1 and max(map(len, cells)) <= _LONGEST_NAME
+    ]
+    index, delimiter, names = min(
+        tables or readings[:1], key=lambda reading: (reading[0], -len(reading[2]))
+    )
+    below = cells_in(top[index + 1][1], delimiter) if index + 1 < len(top) else []
+    row = dict(zip(names, itertools.chain(below, itertools.repeat("")), strict=False))
+    return InputError(f"{problem}; line {top[index][0]} has {advice_on(row, columns)}")
+
+
 def _find_header(path: Path, lines: Iterator[str], columns: Columns) -> _Header:
     """Finds the first line that names a column. The lines above it are a title."""
     filled = ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
@@ -93,11 +122,7 @@ def _find_header(path: Path, lines: Iterator[str], columns: Columns) -> _Header:
     as_header = functools.partial(_as_header, columns)
     header = next(filter(None, itertools.starmap(as_header, top)), None)
     if header is None:
-        raise InputError(
-            f"{path} has no header with {EXPECTED} in its first {_HEADER_WITHIN} lines; "
-            f"line 1 is {top[0][1].strip()[:80] if top else ''!r}. Name other columns in "
-            "data.columns, as in {prompt: question, completion: answer}"
-        )
+        raise _no_header(path, top, columns)
     below = (pair for pair in top if pair[0] > header.line)
     whole_rows = itertools.takewhile(lambda pair: pair[1].count('"') % 2 == 0, below)
     is_like_a_title = any(": " in f"{name} " for name in header.names)

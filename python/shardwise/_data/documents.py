@@ -1,52 +1,88 @@
 """What a record gives the model to read, and which of that it is to learn."""
 
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from shardwise._data import columns
+from shardwise._data import columns, token_ids
 from shardwise._data.chats import Chat
+from shardwise._data.column_advice import advice_on
 from shardwise._data.columns import Columns, is_filled
 from shardwise._data.errors import RecordError
-from shardwise._data.messages import Message, is_chat, messages_in, turns_of
+from shardwise._data.messages import Message, as_tool, from_alpaca, is_chat, messages_in, turns_of
 from shardwise._data.records import TextFile
 from shardwise._data.segments import Document, Segment, in_parts, without_blank_ends
 from shardwise._data.template import Template
 from shardwise._data.values import as_container, as_text
 
 
-def of_record(location: str, record: Any, names: Columns, template: Template) -> Document | None:
-    """Returns the record's document, or None if it has nothing to learn."""
-    if isinstance(record, TextFile):
-        parts = without_blank_ends(in_parts(record.blocks))
-        return Document(location, (Segment(part, True) for part in parts))
-    values = {"text": record} if isinstance(record, str) else names.values_of(record)
-    columns.check_is_text_to_imitate(values)
-    filled = {name for name, value in values.items() if is_filled(value)}
+@dataclass(frozen=True)
+class DocumentReader:
+    """Finds the form of each record. The first that it has counts."""
 
-    if "messages" in filled:
-        messages = messages_in(values["messages"], "messages")
-        if "completion" in filled and messages[-1]["role"] != "assistant":
-            raise columns.unread("completion", 'it is not learnt unless its chat is the "prompt"')
-        return _of_chat(location, [], messages, values, template)
-    has_pair = {"prompt", "completion"} <= values.keys()
-    if has_pair and ("completion" in filled or ("prompt" in filled and "text" not in filled)):
-        prompt, completion = values["prompt"], values["completion"]
-        if is_chat(prompt):
-            if not is_chat(completion):
-                completion = [{"role": "assistant", "content": as_text(completion, "completion")}]
-            first, rest = messages_in(prompt, "prompt"), messages_in(completion, "completion")
-            return _of_chat(location, first, rest, values, template)
-        return _of_pair(location, values, template)
-    if "text" in values:
+    names: Columns
+    template: Template
+    vocabulary: int
+    max_len: int
+
+    def read(self, location: str, record: Any) -> Document | None:
+        """Returns the record's document, or None if it has nothing to learn."""
+        if isinstance(record, TextFile):
+            parts = without_blank_ends(in_parts(record.blocks))
+            return Document(location, (Segment(part, True) for part in parts))
+        values = {"text": record} if isinstance(record, str) else self.names.values_of(record)
+        columns.check_is_text_to_imitate(values)
+        filled = {name for name, value in values.items() if is_filled(value)}
+        has_pair = {"prompt", "completion"} <= values.keys()
+        is_alpaca = "output" in values and bool(values.keys() & {"instruction", "input"})
+
+        if "messages" in filled:
+            return _of_messages(location, "messages", values, self.template)
+        if has_pair and ("completion" in filled or ("prompt" in filled and "text" not in filled)):
+            return _of_prompt(location, values, self.template)
+        if "text" in filled:
+            return self._of_text(location, values)
+        if "conversations" in filled:
+            return _of_messages(location, "conversations", values, self.template)
+        if is_alpaca and filled & {"instruction", "input", "output"}:
+            read = ["instruction", "input", "history"]
+            return _of_chat(location, [], from_alpaca(values), values, self.template, read)
+        if "input_ids" in filled:
+            limits = self.vocabulary, self.max_len
+            return token_ids.document_of(location, values, self.template, *limits)
+        if "text" in values:
+            return self._of_text(location, values)
+        if has_pair or is_alpaca or values.keys() & {"messages", "conversations", "input_ids"}:
+            return None  # Its columns are empty, as in the sums below a table.
+        raise RecordError(f"the record has {advice_on(record, self.names)}")
+
+    def _of_text(self, location: str, values: dict[str, Any]) -> Document | None:
         text = as_text(values["text"], "text")
         columns.check_text_stands_alone(values, text)
+        self.names.note_text_was_read(values)
         return Document(location, [Segment(text, True)]) if text.strip() else None
-    if has_pair or "messages" in values:
-        return None  # Its columns are empty, as in the sums below a table.
-    raise RecordError(
-        f"the record must have {columns.EXPECTED}, got the keys {list(record)!s:.200}; name others "
-        "in data.columns, as in {prompt: question, completion: answer}"
-    )
+
+
+def _of_messages(
+    location: str, name: str, values: dict[str, Any], template: Template
+) -> Document | None:
+    messages = messages_in(values[name], name)
+    if is_filled(values.get("completion")) and messages[-1]["role"] != "assistant":
+        raise columns.unread("completion", 'it is not learnt unless its chat is the "prompt"')
+    if name == "conversations" and is_filled(values.get("tools")):
+        values = values | {"tools": list(map(as_tool, _tools_in(values["tools"])))}
+    return _of_chat(location, [], messages, values, template)
+
+
+def _of_prompt(location: str, values: dict[str, Any], template: Template) -> Document | None:
+    prompt, completion = values["prompt"], values["completion"]
+    if not is_chat(prompt):
+        return _of_pair(location, values, template)
+    if not is_chat(completion):
+        completion = [{"role": "assistant", "content": as_text(completion, "completion")}]
+    first, rest = messages_in(prompt, "prompt"), messages_in(completion, "completion")
+    return _of_chat(location, first, rest, values, template)
 
 
 def _of_pair(location: str, values: dict[str, Any], template: Template) -> Document:
@@ -67,6 +103,7 @@ def _of_chat(
     rest: list[Message],
     values: dict[str, Any],
     template: Template,
+    made_from: Sequence[str] = (),
 ) -> Document | None:
     system = as_text(values["system"], "system") if is_filled(values.get("system")) else None
     variables = _variables_of(values, template)
@@ -79,12 +116,12 @@ def _of_chat(
         template.check_spells_no_control_token(text, where)
     chat = Chat(turns, variables, template)
     as_text(chat.text, "messages")  # A call's arguments are checked nowhere else.
-    read = ["system", "tools", "chat_template_kwargs"]
+    read = ["system", "tools", "chat_template_kwargs", *made_from]
     # The prompt and completion count as read if the chat was made from them, or if they are lists
     # of messages, which only repeat it.
     read += [name for name in ("prompt", "completion") if prompt or is_chat(values.get(name))]
     columns.check_answer_stands_alone(values, read, chat.text)
-    return Document(location, chat.segments(), has_prompt=True, is_chat=True)
+    return Document(location, chat.segments(), has_prompt=True, has_special_tokens=True)
 
 
 def _variables_of(values: dict[str, Any], template: Template) -> dict[str, Any]:
@@ -96,7 +133,11 @@ def _variables_of(values: dict[str, Any], template: Template) -> dict[str, Any]:
             if not template.reads(name):
                 raise columns.unread(key, f"the chat template takes no {name!r:.60}")
     if is_filled(given := values.get("tools")):
-        example = '{"type": "function", "function": {...}}'
-        tools = as_container(given, list, "tools", f"[{example}]")
-        variables["tools"] = [as_container(tool, dict, "tools", example) for tool in tools]
+        variables["tools"] = _tools_in(given)
     return variables
+
+
+def _tools_in(value: Any) -> list[dict[str, Any]]:
+    example = '{"type": "function", "function": {...}}'
+    tools = as_container(value, list, "tools", f"[{example}]")
+    return [as_container(tool, dict, "tools", example) for tool in tools]

@@ -1,11 +1,14 @@
 """Which files a recipe's path stands for, and of what kind each is."""
 
 import glob
+import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from shardwise._data.settings import Data, Sources, entries_of
+from shardwise._utils.text import listed
 from shardwise.errors import InputError
 
 _KINDS = {
@@ -25,39 +28,51 @@ Skip = Callable[[Path], bool]
 
 
 class DataSource(NamedTuple):
-    """Where a corpus's records are."""
+    """Where the records of one path are."""
 
     path: Path  # A relative path is a name on the hub.
     split: str  # This split of the hub's dataset is read, unless the name gives one.
     files: list[Path]
     left_out: list[Path]  # The path matches these too, but they belong to the other corpus.
+    weight: float | None = None
+    columns: dict[str, str | None] | None = None  # These replace `data.columns`.
 
 
-def origins_of(
-    path: Path, eval_path: Path | None, skip: Skip
-) -> tuple[DataSource, DataSource | None]:
+class Origins(NamedTuple):
+    training: list[DataSource]
+    evaluation: list[DataSource]
+
+
+def origins_of(settings: Data, skip: Skip) -> Origins:
     """Finds the training and the evaluation data. They share no file, unless both have one path."""
 
-    def origin(path: Path, key: str, split: str) -> DataSource:
-        return DataSource(path, split, _files_of(path, key, skip) if path.is_absolute() else [], [])
+    def origins(sources: Sources | None, key: str, split: str) -> list[DataSource]:
+        return [
+            DataSource(one.path, split, _files_of(one.path, key, skip), [], one.weight, one.columns)
+            for one in entries_of(sources)
+        ]
 
-    trained = origin(path, "data.path", "train")
-    if eval_path is None:
-        return trained, None
-    held_out = origin(eval_path, "data.eval_path", "validation")
-    trained = _without(trained, held_out)
-    held_out = _without(held_out, trained)
-    is_meant = path.resolve() == eval_path.resolve() or (path.is_file() and eval_path.is_file())
-    if set(map(_inode, trained.files)) & set(map(_inode, held_out.files)) and not is_meant:
-        raise InputError(
-            f"data.path, {path}, and data.eval_path, {eval_path}, have the same files that can be "
-            "read, so nothing is held out; give each its own"
-        )
-    return trained, held_out
+    trained = origins(settings.path, "data.path", "train")
+    held_out = origins(settings.eval_path, "data.eval_path", "validation")
+    trained = [_without(origin, held_out) for origin in trained]
+    held_out = [_without(origin, trained) for origin in held_out]
+    for first, second in itertools.product(trained, held_out):
+        path, eval_path = first.path, second.path
+        is_meant = path.resolve() == eval_path.resolve() or (path.is_file() and eval_path.is_file())
+        if set(map(_inode, first.files)) & set(map(_inode, second.files)) and not is_meant:
+            raise InputError(
+                f"data.path, {path}, and data.eval_path, {eval_path}, have the same files that can "
+                "be read, so nothing is held out; give each its own"
+            )
+    return Origins(trained, held_out)
 
 
-def _without(origin: DataSource, other: DataSource) -> DataSource:
-    theirs = set(map(_inode, other.files))
+def names_of(origins: list[DataSource]) -> str:
+    return listed((str(origin.path) for origin in origins), 5)
+
+
+def _without(origin: DataSource, others: list[DataSource]) -> DataSource:
+    theirs = {_inode(file) for other in others for file in other.files}
     own = [file for file in origin.files if _inode(file) not in theirs]
     shared = [file for file in origin.files if _inode(file) in theirs]
     return origin._replace(files=own, left_out=shared) if own else origin
@@ -89,6 +104,8 @@ def is_hub_name(text: str, base: Path) -> bool:
 
 def _files_of(path: Path, key: str, skip: Skip) -> list[Path]:
     """Lists the data files that a file, a folder or a glob stands for, sorted by name."""
+    if not path.is_absolute():
+        return []  # It is on the hub.
     if path.is_file():
         found = [path]
     elif path.is_dir():

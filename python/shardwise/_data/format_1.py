@@ -16,7 +16,7 @@ import numpy as np
 
 from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED
 from shardwise._data import packing, records
-from shardwise._data.cache import Tokenization
+from shardwise._data.building import Tokenization
 from shardwise._data.columns import Columns
 from shardwise._data.errors import located
 from shardwise._data.files import DataSource

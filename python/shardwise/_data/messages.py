@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import itertools
 import json
 import re
 from typing import Any, NamedTuple
@@ -13,8 +14,13 @@ from shardwise._data.values import as_container, as_text
 MOST_MESSAGES = 2000  # The time to render a chat grows with the square of this.
 
 _EXAMPLE = '[{"role": "user", "content": "..."}]'
-_CHAT_IN_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
+_CHAT_IN_JSON = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _OTHER_NAMES_OF_ASSISTANT = ("ai", "bot", "chatbot", "chatgpt", "gpt", "model")
+_SHAREGPT_ROLES = {
+    "human": "user",
+    **dict.fromkeys((*_OTHER_NAMES_OF_ASSISTANT, "bard", "bing"), "assistant"),
+    **dict.fromkeys(("observation", "function_response"), "tool"),
+}
 _SWITCHES = ("weight", "train", "training", "loss", "loss_mask")
 
 Message = dict[str, Any]
@@ -34,11 +40,45 @@ def messages_in(value: Any, name: str) -> list[Message]:
     for given in as_container(value, list, name, _EXAMPLE):
         pairs = given.items() if isinstance(given, dict) else ()
         message = {key.strip().lower(): item for key, item in pairs if item is not None}
+        if "role" not in message and message.keys() >= {"from", "value"}:
+            message = _from_sharegpt(message)
         if "role" not in message or not message.keys() & {"content", "tool_calls", "function_call"}:
             raise RecordError(f'"{name}" must be a list such as {_EXAMPLE}, but has {given!r:.60}')
         role = as_text(message["role"], "role").strip().lower()
         messages.append(message | {"role": role} | _with_text(message.get("content", ""), role))
     return messages
+
+
+def _from_sharegpt(message: Message) -> Message:
+    speaker, value = as_text(message.pop("from"), "from").strip().lower(), message.pop("value")
+    if speaker != "function_call":
+        return message | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": value}
+    example = '{"name": ..., "arguments": {...}}'
+    has_several = isinstance(value, list) or str(value).lstrip().startswith("[")
+    functions = as_container(value, list, "value", f"[{example}]") if has_several else [value]
+    calls = [as_tool(as_container(one, dict, "value", example)) for one in functions]
+    return message | {"role": "assistant", "tool_calls": calls}
+
+
+def as_tool(function: dict[str, Any]) -> dict[str, Any]:
+    """ShareGPT's calls and tools are bare functions, but templates expect them within an object."""
+    return function if "function" in function else {"type": "function", "function": function}
+
+
+def from_alpaca(values: dict[str, Any]) -> list[Message]:
+    """Makes a chat of a record's `instruction`, `input` and `output`, after those of `history`."""
+    asked = (name for name in ("instruction", "input") if is_filled(values.get(name)))
+    if not (question := "\n\n".join(as_text(values[name], name) for name in asked)):
+        raise RecordError('the record has an "output", but its "instruction" is empty')
+    pairs, example = [], '[["question", "answer"]]'
+    if is_filled(values.get("history")):
+        pairs = as_container(values["history"], list, "history", example)
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise RecordError(f'"history" must be a list such as {example}, got {pairs!r:.60}')
+    texts = [as_text(text, "history") for pair in pairs for text in pair]
+    texts += [question, as_text(values["output"], "output")]
+    roles = itertools.cycle(("user", "assistant"))
+    return [{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)]
 
 
 def turns_of(

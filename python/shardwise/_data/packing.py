@@ -1,17 +1,20 @@
 """Packs tokenised documents into rows, whose length may be chosen from all of them."""
 
+import array
 import collections
+import hashlib
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import numpy as np
 
-from shardwise._C import DOCUMENT_START, Packer
+from shardwise._C import DOCUMENT_START, ID_BITS, Packer
 from shardwise._data.tokenizing import Chunk
 
 LONGEST_AUTO = 1024
 _SHORTEST_AUTO = 128
 _SHARE_THAT_FITS = 0.95  # Of the tokens, so that a few long documents do not decide.
+_HEADER_BYTES = 12
 
 
 class Spool:
@@ -22,13 +25,13 @@ class Spool:
         self.documents = 0
         self._tokens_by_room: collections.Counter[int] = collections.Counter()
         length = 0
-        for tokens, has_prompt in chunks:
-            if (tokens[:1] & DOCUMENT_START).any():
+        for chunk in chunks:
+            if opens_document(chunk):
                 self._count(length)
                 length = 0
-            length += len(tokens)
-            file.write(np.array([len(tokens), has_prompt], np.int32).data)
-            file.write(tokens.data)
+            length += len(chunk.tokens)
+            file.write(np.array([len(chunk.tokens), chunk.has_prompt, chunk.source], np.int32).data)
+            file.write(chunk.tokens.data)
         self._count(length)
 
     def fitting_length(self, most: int) -> int:
@@ -43,9 +46,25 @@ class Spool:
 
     def __iter__(self) -> Iterator[Chunk]:
         self._file.seek(0)
-        while header := self._file.read(8):
-            length, has_prompt = np.frombuffer(header, np.int32).tolist()
-            yield Chunk(np.frombuffer(self._file.read(4 * length), np.int32), bool(has_prompt))
+        while header := self._file.read(_HEADER_BYTES):
+            length, has_prompt, source = np.frombuffer(header, np.int32).tolist()
+            tokens = np.frombuffer(self._file.read(4 * length), np.int32)
+            yield Chunk(tokens, bool(has_prompt), source)
+
+    def numbered(self) -> Iterator[tuple[int, Chunk]]:
+        """Yields each chunk with the index of its document."""
+        index = -1
+        for chunk in self:
+            index += opens_document(chunk)
+            yield index, chunk
+
+    def digests(self) -> "array.array[int]":
+        """A digest of each document's tokens, which is the same in whichever form it came."""
+        digests = array.array("Q", [0]) * self.documents
+        for index, chunk in self.numbered():
+            so_far = digests[index].to_bytes(8) + (chunk.tokens & ID_BITS).tobytes()
+            digests[index] = int.from_bytes(hashlib.blake2b(so_far, digest_size=8).digest())
+        return digests
 
     def _count(self, length: int) -> None:
         if length > 0:
@@ -53,8 +72,12 @@ class Spool:
             self._tokens_by_room[1 << (length - 1).bit_length()] += length
 
 
+def opens_document(chunk: Chunk) -> bool:
+    return bool((chunk.tokens[:1] & DOCUMENT_START).any())
+
+
 def packed(chunks: Iterable[Chunk], seq_len: int) -> Iterator[bytes]:
     packer = Packer(seq_len)
-    for tokens, has_prompt in chunks:
-        yield from packer.add(tokens.data, whole=has_prompt)
+    for chunk in chunks:
+        yield from packer.add(chunk.tokens.data, whole=chunk.has_prompt)
     yield from packer.finish()

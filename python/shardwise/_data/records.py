@@ -20,11 +20,15 @@ class TextFile(NamedTuple):
 def of(
     origin: DataSource, encoding: str, columns: Columns, advance: Callable[[int], object]
 ) -> Records:
-    """Yields all the records of `origin`, and calls `advance` with each count of bytes read."""
+    """Yields all the records of `origin`, and calls `advance` with each count of bytes read.
+
+    A dataset on the hub has no size in bytes, so there it counts records.
+    """
     if not origin.files:
         from shardwise._data import arrow_files
 
-        yield from _numbered(origin.path, arrow_files.rows_on_hub(str(origin.path), origin.split))
+        rows = arrow_files.rows_on_hub(str(origin.path), origin.split, advance)
+        yield from _numbered(origin.path, rows)
     for file in origin.files:
         yield from _in_file(file, encoding, columns, advance)
 
@@ -52,10 +56,16 @@ def _numbered(name: object, rows: Iterable[Any]) -> Records:
 def _unwrapped(values: Records, columns: Columns) -> Records:
     """Takes the records out of {"data": [...]}."""
     for location, value in values:
-        is_wrapper = isinstance(value, dict) and not any(map(columns.is_read, value))
-        lists = [one for one in value.values() if isinstance(one, list)] if is_wrapper else []
+        items = value.values() if isinstance(value, dict) else ()
+        lists = [one for one in items if isinstance(one, list)]
         first = lists[0][0] if len(lists) == 1 and lists[0] else None
-        if isinstance(first, dict) and any(map(columns.has_content, first)):
+        inner = set(map(columns.name_of, first)) if isinstance(first, dict) else set()
+        # A list under a name of ours holds messages, unless its items are chats themselves.
+        if inner & {"messages", "conversations"} or (
+            isinstance(first, dict)
+            and any(map(columns.has_content, first))
+            and not any(map(columns.is_read, value))
+        ):
             yield from _numbered(location, lists[0])
         else:
             yield location, value

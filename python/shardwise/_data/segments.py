@@ -14,13 +14,15 @@ class Segment(NamedTuple):
     text: str
     is_label: bool = False
     stop: str = ""  # The token that it ends with, if generation is to stop there.
+    ids: list[int] | None = None  # A record that is tokenised already has these, and no text.
 
 
 class Document(NamedTuple):
     location: str  # Error messages name it.
     segments: Iterable[Segment]  # They may be made as they are read, and raise a `RecordError`.
     has_prompt: bool = False
-    is_chat: bool = False  # A chat's template has put in the special tokens already.
+    has_special_tokens: bool = False  # Whether they are in it already, as a template puts them.
+    source: int = 0  # This is its index among the sources of the corpus.
 
 
 def in_parts(blocks: Iterable[str]) -> Iterator[str]:

@@ -55,6 +55,7 @@ class Template:
         exchange, prompt = self._plain_exchange()
         stops = {*known, *self._end_of_turn(set(known), exchange, exchange == prompt)}
         self._stop = _any_of(stops)
+        self._stops_by_id = {n: one.content for n, one in added.items() if one.content in stops}
         around_turns = self._added.intersection(self._unit.findall(exchange))
         # Templates expect reasoning in an answer's text, between tags that may be special.
         candidates = self._special | stops | around_turns
@@ -82,6 +83,10 @@ class Template:
             raise RecordError(f"the chat template refuses it ({first_line(error)})") from error
         return str(text)
 
+    @property
+    def stop_ids(self) -> list[int]:
+        return list(self._stops_by_id)
+
     def reads(self, variable: str) -> bool:
         return variable in str(self._tokenizer.chat_template)
 
@@ -103,6 +108,10 @@ class Template:
 
     def is_stop(self, token: str) -> bool:
         return bool(self._stop.fullmatch(token))
+
+    def stop_with_id(self, number: int) -> str:
+        """The token that has this id, if generation is to stop at it."""
+        return self._stops_by_id.get(number, "")
 
     def shared_length(self, first: str, second: str) -> int:
         """The length of their common start, which ends within no unit of either."""

@@ -26,6 +26,7 @@ class Chunk(NamedTuple):
 
     tokens: Tokens
     has_prompt: bool
+    source: int = 0
 
 
 class _Job(NamedTuple):
@@ -65,17 +66,17 @@ class Encoder:
         for (_, document), group in itertools.groupby(encoded, lambda pair: pair[0][:2]):
             parts = self._flagged(document, group)
             if not document.has_prompt:
-                yield from (Chunk(tokens, False) for tokens in parts)
+                yield from (Chunk(tokens, False, document.source) for tokens in parts)
             elif (tokens := self._within_limit(document, parts)) is not None:
-                yield Chunk(tokens, True)
+                yield Chunk(tokens, True, document.source)
 
     def _flagged(self, document: Document, encoded: Iterator[_Encoded]) -> Iterator[Tokens]:
         """Sets the flags, and adds the special tokens around a document that lacks them."""
-        is_closed, tail = document.is_chat, ""
+        is_closed, tail = document.has_special_tokens, ""
         for index, (job, ids) in enumerate(encoded):
             tokens = _labelled(ids) if job.segment.is_label else np.array(ids, np.int32)
             if index == 0:
-                if not document.is_chat and ids[:1] != self._opening:
+                if not document.has_special_tokens and ids[:1] != self._opening:
                     tokens = np.concatenate([np.array(self._opening, np.int32), tokens])
                 tokens[:1] = tokens[:1] & ID_BITS | DOCUMENT_START
             if job.segment.stop:
@@ -119,8 +120,12 @@ class Encoder:
         contexts = self._ids([job.before for job in jobs])
         wholes = self._ids([job.before + job.segment.text for job in jobs])
         for job, context, whole in zip(jobs, contexts, wholes, strict=True):
-            is_prefix = whole[: len(context)] == context
-            yield job, whole[len(context) :] if is_prefix else self._continuation(job.segment.text)
+            if job.segment.ids is not None:
+                yield job, job.segment.ids
+            elif whole[: len(context)] == context:
+                yield job, whole[len(context) :]
+            else:
+                yield job, self._continuation(job.segment.text)
 
     def _continuation(self, text: str) -> list[int]:
         """Tokenises a text behind a dummy, since some tokenizers put a space before a start."""
@@ -161,7 +166,7 @@ def _jobs_of(documents: Iterable[Document]) -> Iterator[_Job]:
 def _cut(segment: Segment) -> Iterator[Segment]:
     *parts, last = in_parts([segment.text])
     yield from (Segment(part, segment.is_label) for part in parts)
-    if last:
+    if last or segment.ids:
         yield segment._replace(text=last)
 
 
@@ -169,7 +174,9 @@ def _in_batches(jobs: Iterator[_Job]) -> Iterator[list[_Job]]:
     batch, size = [], 0
     for job in jobs:
         batch.append(job)
-        if (size := size + len(job.segment.text) + 2 * _CONTEXT) >= _CHARACTERS_AT_ONCE:
+        if (
+            size := size + len(job.segment.ids or job.segment.text) + 2 * _CONTEXT
+        ) >= _CHARACTERS_AT_ONCE:
             yield batch
             batch, size = [], 0
     if batch:

@@ -1,11 +1,14 @@
-"""The types of a record's values. A table's cell holds a list or an object as JSON."""
+"""The types of a record's values. A table's cell holds a list or an object as text."""
 
+import ast
 import json
+import warnings
 from typing import Any, TypeVar
 
 from shardwise._data.errors import RecordError
 from shardwise._data.text_files import LONGEST_RECORD
 
+_LONGEST_LITERAL = 1 << 20  # Python's parser takes some hundred times its input in memory.
 _Container = TypeVar("_Container", list[Any], dict[str, Any])
 
 
@@ -24,9 +27,20 @@ def as_text(value: Any, name: str) -> str:
 def as_container(value: Any, kind: type[_Container], name: str, example: str) -> _Container:
     expected = f'"{name}" must be {"a list" if kind is list else "an object"} such as {example}'
     try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+        value = _parsed(value) if isinstance(value, str) else value
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         raise RecordError(f"{expected}, in JSON, got {value!r:.60}") from None
     if not isinstance(value, kind):
         raise RecordError(f"{expected}, got {value!r:.60}")
     return value
+
+
+def _parsed(cell: str) -> Any:
+    """Reads JSON, or a Python literal, which is what pandas writes of a list."""
+    try:
+        return json.loads(cell)
+    except ValueError:
+        if len(cell) > _LONGEST_LITERAL:
+            raise
+    with warnings.catch_warnings(action="ignore"):
+        return json.loads(json.dumps(ast.literal_eval(cell.strip())))

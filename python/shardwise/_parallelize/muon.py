@@ -20,6 +20,7 @@ from shardwise._nn.paths import generalised
 from shardwise._optim.adamw import AdamW
 from shardwise._optim.chained import Chained
 from shardwise._optim.muon import Muon
+from shardwise._parallelize.weight_decay import decay_groups, only
 from shardwise._utils.text import table
 
 _HIDDEN = "hidden matrix"
@@ -42,6 +43,7 @@ def muon_with_adamw(
     exclude: Collection[str] = (),
     split: Mapping[str, int | Sequence[int]] | None = None,
     matrices: Collection[str] | None = None,
+    no_decay: Collection[str] = (),
     verbose: bool = False,
     **muon: Any,
 ) -> Chained:
@@ -56,6 +58,7 @@ def muon_with_adamw(
         exclude: Patterns of further parameters to give to AdamW.
         split: For patterns of fused weights, their parts; see `Muon`.
         matrices: The names of Muon's parameters, if they are not to be found from the model.
+        no_decay: The names of those of AdamW's parameters that get no weight decay.
         verbose: Whether rank 0 prints which parameter goes where.
         muon: Further arguments for Muon.
     """
@@ -77,17 +80,12 @@ def muon_with_adamw(
     # Both are made in any case, so that a wrong argument for either is noticed.
     groups = _muon_groups(hidden, split or {}) or [{"params": []}]
     both: list[Optimizer] = [
-        Muon([_only(present, group) for group in groups], **common | muon),
-        AdamW([_only(present, {"params": rest})], **common | dict(adamw or {})),
+        Muon([only(present, group) for group in groups], **common | muon),
+        AdamW(decay_groups(rest, no_decay, present), **common | dict(adamw or {})),
     ]
     if verbose and rank() == 0:
         print(_summary(members))
     return Chained(itertools.compress(both, (hidden, rest)))
-
-
-def _only(present: set[nn.Parameter], group: dict[str, Any]) -> dict[str, Any]:
-    named = [pair for pair in group["params"] if pair[1] in present]
-    return group | {"params": named, "param_names": [name for name, _ in named]}
 
 
 def _members_of(model: nn.Module, exclude: Collection[str]) -> list[_Member]:

@@ -22,9 +22,9 @@ from shardwise._models.files.weights import StoredWeights
 from shardwise._models.structure import describe
 from shardwise._train import output, run_record
 from shardwise._train.console import print_once
+from shardwise._train.events import Announcer, Event
 from shardwise._train.inputs import Inputs
 from shardwise._train.progress import Progress
-from shardwise._train.report import eval_losses_in
 from shardwise._utils import disk
 from shardwise.errors import DamageError, InputError
 
@@ -38,7 +38,9 @@ class Checkpoints:
         start: run_record.RunStart,
         optimizer: torch.optim.Optimizer,
         device: torch.device,
+        announcer: Announcer,
     ) -> None:
+        self._announcer = announcer
         self._inputs = inputs
         self._recipe = inputs.recipe
         self._folder = inputs.recipe.output / output.CHECKPOINTS
@@ -56,7 +58,8 @@ class Checkpoints:
             self._generators.append(torch.get_device_module(device))
         self._identity = run_record.identity_of(inputs, start)
         self._tokenizer = export.files_of(inputs.source.tokenizer) if dist.get_rank() == 0 else {}
-        self._pending: PendingSave | None = None
+        self._pending: tuple[PendingSave, Event] | None = None
+        self._eval_data_since = 0
 
     def resume(self) -> Progress | None:
         """Loads the newest checkpoint that is whole. Returns None if the run has none."""
@@ -92,14 +95,17 @@ class Checkpoints:
             export.TOKENIZER: self._tokenizer,
         }
         path = output.checkpoint_of(self._recipe.output, progress.step)
-        self._pending = start_save(path, self._model, self._optimizer, extra, may_borrow=True)
+        save = start_save(path, self._model, self._optimizer, extra, may_borrow=True)
+        self._pending = save, Event("save", progress.step, path=path)
         if self._writes_weights:
             self.wait()
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
         if pending is not None:
-            pending.wait()
+            save, event = pending
+            save.wait()
+            self._announcer.announce(event)
             self.prune()
 
     def close(self) -> None:
@@ -107,13 +113,16 @@ class Checkpoints:
         with contextlib.suppress(RuntimeError):
             self.wait()
 
+    def best(self) -> tuple[int, float] | None:
+        """Returns the step and the evaluation loss of the checkpoint for which that is lowest."""
+        return all_gather_values(self._best() if dist.get_rank() == 0 else None)[0]
+
     def prune(self) -> None:
         """Keeps the newest, the one with the lowest `eval_loss`, and any with a user's files."""
         if dist.get_rank() > 0:
             return
         paths = output.checkpoints_in(self._folder)
-        losses = eval_losses_in(self._recipe.output)
-        best = min(paths.keys() & losses.keys(), key=lambda n: (losses[n], -n), default=None)
+        best, _ = self._best() or (None, None)
         for step, path in list(paths.items())[: -self._recipe.checkpoint.keep]:
             with contextlib.suppress(OSError):
                 if step != best and all(map(is_checkpoint_file, path.iterdir())):
@@ -121,13 +130,26 @@ class Checkpoints:
         for staging in self._folder.glob(disk.staging_path(Path("step-*")).name):
             shutil.rmtree(staging, ignore_errors=True)
 
+    def _best(self) -> tuple[int, float] | None:
+        saved = output.checkpoints_in(self._folder)
+        losses = output.eval_losses_in(self._recipe.output, self._eval_data_since).items()
+        return min(
+            (pair for pair in losses if pair[0] in saved),
+            key=lambda pair: (pair[1], -pair[0]),
+            default=None,
+        )
+
     def _load(self, path: Path) -> Progress:
         extra = load_state(path, None, None)
         if not isinstance(extra, dict) or "progress" not in extra:
             raise InputError(f"{path} was not saved by the trainer; move it out of {self._folder}")
         progress = Progress(**extra["progress"])
         changes = run_record.changes(extra, self._identity, self._inputs, path, progress)
+        if run_record.has_other_eval_data(extra[run_record.KEY], self._identity):
+            progress.baseline, progress.eval_data_since = None, progress.step
+        self._eval_data_since = progress.eval_data_since
 
+        print_once(f"loading {path}")
         settings = [dict(group) for group in self._optimizer.param_groups]
         load_state(path, self._model, self._optimizer)
         if self._inputs.base is not None:

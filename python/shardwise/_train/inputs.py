@@ -3,6 +3,7 @@
 import datetime
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,9 +13,10 @@ import torch.distributed as dist
 from shardwise import _C
 from shardwise._checkpoint.manifest_file import Base
 from shardwise._data import format_1
-from shardwise._data.cache import Tokenization, open_corpus
+from shardwise._data.building import Holdout, Tokenization, weights_of
+from shardwise._data.cache import open_corpora
 from shardwise._data.corpus import Corpus
-from shardwise._data.files import DataSource
+from shardwise._data.files import DataSource, Origins, names_of
 from shardwise._data.settings import Data
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._distributed.devices import fastest_dtype
@@ -37,18 +39,23 @@ from shardwise.errors import InputError
 _USUAL_MAX_LEN = 8192
 _ROWS_AT_ONCE = 256
 _ENOUGH_TOKENS = 1024  # With this many, a CPU's products run at their full rate.
+# docs/recipe.md has the runs from which these are chosen.
+_RATE_FOR_ALL_WEIGHTS, _RATE_FOR_ADAPTERS = 1e-4, 5e-4
 
 
 @dataclass(frozen=True)
 class Inputs:
-    recipe: Recipe  # Numbers have replaced any "auto" among the lengths and in `micro_batch`.
+    recipe: (
+        Recipe  # Numbers have replaced any "auto" among the lengths, in `micro_batch` and in `lr`.
+    )
     source: Source
     model: Any  # It is on the meta device until its weights are loaded.
     dtype: torch.dtype  # The model computes in this dtype.
-    origins: tuple[DataSource, DataSource | None]
+    origins: Origins
     reading: Tokenization
     corpus: Corpus
     eval_corpus: Corpus | None
+    sampler: _C.Sampler
     stages: list[range]  # These are the blocks of each stage, if there is a pipeline.
     base: Base | None  # What checkpoints say in place of the frozen weights under adapters.
 
@@ -57,6 +64,7 @@ class Inputs:
         cls,
         recipe: Recipe,
         today: datetime.date,
+        revisions: Mapping[str, str | None],
         ranks: int,
         device_type: str,
         reads_weights: bool = True,
@@ -64,7 +72,11 @@ class Inputs:
         reader = output.newest_manifest(recipe.output)
         resumed = reader.manifest if reader else None
         earlier = resumed.get("base") if resumed else None
-        source = Source.open(recipe.model.name, earlier and {earlier["name"]: earlier["commit"]})
+        if earlier and not revisions.get(earlier["name"]):
+            revisions = {**revisions, earlier["name"]: earlier["commit"]}
+        trusts_code, is_random = recipe.model.trust_remote_code, recipe.model.init == "random"
+        source = Source.open(recipe.model.name, revisions, trusts_code, is_random)
+        recipe = _with_rate(recipe, source)
         recipe = _with_quantization(recipe, source)
         if (template := recipe.model.chat_template) is not None:
             with explained(f"cannot read model.chat_template, {template}"):
@@ -77,11 +89,16 @@ class Inputs:
         vocabulary = len(model.get_parameter(f"{found.token_embedding}.weight"))
 
         origins = recipe.origins()
-        reading = Tokenization(recipe.data, source.tokenizer, tuple(stop_ids_of(model)), today)
-        corpus = _checked_corpus(origins[0], reading, vocabulary)
+        stop_ids = tuple(stop_ids_of(model))
+        reading = Tokenization(recipe.data, source.tokenizer, stop_ids, today, vocabulary)
+        fraction = recipe.data.eval_fraction
+        holdout = None if fraction is None else Holdout(fraction, recipe.train.seed)
+        corpus, *held_out = _checked_corpora(origins.training, reading, holdout)
         recipe = recipe.with_values({"data.seq_len": corpus.summary.seq_len})
         reading = replace(reading, settings=recipe.data)
-        eval_corpus = origins[1] and _checked_corpus(origins[1], reading, vocabulary)
+        if origins.evaluation:
+            held_out = _checked_corpora(origins.evaluation, reading)
+        sampler = _sampler(recipe, origins.training, corpus)
         stop_also_at(model, corpus.summary.stop_ids)
 
         special = functools.partial(_special_tokens_in, corpus, source.tokenizer)
@@ -104,21 +121,29 @@ class Inputs:
         if stages:
             _check_microbatches(recipe, ranks)
         balancing_coefficient(found, recipe.train.balancing_loss)
-        return cls(
-            recipe, source, model, dtype, origins, reading, corpus, eval_corpus, stages, base
-        )
-
-    @property
-    def sampler(self) -> _C.Sampler:
-        return sampler_for(self.recipe.train, len(self.corpus))
+        eval_corpus = held_out[0] if held_out else None
+        data = origins, reading, corpus, eval_corpus, sampler
+        return cls(recipe, source, model, dtype, *data, stages, base)
 
     def fingerprint_in_format_1(self, template: str | None) -> str:
         """Returns the data's fingerprint as runs in format 1 recorded it. Collective."""
         own = ""
         with on_every_rank(InputError):
             if dist.get_rank() == 0:
-                own = format_1.fingerprint_of(self.origins[0], self.reading, template)
+                own = format_1.fingerprint_of(self.origins.training[0], self.reading, template)
         return all_gather_values(own)[0]
+
+
+def default_rate(recipe: Recipe, source: Source) -> float:
+    has_adapters = recipe.model.lora is not None or source.adapter is not None
+    return _RATE_FOR_ADAPTERS if has_adapters else _RATE_FOR_ALL_WEIGHTS
+
+
+def _with_rate(recipe: Recipe, source: Source) -> Recipe:
+    lr = default_rate(recipe, source) if recipe.optimizer.lr == "auto" else recipe.optimizer.lr
+    if problem := recipe.optimizer.problem_with_rates(lr):
+        raise InputError(problem)
+    return recipe.with_values({"optimizer.lr": lr})
 
 
 def _with_quantization(recipe: Recipe, source: Source) -> Recipe:
@@ -172,18 +197,37 @@ def _max_len(settings: Data, model: Description, name: str) -> int:
     return min(usual, context or usual)
 
 
-def _checked_corpus(origin: DataSource, reading: Tokenization, vocabulary: int) -> Corpus:
-    corpus = open_corpus(origin, reading)
-    summary = corpus.summary
-    if len(corpus) == 0:
-        cause = f"; {summary.dropped:,} record(s) are over data.max_len" * (summary.dropped > 0)
-        raise InputError(f"{origin.path} has no text to learn from{cause}")
-    if summary.largest_id >= vocabulary:
-        raise InputError(
-            f"the tokenizer gives token {summary.largest_id} for {origin.path}, but the model has "
-            f"only {vocabulary} tokens; they do not belong together"
-        )
-    return corpus
+def _checked_corpora(
+    origins: list[DataSource], reading: Tokenization, holdout: Holdout | None = None
+) -> list[Corpus]:
+    corpora, names = open_corpora(origins, reading, holdout), names_of(origins)
+    dropped = corpora[0].summary.dropped
+    cause = f"; {dropped:,} record(s) are over data.max_len" * (dropped > 0)
+    for index, origin in enumerate(origins):
+        counts = [corpus.summary.sources[index].documents for corpus in corpora]
+        if counts[0] == 0 and any(counts):
+            raise InputError(
+                f"data.eval_fraction holds out all that {origin.path} has; lower it, change "
+                "train.seed, or use data.eval_path"
+            )
+        if counts[0] == 0 or (weights_of(origins) and corpora[0].summary.sources[index].rows == 0):
+            raise InputError(f"{origin.path} has no text to learn from{cause}")
+    for corpus in corpora:
+        if len(corpus) == 0:
+            raise InputError(f"{names} has no text to learn from{cause}")
+        if (largest := corpus.summary.largest_id) >= reading.vocabulary:
+            raise InputError(
+                f"the tokenizer gives token {largest} for {names}, but the model has only "
+                f"{reading.vocabulary} tokens; they do not belong together"
+            )
+    return corpora
+
+
+def _sampler(recipe: Recipe, origins: list[DataSource], corpus: Corpus) -> _C.Sampler:
+    if (weights := weights_of(origins)) is None:
+        return sampler_for(recipe.train, len(corpus))
+    rows = (source.rows for source in corpus.summary.sources)
+    return sampler_for(recipe.train, *rows, weights=weights)
 
 
 def _special_tokens_in(corpus: Corpus, tokenizer: Any) -> list[int]:

@@ -3,15 +3,16 @@
 import math
 import time
 from dataclasses import dataclass
+from signal import SIGHUP
 
-import shardwise as sw
-from shardwise._C import learning_rate
+from shardwise import accelerator
 from shardwise._distributed.agreement import all_gather_values
 from shardwise._train.checkpoints import Checkpoints
+from shardwise._train.events import Announcer, Event, Reply
 from shardwise._train.inputs import Inputs
-from shardwise._train.progress import Progress
+from shardwise._train.progress import Progress, schedule_for
 from shardwise._train.report import Report, StepMetrics
-from shardwise._train.signals import StoppedError, StopRequest
+from shardwise._train.signals import StopRequest
 from shardwise._train.trainer import Trainer
 from shardwise._train.utilization import Utilization
 from shardwise.errors import InputError
@@ -29,27 +30,53 @@ class Loop:
     checkpoints: Checkpoints
     report: Report | None  # Only the first rank has one.
     stop: StopRequest
+    announcer: Announcer
+    _lowest_loss: float = math.inf
 
-    def run(self, progress: Progress) -> None:
-        """Trains until the run ends or is stopped, and saves the last step that it took."""
-        while progress.step < self.steps:
+    def run(self, progress: Progress) -> int:
+        """Trains until the run ends or is stopped, and saves the last step that it took.
+
+        Returns the signal that has cut the run short, or 0.
+        """
+        recipe, signal, reply = self.inputs.recipe, 0, Reply.GO_ON
+        [has_listener] = self._largest_of_any_rank(self.announcer.listener is not None)
+        if (best := self.checkpoints.best()) is not None:
+            self._lowest_loss = best[1]
+        while progress.step < self.steps and not (signal or reply):
             metrics = self._step(progress)
             metrics.peak_memory, signal, is_rate_due = self._largest_of_any_rank(
-                sw.accelerator.max_memory_allocated(), self.stop.signal, self.utilization.is_due()
+                accelerator.max_memory_allocated(), self.stop.signal, self.utilization.is_due()
             )
             if is_rate_due:
                 self.utilization.measure()
-            if self.report is not None:
-                self.report.record(metrics)
+            self._record(metrics)
+            if has_listener:
+                reply = Reply(*self._largest_of_any_rank(self.announcer.reply))
             self._check_for_divergence(progress, metrics.skipped)
-            if signal or self._is_due(progress.step, self.inputs.recipe.checkpoint.every):
+            signal = signal or SIGHUP * (reply == Reply.ABORT)
+            is_best = self._is_best_so_far(metrics.eval_loss)
+            if signal or reply or is_best or self._is_due(progress.step, recipe.checkpoint.every):
                 if self.report is not None:
                     self.report.sync()
                 self.checkpoints.save(progress)
-            if signal and progress.step < self.steps:
-                self.checkpoints.wait()
-                raise StoppedError(signal, progress.step)
         self.checkpoints.wait()
+        return signal if progress.step < self.steps else 0
+
+    def _record(self, metrics: StepMetrics) -> None:
+        if self.report is not None:
+            self.report.record(metrics)
+        values = metrics.as_dict()
+        self.announcer.announce(Event("step", metrics.step, values))
+        if "eval_loss" in values:
+            loss = {"eval_loss": metrics.eval_loss}
+            self.announcer.announce(Event("evaluation", metrics.step, loss))
+
+    def _is_best_so_far(self, eval_loss: float | None) -> bool:
+        """Whether these are the weights to export, unless better ones follow."""
+        if self.inputs.recipe.export.which != "best" or eval_loss is None:
+            return False
+        self._lowest_loss = min(self._lowest_loss, eval_loss)
+        return eval_loss == self._lowest_loss
 
     def _is_due(self, step: int, every: int | None) -> bool:
         return step == self.steps or (every is not None and step % every == 0)
@@ -60,12 +87,12 @@ class Loop:
         batch = corpus.take(self.inputs.sampler.next_batch(progress.rows))
         progress.step += 1
         progress.rows += len(batch)
-        lr = learning_rate(self.inputs.recipe.optimizer, progress.step, self.steps)
+        lr = schedule_for(self.inputs.recipe.optimizer, self.steps).at(progress.step, self.steps)
         outcome = self.trainer.step(batch, lr)
         seconds = time.perf_counter() - start
         metrics = StepMetrics(
             progress.step,
-            epoch=progress.rows / len(corpus),
+            epoch=progress.rows / self.inputs.sampler.mixture.epoch_rows,
             lr=lr,
             tokens_per_s=int((batch >= 0).sum()) / seconds,
             mfu=self.utilization.of_step(batch, seconds),

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -17,8 +17,12 @@ from shardwise.errors import CheckpointError, InputError
 
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
+LOSS_CURVES = "loss.png"
+MODEL, ADAPTER = "model", "adapter"
 EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}")  # Other writers add the host's name.
-_OURS = re.compile(rf"model|adapter|{CHECKPOINTS}|damaged-step-.*|{METRICS}|{EVENTS.pattern}")
+_OURS = re.compile(
+    rf"{MODEL}|{ADAPTER}|{CHECKPOINTS}|damaged-step-.*|{METRICS}|{LOSS_CURVES}|{EVENTS.pattern}"
+)
 _EXPORTED = ".exported"  # Says which checkpoint the export was made from, and which files it had.
 _PATIENCE_SECONDS = 2  # The ranks of a run that was just killed take a moment to go.
 
@@ -47,15 +51,24 @@ def newest_manifest(output: Path) -> Reader | None:
     return None
 
 
-def muon_weights_in(output: Path) -> set[str] | None:
-    """Returns the weights that a stored run trains with Muon, which a resumed run must keep."""
-    saved = (reader := newest_manifest(output)) and reader.manifest["optimizer"]
-    groups = [group for group in saved["groups"] if group["kind"] == "Muon"] if saved else []
-    return {name for group in groups for name in group["parameters"]} or None
+def metrics_in(output: Path) -> Iterator[dict[str, Any]]:
+    """Yields the line of each step, up to any that was cut off by a kill."""
+    with contextlib.suppress(OSError, ValueError), (output / METRICS).open("rb") as lines:
+        yield from map(json.loads, lines)
+
+
+def eval_losses_in(output: Path, since: int = 0) -> dict[int, float]:
+    """Returns the finite evaluation losses after step `since`, by step."""
+    losses = {}
+    with contextlib.suppress(OSError, ValueError), (output / METRICS).open("rb") as lines:
+        for values in (json.loads(line) for line in lines if b'"eval_loss"' in line):
+            if values["eval_loss"] is not None and values["step"] > since:
+                losses[values["step"]] = values["eval_loss"]
+    return losses
 
 
 def check_is_resumable(output: Path) -> None:
-    for name in () if checkpoints_in(output / CHECKPOINTS) else ("model", "adapter"):
+    for name in () if checkpoints_in(output / CHECKPOINTS) else (MODEL, ADAPTER):
         if (output / name).exists():
             raise InputError(
                 f"{output} already holds a trained {name}, and no checkpoint to go on from; remove "
@@ -71,10 +84,18 @@ def check_is_resumable(output: Path) -> None:
             )
 
 
-def is_exported(output: Path, step: int) -> bool:
-    """Whether the export is of that step's checkpoint, and still has all its files."""
+class ExportPlan(NamedTuple):
+    """What an export is made of. It is made again if any of this changes."""
+
+    step: int  # The weights are those of this step's checkpoint.
+    steps: int  # The card tells of this many.
+    dtype: str
+
+
+def is_exported(output: Path, plan: ExportPlan) -> bool:
+    """Whether the export is the one planned, and still has all its files."""
     note = _note_of_export(output)
-    return note.get("checksum") == _checksum_of(output, step) and all(
+    return note.get("plan") == _identity_of(output, plan) and all(
         published_folder.is_complete(output / name, files) for name, files in note["files"].items()
     )
 
@@ -84,8 +105,8 @@ def exported_files(output: Path) -> dict[str, Digests]:
     return files
 
 
-def note_export(output: Path, step: int, files: dict[str, Digests]) -> None:
-    note = {"checksum": _checksum_of(output, step), "files": files}
+def note_export(output: Path, plan: ExportPlan, files: dict[str, Digests]) -> None:
+    note = {"plan": _identity_of(output, plan), "files": files}
     disk.replace_text(output / _EXPORTED, json.dumps(note))
 
 
@@ -97,8 +118,8 @@ def _note_of_export(output: Path) -> dict[str, Any]:
     return {}
 
 
-def _checksum_of(output: Path, step: int) -> str:
-    return str(manifest_file.read(checkpoint_of(output, step))[1])
+def _identity_of(output: Path, plan: ExportPlan) -> list[object]:
+    return [str(manifest_file.read(checkpoint_of(output, plan.step))[1]), *plan]
 
 
 @contextlib.contextmanager

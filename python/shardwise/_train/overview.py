@@ -5,8 +5,9 @@ import json
 from collections.abc import Iterator
 
 from shardwise._C import ID_BITS, LABELLED, documents_in
+from shardwise._data.building import weights_of
 from shardwise._data.corpus import Corpus
-from shardwise._data.files import DataSource, skipped_files
+from shardwise._data.files import DataSource, names_of, skipped_files
 from shardwise._models.adapters import lora
 from shardwise._train.inputs import Inputs
 from shardwise._utils.text import listed
@@ -23,9 +24,14 @@ def summary(inputs: Inputs, ranks: int, device_type: str) -> str:
     trained = model.num_parameters(only_trainable=True)
     adapted = f"of which LoRA trains {trained:,}, " if lora.has_adapters(model) else ""
     steps = inputs.sampler.last_step(0, 0)
-    epochs = recipe.train.epochs or steps * recipe.train.global_batch / len(corpus)
+    epochs = (
+        recipe.train.epochs or steps * recipe.train.global_batch / inputs.sampler.mixture.epoch_rows
+    )
+    name, kind = inputs.source.name, f"{'random ' * inputs.source.is_random}parameters"
+    if commit := inputs.source.commits.get(name):
+        name += f" at {commit[:12]}"
     lines = [
-        f"model   {inputs.source.name}: {model.num_parameters():,} parameters, "
+        f"model   {name}: {model.num_parameters():,} {kind}, "
         f"{adapted}computing in {str(inputs.dtype).removeprefix('torch.')}",
         *(
             [f"base    frozen linear layers in {recipe.model.quantize}"]
@@ -33,23 +39,28 @@ def summary(inputs: Inputs, ranks: int, device_type: str) -> str:
             else []
         ),
         f"data    {_counts(corpus)}; {steps} steps are {epochs:.2f} epochs",
+        *_shares(inputs, epochs),
         *([f"eval    {_counts(inputs.eval_corpus)}"] if inputs.eval_corpus else []),
         f"layout  {ranks} {device_type} rank(s): {layout}",
     ]
     if inputs.stages:
         blocks = ", ".join(f"{stage[0]} to {stage[-1]}" for stage in inputs.stages)
         lines.append(f"stages  {recipe.parallel.schedule}, with blocks {blocks}")
-    for origin, one in zip(inputs.origins, (corpus, inputs.eval_corpus), strict=True):
-        if origin is not None and one is not None:
-            lines += _what_is_left_out(inputs, origin, one)
+    for origins, one in zip(inputs.origins, (corpus, inputs.eval_corpus), strict=True):
+        if origins and one is not None:
+            lines += _what_is_left_out(inputs, origins, one)
     return "\n".join(lines)
 
 
 def samples(inputs: Inputs) -> str:
-    """The first documents, with what the loss is on in «»."""
-    rows = inputs.corpus.take(range(min(len(inputs.corpus), _SAMPLES)))
+    """The first documents, with what the loss is on in «». Each weighted source shows one."""
+    corpus = inputs.corpus
+    documents = documents_in(corpus.take(range(min(len(corpus), _SAMPLES))))[:_SAMPLES]
+    if weights_of(inputs.origins.training):
+        *firsts, _ = itertools.accumulate((one.rows for one in corpus.summary.sources), initial=0)
+        documents = [documents_in(corpus.take([first]))[0] for first in firsts]
     lines = ["samples, with the loss on what is in «»"]
-    for document in documents_in(rows)[:_SAMPLES]:
+    for document in documents:
         tokens = document.tolist()
         # A text is learnt whole, though nothing predicts its first token.
         if len(tokens) > 1 and all(token & LABELLED for token in tokens[1:]):
@@ -72,14 +83,38 @@ def _counts(corpus: Corpus) -> str:
     )
 
 
-def _what_is_left_out(inputs: Inputs, origin: DataSource, corpus: Corpus) -> Iterator[str]:
-    path, summary = origin.path, corpus.summary
+def _shares(inputs: Inputs, epochs: float) -> Iterator[str]:
+    """Says how much of the run's tokens or rows each source gives, if there are several."""
+    origins, sources = inputs.origins.training, inputs.corpus.summary.sources
+    is_weighted = weights_of(origins) is not None
+    parts = inputs.sampler.mixture.draws if is_weighted else [source.tokens for source in sources]
+    for origin, source, part in zip(origins, sources, parts, strict=True) if origins[1:] else ():
+        passes = epochs * part / source.rows if is_weighted else epochs
+        yield (
+            f"source  {part / sum(parts):.1%} from {origin.path}: {source.tokens:,} tokens of "
+            f"{source.documents:,} documents, seen {passes:.2f} times"
+        )
+
+
+def _what_is_left_out(inputs: Inputs, origins: list[DataSource], corpus: Corpus) -> Iterator[str]:
+    summary, settings = corpus.summary, inputs.recipe.data
     for count, fate in ((summary.dropped, "dropped"), (summary.truncated, "truncated")):
         if count:
-            limit = inputs.recipe.data.max_len
-            yield f"note    {count:,} record(s) of {path} over {limit:,} tokens are {fate}"
-    if names := listed(file.name for file in origin.left_out):
-        yield f"note    training and evaluation share no file, so {path} is read without {names}"
-    others = skipped_files(path, inputs.recipe.is_written_by_run)
-    if names := listed(str(file.relative_to(path)) for file in others):
-        yield f"warning files of no known kind in {path} are not read: {names}"
+            which = f"{count:,} record(s) of {names_of(origins)}"
+            yield f"note    {which} over {settings.max_len:,} tokens are {fate}"
+    for origin, source in zip(origins, summary.sources, strict=True):
+        path = origin.path
+        if source.is_cut_short:
+            yield f"note    only the first {settings.limit:,} record(s) of {path} are read"
+        if names := listed(f'"{name}"' for name in source.passed_over):
+            yield (
+                f'note    {path} has "text", which is learnt whole, so {names} are not read; to '
+                "read them instead, set data.columns to {text: null}"
+            )
+        if names := listed(file.name for file in origin.left_out):
+            yield (
+                f"note    training and evaluation share no file, so {path} is read without {names}"
+            )
+        others = skipped_files(path, inputs.recipe.is_written_by_run)
+        if names := listed(str(file.relative_to(path)) for file in others):
+            yield f"warning files of no known kind in {path} are not read: {names}"

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from shardwise._data.files import DataSource, origins_of
-from shardwise._data.settings import Data
+from shardwise._data.files import Origins, origins_of
+from shardwise._data.settings import Data, entries_of
 from shardwise._models.adapters.settings import Lora
 from shardwise._parallelize.settings import Parallel
 from shardwise._train.output import is_written_by_run
@@ -16,17 +16,33 @@ from shardwise._utils.sizes import parse_size
 _MOST_TOKENS_A_STEP = 2**28  # Every rank holds a step's rows.
 
 
-_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16"}
+_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_unaliased = BeforeValidator(lambda name: _DTYPE_ALIASES.get(str(name), name))
+
+
+def _steps_or_fraction(number: float) -> int | float:
+    if number > 1 and not number.is_integer():
+        raise ValueError("Input should be a whole number of steps, or a fraction below 1")
+    return int(number) if number.is_integer() else number
+
+
+def _two_numbers(given: Any) -> Any:
+    if not (isinstance(given, list | tuple) and len(given) == 2):
+        raise ValueError("Input should be a list of two numbers, such as [0.9, 0.95]")
+    return given
+
 
 Size = Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))]
+Duration = Annotated[Amount, Field(le=10**12), AfterValidator(_steps_or_fraction)]
+Beta = Annotated[Amount, Field(lt=1)]
 
 
 class Model(Section):
     name: Annotated[str, Field(min_length=1)]
-    dtype: Annotated[
-        Literal["auto", "float32", "bfloat16"],
-        BeforeValidator(lambda name: _DTYPE_ALIASES.get(str(name), name)),
-    ] = "auto"
+    revision: Annotated[str, Field(min_length=1)] | None = None
+    trust_remote_code: bool = False
+    init: Literal["pretrained", "random"] = "pretrained"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], _unaliased] = "auto"
     lora: Lora | None = None
     quantize: Literal["int8", "nf4"] | None = None
     compile: bool | Literal["auto"] = "auto"
@@ -54,10 +70,19 @@ class Train(Section):
 
 class Optimizer(Section):
     name: Literal["adamw", "muon"] = "adamw"
-    lr: Amount = 1e-4
+    lr: Amount | Literal["auto"] = "auto"
     weight_decay: Amount = 0.01
-    warmup: Natural = 0
-    schedule: Literal["constant", "cosine"] = "constant"
+    betas: Annotated[tuple[Beta, Beta], BeforeValidator(_two_numbers)] = (0.9, 0.999)
+    eps: Annotated[Amount, Field(gt=0)] = 1e-8
+    schedule: Literal["constant", "cosine", "linear", "wsd"] = "constant"
+    warmup: Duration = 0
+    decay: Duration = 0.2
+    min_lr: Amount = 0.0
+
+    def problem_with_rates(self, lr: float) -> str | None:
+        if self.min_lr <= lr:
+            return None
+        return f"optimizer.min_lr ({self.min_lr}) is above optimizer.lr ({lr}); lower it"
 
 
 class Memory(Section):
@@ -70,6 +95,11 @@ class Checkpoint(Section):
     keep: Count = 2
 
 
+class Export(Section):
+    dtype: Annotated[Literal["float32", "bfloat16", "float16"], _unaliased] = "float32"
+    which: Literal["last", "best"] = "last"
+
+
 class Recipe(Section):
     model: Model
     data: Data
@@ -78,12 +108,43 @@ class Recipe(Section):
     parallel: Parallel = Parallel()
     memory: Memory = Memory()
     checkpoint: Checkpoint = Checkpoint()
+    export: Export = Export()
     output: Path
 
     @model_validator(mode="after")
     def _check_evaluation(self) -> Self:
-        if self.train.eval_every is not None and self.data.eval_path is None:
-            raise ValueError("train.eval_every needs data.eval_path")
+        if self.data.eval_path is not None and self.data.eval_fraction is not None:
+            raise ValueError("it takes data.eval_path or data.eval_fraction, not both; remove one")
+        needs = {
+            "train.eval_every": self.train.eval_every,
+            "export.which: best": self.export.which == "best",
+        }
+        for key, is_set in needs.items():
+            if is_set and not self.data.has_evaluation:
+                raise ValueError(f"{key} needs data.eval_path or data.eval_fraction")
+        if any(entry.weight for entry in entries_of(self.data.eval_path)):
+            raise ValueError(
+                "data.eval_path takes no weight, since each record counts once; remove it"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_model(self) -> Self:
+        model = self.model
+        if model.init == "random" and (model.lora or model.quantize):
+            key = "model.lora" if model.lora else "model.quantize"
+            raise ValueError(f"{key} freezes the weights, but model.init is random; remove one")
+        if model.revision is not None and Path(model.name).is_absolute():
+            raise ValueError(
+                f"model.revision is for the hub, and {model.name} is a folder; remove it"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_rates(self) -> Self:
+        lr = self.optimizer.lr
+        if lr != "auto" and (problem := self.optimizer.problem_with_rates(lr)):
+            raise ValueError(problem)
         return self
 
     @model_validator(mode="after")
@@ -96,9 +157,9 @@ class Recipe(Section):
             )
         return self
 
-    def origins(self) -> tuple[DataSource, DataSource | None]:
+    def origins(self) -> Origins:
         """Where the records for training and for evaluation are."""
-        return origins_of(self.data.path, self.data.eval_path, self.is_written_by_run)
+        return origins_of(self.data, self.is_written_by_run)
 
     def is_written_by_run(self, file: Path) -> bool:
         return is_written_by_run(file, self.output)

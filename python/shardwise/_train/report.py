@@ -4,18 +4,19 @@ import contextlib
 import json
 import math
 import os
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from shardwise._train.console import print_once
 from shardwise._train.output import EVENTS, METRICS
+from shardwise._utils.progress_bar import ProgressBar
 from shardwise.errors import Error, InputError
 
 
@@ -34,15 +35,13 @@ class StepMetrics:
     balancing_loss: float | None = None
     expert_imbalance: list[float] | None = None  # There is one for each layer of experts.
 
-
-def eval_losses_in(output: Path) -> dict[int, float]:
-    """Returns the evaluation losses that the run has recorded, by step."""
-    losses = {}
-    with contextlib.suppress(OSError, ValueError), (output / METRICS).open("rb") as lines:
-        for values in (json.loads(line) for line in lines if b'"eval_loss"' in line):
-            if values["eval_loss"] is not None:
-                losses[values["step"]] = values["eval_loss"]
-    return losses
+    def as_dict(self) -> dict[str, Any]:
+        """Returns a line of `metrics.jsonl`. JSON has no NaN, so None stands for it."""
+        return {
+            name: value if isinstance(value, list) or math.isfinite(value) else None
+            for name, value in asdict(self).items()
+            if value is not None and (name != "skipped" or value)
+        }
 
 
 def _length_up_to(metrics: Path, step: int) -> int:
@@ -83,47 +82,36 @@ class Report:
             # This makes TensorBoard hide what an earlier attempt recorded from that step on.
             self._add_event(step=done + 1, session_log={"status": "START"})
         self._steps = steps
-        self._console = Console(highlight=False)
-        self._bar = Progress(
-            "step",
-            MofNCompleteColumn(),
-            BarColumn(),
-            "{task.description}",
-            TimeRemainingColumn(),
-            "left",
-            console=self._console,
-            auto_refresh=False,
-            disable=not self._console.is_terminal,
-            speed_estimate_period=600,
+        # A log gets a line for each step, in place of the bar.
+        self._bar = ProgressBar(
+            desc="step", total=steps, initial=done, unit="step", disable=not sys.stdout.isatty()
         )
-        self._task = self._bar.add_task("", total=steps, completed=done)
-        self._bar.start()
+        self._began = done, time.monotonic()
 
     def record(self, metrics: StepMetrics) -> None:
-        values = {name: value for name, value in asdict(metrics).items() if value is not None}
-        if not metrics.skipped:
-            del values["skipped"]
-        finite = {k: v for k, v in values.items() if isinstance(v, list) or math.isfinite(v)}
+        values = metrics.as_dict()
+        finite = {name: value for name, value in values.items() if value is not None}
         with self._writing():
-            # JSON has no NaN, so null stands for it.
-            self._metrics.write(json.dumps(dict.fromkeys(values) | finite) + "\n")
+            self._metrics.write(json.dumps(values) + "\n")
             self._add_event(step=metrics.step, summary={"value": list(_scalars(finite))})
-        # A run must outlive its terminal in order to save, but rich exits at a broken pipe.
-        with contextlib.suppress(OSError, SystemExit):
+        with contextlib.suppress(OSError):  # A run must outlive its terminal in order to save.
             self._show(metrics)
 
     def _show(self, metrics: StepMetrics) -> None:
         status = f"loss {metrics.loss:.4f}  {metrics.tokens_per_s:,.0f} tokens/s"
-        self._bar.update(self._task, advance=1, description=status, refresh=True)
         position = f"step {metrics.step}/{self._steps}"
-        if self._bar.disable:  # A log file gets a line for each step.
-            seconds = self._bar.tasks[0].time_remaining
-            left = "" if seconds is None else f"  {seconds // 60:.0f}:{seconds % 60:02.0f} left"
-            self._console.out(f"{position}  {status}{left}")
+        if self._bar.is_log:
+            done, began = self._began
+            pace = (time.monotonic() - began) / (metrics.step - done)
+            left = ProgressBar.format_interval(pace * (self._steps - metrics.step))
+            print_once(f"{position}  {status}  {left} left")
+        else:
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update()
         if metrics.skipped:
-            self._console.out(f"{position}  skipped: the gradient norm is {metrics.grad_norm}")
+            print_once(f"{position}  skipped: the gradient norm is {metrics.grad_norm}")
         if metrics.eval_loss is not None:
-            self._console.out(f"{position}  evaluation loss {metrics.eval_loss:.4f}")
+            print_once(f"{position}  evaluation loss {metrics.eval_loss:.4f}")
 
     def sync(self) -> None:
         """Puts the metrics on the disk before a checkpoint, whose steps will not be run again."""
@@ -131,9 +119,7 @@ class Report:
             os.fsync(self._metrics.fileno())
 
     def close(self) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
-        for file in (self._tensorboard, self._metrics):
+        for file in (self._bar, self._tensorboard, self._metrics):
             with contextlib.suppress(OSError):  # A write that failed has raised already.
                 file.close()
 

@@ -1,31 +1,32 @@
 """What each rank does, from a checked recipe to the exported model."""
 
 import contextlib
-from pathlib import Path
+import itertools
 
 import torch
 import torch.distributed as dist
 import yaml
 
 from shardwise import accelerator
-from shardwise._distributed.agreement import all_gather_values, on_every_rank
+from shardwise._data.corpus import Corpus
+from shardwise._distributed.agreement import on_every_rank
 from shardwise._models.adapters import lora
 from shardwise._models.export import passthrough
-from shardwise._models.export.export import export
 from shardwise._models.loading import initial_state
 from shardwise._models.loading.base import narrow
 from shardwise._models.loading.source import silence_transformers
 from shardwise._parallelize import compilation
 from shardwise._parallelize.layout import apply_layout
-from shardwise._train import output, overview, probe, run_record
+from shardwise._train import loss_curves, output, overview, probe, results, run_record
 from shardwise._train.checkpoints import Checkpoints
 from shardwise._train.console import print_once
+from shardwise._train.events import Announcer, Event, Listener
 from shardwise._train.inputs import Inputs
 from shardwise._train.loop import Loop
 from shardwise._train.progress import Progress
 from shardwise._train.recipe import Recipe
 from shardwise._train.report import Report
-from shardwise._train.signals import deferred_signals
+from shardwise._train.signals import StoppedError, deferred_signals
 from shardwise._train.trainer import Trainer
 from shardwise._train.utilization import UsefulWork, Utilization
 from shardwise.errors import InputError
@@ -34,14 +35,18 @@ from shardwise.errors import InputError
 def dry_run(recipe: Recipe, ranks: int, device_type: str) -> None:
     recipe, start = run_record.with_run_defaults(recipe)
     with on_every_rank(InputError):
-        inputs = Inputs.open(recipe, start.date, ranks, device_type, reads_weights=False)
+        inputs = Inputs.open(
+            recipe, start.date, start.revisions, ranks, device_type, reads_weights=False
+        )
     print_once(yaml.safe_dump(inputs.recipe.model_dump(mode="json"), sort_keys=False))
     print_once(overview.summary(inputs, ranks, device_type))
     print_once(overview.samples(inputs))
 
 
-def train(recipe: Recipe, device: torch.device) -> None:
+def train(recipe: Recipe, device: torch.device, listener: Listener | None = None) -> None:
+    """Only the first rank tells its `listener` anything."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
+    announcer = Announcer(listener if rank == 0 else None)
     if rank > 0:
         silence_transformers()
     with contextlib.ExitStack() as cleanup:
@@ -51,7 +56,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
                 output.check_is_resumable(recipe.output)
         recipe, start = run_record.with_run_defaults(recipe)
         with on_every_rank(InputError):
-            inputs = Inputs.open(recipe, start.date, ranks, device.type)
+            inputs = Inputs.open(recipe, start.date, start.revisions, ranks, device.type)
         recipe = inputs.recipe
         print_once(overview.summary(inputs, ranks, device.type))
 
@@ -65,7 +70,7 @@ def train(recipe: Recipe, device: torch.device) -> None:
         )
         inputs.model.to_empty(device=device)
         trainer = Trainer(inputs.model, recipe, layout)
-        checkpoints = Checkpoints(inputs, start, trainer.optimizer, device)
+        checkpoints = Checkpoints(inputs, start, trainer.optimizer, device, announcer)
         cleanup.callback(checkpoints.close)
         progress = checkpoints.resume() or _start(recipe, inputs)
         _keep_passthrough(recipe, inputs, progress.step)
@@ -75,6 +80,8 @@ def train(recipe: Recipe, device: torch.device) -> None:
             print_once(f"note    {note}")
         if is_compiled:  # Not before the probe, each of whose runs would get a graph.
             compilation.compile_blocks(inputs.model)
+        if progress.step == 0 and inputs.eval_corpus is not None:
+            _evaluate_baseline(trainer, inputs.eval_corpus, progress, announcer)
 
         steps = inputs.sampler.last_step(progress.step, progress.rows)
         utilization = Utilization(work, inputs.dtype, device)
@@ -83,10 +90,16 @@ def train(recipe: Recipe, device: torch.device) -> None:
         with on_every_rank(InputError):
             if rank == 0:
                 report = Report(recipe.output, progress.step, steps)
+        loop = Loop(inputs, steps, trainer, utilization, checkpoints, report, stop, announcer)
         with contextlib.closing(report) if report else contextlib.nullcontext():
-            Loop(inputs, steps, trainer, utilization, checkpoints, report, stop).run(progress)
-        accelerator.empty_cache()  # The export then adds nothing to the peak.
-        _export(recipe.output, steps, inputs.base["name"] if inputs.base else None)
+            ending_signal = loop.run(progress)
+        accelerator.empty_cache()  # What follows then adds nothing to the peak.
+        with on_every_rank(InputError):  # A launcher ends all ranks soon after the first leaves.
+            if rank == 0:
+                loss_curves.draw(recipe.output, progress)
+        if ending_signal:
+            raise StoppedError(ending_signal, progress.step)
+        results.export_model(inputs, progress, checkpoints.best())
 
 
 def _should_compile(inputs: Inputs, device: torch.device) -> bool:
@@ -103,7 +116,7 @@ def _should_compile(inputs: Inputs, device: torch.device) -> bool:
 
 def _start(recipe: Recipe, inputs: Inputs) -> Progress:
     with on_every_rank(InputError):
-        initial_state.load(inputs.model, inputs.source)
+        initial_state.load(inputs.model, inputs.source, recipe.train.seed)
     if inputs.source.adapter is None:
         lora.initialise_adapters(inputs.model, recipe.train.seed)
     torch.manual_seed(recipe.train.seed + dist.get_rank())  # The ranks' dropout masks must differ.
@@ -112,7 +125,8 @@ def _start(recipe: Recipe, inputs: Inputs) -> Progress:
 
 def _keep_passthrough(recipe: Recipe, inputs: Inputs, step: int) -> None:
     resumed = output.checkpoint_of(recipe.output, step) if step > 0 else None
-    data = [path for origin in inputs.origins if origin for path in (origin.path, *origin.files)]
+    origins = itertools.chain(*inputs.origins)
+    data = [path for origin in origins for path in (origin.path, *origin.files)]
     with on_every_rank(InputError):
         if dist.get_rank() == 0:
             for note in passthrough.attach(
@@ -121,12 +135,10 @@ def _keep_passthrough(recipe: Recipe, inputs: Inputs, step: int) -> None:
                 print_once(f"note    {note}")
 
 
-def _export(folder: Path, steps: int, base: str | None) -> None:
-    if all_gather_values(dist.get_rank() == 0 and output.is_exported(folder, steps))[0]:
-        print_once(f"done    all {steps} steps, and {folder / 'model'} has the result")
-        return
-    checkpoint, previous = output.checkpoint_of(folder, steps), output.exported_files(folder)
-    written = export(checkpoint, folder / "model", folder / "adapter", previous=previous, base=base)
-    if dist.get_rank() == 0:
-        output.note_export(folder, steps, written)
-    print_once(f"saved   {folder / 'model'}")
+def _evaluate_baseline(
+    trainer: Trainer, corpus: Corpus, progress: Progress, announcer: Announcer
+) -> None:
+    with probe.seeded(trainer.device):  # So that training is the same with and without it.
+        progress.baseline = trainer.evaluate(corpus)
+    print_once(f"before  training, the evaluation loss is {progress.baseline:.4f} (the baseline)")
+    announcer.announce(Event("evaluation", 0, {"eval_loss": progress.baseline}))

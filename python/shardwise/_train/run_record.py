@@ -12,9 +12,10 @@ from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._models.export import export
 from shardwise._models.files.tokenizer_files import TEMPLATE
 from shardwise._train import output
-from shardwise._train.inputs import Inputs
+from shardwise._train.inputs import Inputs, default_rate
 from shardwise._train.progress import Progress
 from shardwise._train.recipe import Optimizer, Recipe, Train
+from shardwise._utils.text import listed
 from shardwise.errors import InputError
 
 KEY = "run"  # The record is under this key in a checkpoint's `extra`.
@@ -22,6 +23,7 @@ FORMAT = 2
 
 # A run cannot change these keys, since its saved state would then mean something else.
 _FIXED = (
+    "model.init",
     "model.lora",
     "model.quantize",
     "data.seq_len",
@@ -32,7 +34,8 @@ _FIXED = (
 # A run may change these keys, although that changes its results from then on.
 _NOTED = (
     *("model.dtype", "train.clip", "train.balancing_loss"),
-    *("optimizer.lr", "optimizer.weight_decay", "optimizer.warmup", "optimizer.schedule"),
+    *("optimizer.lr", "optimizer.weight_decay", "optimizer.betas", "optimizer.eps"),
+    *("optimizer.schedule", "optimizer.warmup", "optimizer.decay", "optimizer.min_lr"),
 )
 _LENGTH = ("train.epochs", "train.steps")
 
@@ -46,6 +49,15 @@ _DEFAULTS_OF_FORMAT_1 = {
     "train.epochs": None,
     "train.steps": 20,
     "train.micro_batch": 2,
+    "optimizer.lr": 1e-4,
+}
+# What a run did whose release had no such key.
+_BEFORE_THE_KEY = {
+    "model.init": "pretrained",
+    "optimizer.betas": [0.9, 0.999],
+    "optimizer.eps": 1e-8,
+    "optimizer.decay": 0.2,
+    "optimizer.min_lr": 0.0,
 }
 
 Identity = dict[str, Any]
@@ -56,20 +68,27 @@ class RunStart(NamedTuple):
 
     date: datetime.date
     defaults: dict[str, Any]
+    revisions: dict[str, str | None]  # The models on the hub are taken at these.
 
 
 def with_run_defaults(recipe: Recipe) -> tuple[Recipe, RunStart]:
     """The recipe with its run's own defaults for the keys that it leaves out. Collective."""
     with on_every_rank(InputError):
         saved = _newest_in(recipe.output)
-    start = RunStart(datetime.date.today(), _DEFAULTS)
+    asked = {recipe.model.name: recipe.model.revision}
+    start = RunStart(datetime.date.today(), _DEFAULTS, asked)
     if saved is not None:
-        start = RunStart(datetime.date.fromisoformat(saved["began"]), saved["defaults"])
+        # Another revision is looked up, and refused later unless it is the run's own commit.
+        is_same = saved["recipe"]["model"].get("revision") == recipe.model.revision
+        commits = saved.get("commits", {})
+        revisions = asked | commits if is_same or recipe.model.revision is None else commits | asked
+        start = RunStart(datetime.date.fromisoformat(saved["began"]), saved["defaults"], revisions)
     start = all_gather_values(start)[0]
 
     def is_given(key: str) -> bool:
         section, name = key.split(".")
-        return name in getattr(recipe, section).model_fields_set
+        is_auto = key == "optimizer.lr" and recipe.optimizer.lr == "auto"
+        return name in getattr(recipe, section).model_fields_set and not is_auto
 
     left_out = {key: value for key, value in start.defaults.items() if not is_given(key)}
     if any(map(is_given, _LENGTH)):
@@ -106,14 +125,19 @@ def identity_of(inputs: Inputs, start: RunStart) -> Identity:
     """Data goes by its tokens and a model by either of its paths, so that folders may move."""
     recipe, name = inputs.recipe, inputs.recipe.model.name
     names = [name, os.path.relpath(name, recipe.output)] if Path(name).is_absolute() else [name]
+    defaults = dict(start.defaults)
+    if defaults["optimizer.lr"] == "auto":
+        defaults["optimizer.lr"] = default_rate(recipe, inputs.source)
     return {
         "format": FORMAT,
         "began": start.date.isoformat(),
-        "defaults": start.defaults,
+        "defaults": defaults,
         "recipe": recipe.model_dump(mode="json"),
         "model": names,
+        "commits": inputs.source.commits,
         "config": json.loads(inputs.source.config.to_json_string(use_diff=False)),
         "data": inputs.corpus.summary.fingerprint,
+        "draws": inputs.sampler.mixture.draws,
         "eval_data": inputs.eval_corpus.summary.fingerprint if inputs.eval_corpus else None,
     }
 
@@ -126,7 +150,7 @@ def changes(
 
     def values(key: str) -> list[Any]:
         section, name = key.split(".")
-        return [one["recipe"][section].get(name) for one in (saved, now)]
+        return [one["recipe"][section].get(name, _BEFORE_THE_KEY.get(key)) for one in (saved, now)]
 
     def difference(key: str) -> str:
         return "{} was {} and is now {}".format(key, *values(key))
@@ -140,6 +164,9 @@ def changes(
     is_known = inputs.base is not None and inputs.source.adapter is None
     if not is_known and not set(saved["model"]) & set(now["model"]):
         mismatches.insert(0, difference("model.name"))
+    for name, commit in saved.get("commits", {}).items():
+        if (asked := now["commits"].get(name, commit)) != commit:
+            mismatches.append(f"'{name}' was at commit {commit}, and model.revision is {asked}")
     if not mismatches and saved["data"] != now["data"]:
         if (
             "format" not in saved
@@ -150,14 +177,21 @@ def changes(
                 "it goes on with the right ones, so its losses differ from here on"
             )
         else:
-            before, after = values("data.path")
+            before, after = map(_paths_in, values("data.path"))
             since = "than it did" if before == after else f"than {before} did"
+            mismatches += differences(("data.limit", "data.eval_fraction"))
             mismatches.append(f"data.path, {after}, gives other tokens {since}")
+    if (
+        not mismatches
+        and saved["data"] == now["data"]
+        and saved.get("draws", now["draws"]) != now["draws"]
+    ):
+        weights = map(_weights_in, values("data.path"))
+        mismatches.append("the weights in data.path were {} and are now {}".format(*weights))
     if steps_left < 0:
         [key] = (key for key in _LENGTH if values(key)[1] is not None)
-        done = (
-            progress.step if key == "train.steps" else f"{progress.rows / len(inputs.corpus):.2f}"
-        )
+        epochs = progress.rows / inputs.sampler.mixture.epoch_rows
+        done = progress.step if key == "train.steps" else f"{epochs:.2f}"
         mismatches.append(f"{key} is {values(key)[1]}, but {done} are done")
     if mismatches:
         raise InputError(
@@ -166,7 +200,7 @@ def changes(
         )
 
     settings = [*differences(_NOTED), *_config_changes(saved["config"], now["config"])]
-    if now["eval_data"] not in (None, saved.get("eval_data", now["eval_data"])):
+    if has_other_eval_data(saved, now):
         settings.append("data.eval_path gives other tokens than it did")
     if settings and steps_left == 0:
         raise InputError(
@@ -175,6 +209,18 @@ def changes(
             "or raise train.epochs or train.steps to go on from here"
         )
     return [*differences(_LENGTH), *settings, *notes] if steps_left else []
+
+
+def has_other_eval_data(saved: Identity, now: Identity) -> bool:
+    return now["eval_data"] not in (None, saved.get("eval_data", now["eval_data"]))
+
+
+def _paths_in(sources: str | list[dict[str, Any]]) -> str:
+    return sources if isinstance(sources, str) else listed(entry["path"] for entry in sources)
+
+
+def _weights_in(sources: str | list[dict[str, Any]]) -> list[float | None]:
+    return [None] if isinstance(sources, str) else [entry["weight"] for entry in sources]
 
 
 def _template_in(extra: dict[str, Any]) -> str | None:

@@ -10,7 +10,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-import shardwise as sw
 from shardwise import _C
 from shardwise._data.batches import Microbatch, count_labels
 from shardwise._data.corpus import Corpus
@@ -20,31 +19,17 @@ from shardwise._dtensor.tensor import full_tensor
 from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch, record
 from shardwise._nn.lazy_logits import IGNORED
+from shardwise._optim.clip import clip_grad_norm_
 from shardwise._parallelize.fusion.head_loss import HeadLoss
 from shardwise._parallelize.layout import Layout
 from shardwise._parallelize.precision import computing_in_float32
 from shardwise._pipeline.pipeline import Pipeline
 from shardwise._train.activation_budget import ActivationBudget
 from shardwise._train.expert_load import LoadMeter, balancing_coefficient
-from shardwise._train.output import muon_weights_in
+from shardwise._train.optimizer import create_optimizer
 from shardwise._train.probe import NOTES, Probe, refusing_failure, refusing_sharding_errors, seeded
 from shardwise._train.recipe import Recipe
-
-
-def _create_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    settings = recipe.optimizer
-    if settings.name == "muon":
-        return sw.optim.muon_with_adamw(
-            model,
-            settings.lr,
-            settings.weight_decay,
-            matrices=muon_weights_in(recipe.output),
-            ns_dtype=torch.float32 if recipe.model.dtype == "float32" else None,
-            verbose=True,
-        )
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    # A group may be empty, unlike a list, and a pipeline's stage need not have an adapter.
-    return sw.optim.AdamW([{"params": trained}], settings.lr, weight_decay=settings.weight_decay)
+from shardwise._utils.progress_bar import ProgressBar
 
 
 class StepResult(NamedTuple):
@@ -65,7 +50,7 @@ class Trainer:
         # This rank's place among those whose data differ.
         self._data_rank = self._data_mesh.mesh.flatten().tolist().index(dist.get_rank())
         self.device = self._data_mesh._native.device
-        self.optimizer = _create_optimizer(model, recipe)
+        self.optimizer = create_optimizer(model, recipe)
         self._budget = ActivationBudget(recipe.memory.activation_budget)
         self._coefficient = balancing_coefficient(self._description, recipe.train.balancing_loss)
         # Numbers have replaced "auto" by now.
@@ -131,7 +116,7 @@ class Trainer:
             self._run(share, objective, labels)
         self._has_stepped = True
         self._budget.check()
-        norm = sw.clip_grad_norm_(self._model.parameters(), self._settings.clip or math.inf)
+        norm = clip_grad_norm_(self._model.parameters(), self._settings.clip or math.inf)
         sums = map(self._summed_over_ranks, (losses, self._loads.take_counts()))
         norm, (loss, balancing), loads = self._read(norm, *sums)
         for group in self.optimizer.param_groups:
@@ -154,7 +139,8 @@ class Trainer:
 
         size = self._micro_batch * self._data_mesh.size()
         size *= 1 if self._pipeline is None else self._pipeline.plan.microbatches
-        for start in range(0, len(corpus), size):
+        starts, is_hidden = range(0, len(corpus), size), dist.get_rank() > 0
+        for start in ProgressBar(starts, "evaluating", unit="batch", delay=1, disable=is_hidden):
             rows = corpus.take(range(start, min(start + size, len(corpus))))
             with self._mode(is_training=False):
                 self._run(self._microbatches_of(rows), add, corpus.summary.labels)

@@ -6,7 +6,7 @@ make a seven of the folder `007`, eight steps of `010`, and false of the folder 
 
 import itertools
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -21,7 +21,12 @@ _TAG = "tag:yaml.org,2002:"
 _MERGE = f"{_TAG}merge"
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
+class _Flat(NamedTuple):
+    values: dict[str, Any]  # A mapping within a list has dotted keys of its own.
+    lines: dict[str, int]
+
+
+def read(path: Path) -> _Flat:
     """Returns the values of a file, and the line of each key."""
     text = "".join(itertools.islice(text_files.read(path), LARGEST_BYTES // text_files.BLOCK + 1))
     if len(text.encode()) > LARGEST_BYTES:
@@ -35,22 +40,29 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
         raise InputError(f"the recipe {path} is not valid YAML: {error}") from error
 
 
-def parse(text: str, root: str = "") -> tuple[dict[str, Any], dict[str, int]]:
+def parse(text: str, root: str = "") -> _Flat:
     """Like `read`, for a text that is the value of the key `root`."""
     _check_depth_and_tags(text)
-    values: dict[str, Any] = {}
-    lines: dict[str, int] = {}
     count = 0
 
-    def add(key: str, node: yaml.Node, depth: int, is_merged: bool = False) -> None:
+    def flattened(key: str, node: yaml.Node, depth: int) -> _Flat:
+        add(flat := _Flat({}, {}), key, node, depth)
+        return flat
+
+    def item(node: yaml.Node, depth: int) -> Any:
+        is_table = isinstance(node, yaml.MappingNode)
+        return flattened("", node, depth + 1).values if is_table else _scalar(node)
+
+    def add(flat: _Flat, key: str, node: yaml.Node, depth: int, is_merged: bool = False) -> None:
         nonlocal count
+        values, lines = flat
         count += 1 + len(node.value) * isinstance(node, yaml.SequenceNode)
         if count > MOST_VALUES or depth > DEEPEST:
             raise _refusal(f"it has more than {MOST_VALUES:,} values, or contains itself", node)
         if isinstance(node, yaml.ScalarNode):
             values[key] = _scalar(node)
         elif isinstance(node, yaml.SequenceNode):
-            values[key] = list(map(_scalar, node.value))
+            values[key] = [item(one, depth) for one in node.value]
         elif not node.value:
             values[key] = {}
         else:
@@ -58,19 +70,18 @@ def parse(text: str, root: str = "") -> tuple[dict[str, Any], dict[str, int]]:
             for name, value in sorted(node.value, key=lambda pair: pair[0].tag == _MERGE):
                 if name.tag == _MERGE:
                     for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                        add(key, source, depth + 1, is_merged=True)
+                        add(flat, key, source, depth + 1, is_merged=True)
                     continue
                 inner = f"{key}.{str(_scalar(name)).strip().lower()}".removeprefix(".")
                 if inner not in lines:
                     lines[inner] = name.start_mark.line + 1
-                    add(inner, value, depth + 1)
+                    add(flat, inner, value, depth + 1)
                 elif not is_merged:  # YAML would silently keep the last.
                     raise _refusal(f"'{inner}' is given twice", name)
 
     if (document := yaml.compose(text, yaml.SafeLoader)) is None:
-        return {root: None}, {}
-    add(root, document, 0)
-    return values, lines
+        return _Flat({root: None}, {})
+    return flattened(root, document, 0)
 
 
 def _scalar(node: yaml.Node) -> str | None:

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
+
+#include <ATen/Parallel.h>
 
 #include "shardwise/dtensor/impl.h"
 #include "shardwise/layout/region.h"
@@ -91,6 +94,21 @@ void fill_random(const at::Tensor& dtensor, kernels::Distribution distribution,
                [&](std::span<double> numbers, std::uint64_t key, std::int64_t first) {
                  kernels::draw(numbers, key, first, distribution);
                });
+}
+
+void fill_random_rows(const at::Tensor& matrix, const at::Tensor& firsts, std::uint64_t key,
+                      kernels::Distribution distribution) {
+  const auto rows = matrix.accessor<float, 2>();
+  const auto starts = firsts.accessor<std::int64_t, 1>();
+  TORCH_CHECK_VALUE(starts.size(0) == rows.size(0), "expected an index for each of the rows");
+  at::parallel_for(0, rows.size(0), 1, [&](std::int64_t begin, std::int64_t end) {
+    std::vector<double> numbers(rows.size(1));
+    for (std::int64_t i = begin; i < end; ++i) {
+      kernels::draw(numbers, key, starts[i], distribution);
+      auto row = rows[i];
+      for (std::int64_t j = 0; j < row.size(0); ++j) row[j] = static_cast<float>(numbers[j]);
+    }
+  });
 }
 
 void fill_random(const at::Tensor& dtensor, std::int64_t low, std::uint64_t count,

@@ -27,6 +27,11 @@ void fill_random(const at::Tensor& dtensor, kernels::Distribution distribution,
 void fill_random(const at::Tensor& dtensor, std::int64_t low, std::uint64_t count,
                  const OptionalGenerator& generator);
 
+// Fills a plain CPU matrix with a part of a random tensor: each row with the numbers from its entry
+// of `firsts` on, which is an index of the flattened whole. This is not collective.
+void fill_random_rows(const at::Tensor& matrix, const at::Tensor& firsts, std::uint64_t key,
+                      kernels::Distribution distribution);
+
 // While it lives, `generator` gives all ranks the same numbers: for a random op that runs whole.
 class CommonSeed {
  public:

@@ -1,16 +1,19 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <numbers>
 
 namespace shardwise {
 
-// The rate rises linearly to its peak, and then stays there or decays along half a cosine.
+// The rate rises linearly to its peak, stays there, and falls towards `least` in the last steps.
 struct RateSchedule {
   double peak = 0;
+  double least = 0;
   std::int64_t warmup_steps = 0;
-  bool decays = false;
+  std::int64_t decay_steps = 0;  // Decay never begins before warm-up has ended.
+  bool is_cosine = false;        // Whether it falls along half a cosine, and not along a line.
 
   // Steps count from 1. Neither warm-up nor decay spends a step at zero. A resumed run depends on
   // getting the same bits.
@@ -18,10 +21,12 @@ struct RateSchedule {
     if (step <= warmup_steps) {
       return peak * static_cast<double>(step) / static_cast<double>(warmup_steps);
     }
-    if (!decays) return peak;
+    const std::int64_t start = std::max(warmup_steps, steps - decay_steps);
+    if (step <= start) return peak;
     const double progress =
-        static_cast<double>(step - 1 - warmup_steps) / static_cast<double>(steps - warmup_steps);
-    return peak * (1 + std::cos(std::numbers::pi * progress)) / 2;
+        static_cast<double>(step - 1 - start) / static_cast<double>(steps - start);
+    const double left = is_cosine ? (1 + std::cos(std::numbers::pi * progress)) / 2 : 1 - progress;
+    return least + ((peak - least) * left);
   }
 };
 

@@ -8,20 +8,23 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-import shardwise as sw
 from shardwise._distributed.groups import native_group
+from shardwise._distributed.mesh import init_device_mesh
+from shardwise._dtensor.tensor import DTensor
+from shardwise._fsdp.shard import fully_shard
+from shardwise._optim.clip import clip_grad_norm_
 
 
 def check_training(rank: int, ranks: int) -> None:
     torch.manual_seed(0)
     plain = torch.nn.Linear(5, 3)
     batches = torch.randn(ranks, 4, 5)
-    sharded = sw.fully_shard(copy.deepcopy(plain), mesh=sw.init_device_mesh("cpu", (ranks,)))
+    sharded = fully_shard(copy.deepcopy(plain), mesh=init_device_mesh("cpu", (ranks,)))
     for model, batch in [(plain, batches), (sharded, batches[rank])]:
         model(batch).square().mean().backward()
-        sw.clip_grad_norm_(model.parameters(), 0.1)
+        clip_grad_norm_(model.parameters(), 0.1)
         torch.optim.SGD(model.parameters(), lr=1).step()
-    assert isinstance(sharded.weight, sw.DTensor)
+    assert isinstance(sharded.weight, DTensor)
     torch.testing.assert_close(sharded.weight.full_tensor(), plain.weight)
 
 

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,14 @@ from huggingface_hub.constants import SAFETENSORS_INDEX_FILE, SAFETENSORS_WEIGHT
 
 from shardwise._checkpoint.reader import Reader
 from shardwise._distributed.agreement import on_every_rank
-from shardwise._models.export.passthrough import tensor_of
-from shardwise._models.export.saved_model import SavedModel, config_from
+from shardwise._models.export.model_card import ModelCard
+from shardwise._models.export.passthrough import tensor_of, write_file
+from shardwise._models.export.saved_model import SavedModel
 from shardwise._models.export.tensor_groups import TensorGroup, tensor_groups_of
-from shardwise._models.files import tokenizer_files
-from shardwise._models.files.repository import is_inside
+from shardwise._models.files import remote_code, tokenizer_files
 from shardwise._utils import disk, published_folder, safetensors_file
-from shardwise._utils.input_errors import explained, first_line
+from shardwise._utils.input_errors import first_line
+from shardwise._utils.progress_bar import ProgressBar
 from shardwise._utils.published_folder import Digests
 from shardwise.errors import CheckpointError, InputError
 
@@ -43,10 +45,22 @@ def files_of(tokenizer: transformers.PreTrainedTokenizerBase) -> Tensors:
         }
 
 
-def files_of_tokenizer(name: str) -> Tensors:
-    with explained(f"cannot load the tokenizer '{name}'"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+def files_of_tokenizer(name: str, trusts_code: bool) -> Tensors:
+    problem = f"cannot load the tokenizer '{name}'"
+    with remote_code.loading(problem, name, trusts_code, remote_code.OPTION):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trusts_code)
     return files_of(tokenizer)
+
+
+@dataclass(frozen=True)
+class Options:
+    shard_bytes: int = SHARD_BYTES
+    dtype: torch.dtype | None = None  # By default, the weights stay as the checkpoint has them.
+    tokenizer: Tensors | None = None  # These files replace the checkpoint's.
+    base: str | None = None  # The base model of the checkpoint's adapters is here now.
+    adapter_only: bool = False  # Whether to leave out the merged model, so that no base is needed.
+    trusts_code: bool = False
+    card: ModelCard | None = None
 
 
 @torch.no_grad()
@@ -54,20 +68,13 @@ def export(
     checkpoint: Path,
     folder: Path,
     adapter_folder: Path,
-    shard_bytes: int = SHARD_BYTES,
-    tokenizer: Tensors | None = None,
+    options: Options,
     previous: Mapping[str, Digests] | None = None,
-    base: str | None = None,
-    adapter_only: bool = False,
 ) -> dict[str, Digests]:
     """Writes the model, and any adapters, so that each folder appears complete or not at all.
 
     Collective: the ranks share the weight files among them. Rank 0 returns the digests of each
     folder's files, by which a later export, given them as `previous`, tells ours from the user's.
-
-    Args:
-        base: Where the base model of the checkpoint's adapters is now.
-        adapter_only: Whether to leave out the merged model, so that no base is needed.
     """
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     staging, adapter_staging = (
@@ -81,13 +88,13 @@ def export(
 
     def write_model() -> None:
         with _writing(folder):
-            shards = _in_shards(tensor_groups_of(model), shard_bytes)
+            shards = _in_shards(tensor_groups_of(model), options.shard_bytes)
             if rank == 0:
-                _start(staging, reader, model.files, tokenizer)
+                _start(staging, reader, model.files, options, "transformers")
                 _write_settings(model, shards, staging)
         with _writing(folder):
-            for name, groups in itertools.islice(shards.items(), rank, None, ranks):
-                _write_shard(groups, staging / name)
+            own = dict(itertools.islice(shards.items(), rank, None, ranks))
+            _write_shards(own, staging, f"exporting to {folder}" if rank == 0 else None)
         with _writing(folder):
             if rank == 0:
                 publish(staging, folder)
@@ -95,14 +102,14 @@ def export(
     def write_adapters() -> None:
         with _writing(adapter_folder):
             if rank == 0 and model.adapters:
-                _start(adapter_staging, reader, model.adapter_files, tokenizer)
+                _start(adapter_staging, reader, model.adapter_files, options, "peft")
                 _write_adapters(model, adapter_staging)
                 publish(adapter_staging, adapter_folder)
 
     def open_base() -> None:
         try:
             with on_every_rank(InputError):
-                model.open_base(base)
+                model.open_base(options.base)
         except InputError as error:
             write_adapters()
             raise InputError(
@@ -113,10 +120,10 @@ def export(
     try:
         with _writing(folder):
             reader = Reader(checkpoint)
-            model = SavedModel(reader)
-            if adapter_only and not model.adapters:
+            model = SavedModel(reader, options.dtype, options.trusts_code)
+            if options.adapter_only and not model.adapters:
                 raise InputError(f"{checkpoint} has no adapters; leave --adapter-only out")
-        if not adapter_only:
+        if not options.adapter_only:
             open_base()
             write_model()
         write_adapters()
@@ -155,23 +162,19 @@ def _in_shards(groups: list[TensorGroup], limit: int) -> dict[str, list[TensorGr
 
 
 def _start(
-    staging: Path, reader: Reader, passthrough: dict[str, str], tokenizer: Tensors | None
+    staging: Path, reader: Reader, passthrough: dict[str, str], options: Options, library: str
 ) -> None:
-    """Begins a folder with the files that came with the model, and with the tokenizer."""
+    """Begins a folder with the files that came with the model, the tokenizer and the card."""
+    tokenizer = options.tokenizer
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     for name, tensor in passthrough.items():
         if tokenizer is None or name not in tokenizer_files.TOKENIZER_FILES:
-            _write_file(staging, name, reader.whole(tensor))
+            write_file(staging, name, reader.whole(tensor))
     for name, data in (tokenizer or tokenizer_in(reader)).items():
-        _write_file(staging, name, data)
-
-
-def _write_file(staging: Path, name: str, data: torch.Tensor) -> None:
-    if not is_inside(name):
-        raise InputError(f"the checkpoint has a file outside its folder, {name!r}")
-    (staging / name).parent.mkdir(parents=True, exist_ok=True)
-    (staging / name).write_bytes(safetensors_file.bytes_of(data))
+        write_file(staging, name, data)
+    if options.card is not None:
+        options.card.write(staging, library)
 
 
 def _write_settings(model: SavedModel, shards: dict[str, list[TensorGroup]], staging: Path) -> None:
@@ -195,7 +198,7 @@ def _write_settings(model: SavedModel, shards: dict[str, list[TensorGroup]], sta
 
 def _brought_up_to_date(text: str, model: SavedModel, dtype: torch.dtype) -> str:
     """Edits the input's config.json, since the trained model's config may be only a part of it."""
-    settings, before = json.loads(text), config_from(text)
+    settings, before = json.loads(text), model.config_from(text)
     text_config = before.get_text_config()
     inner = next((key for key in settings if vars(before).get(key) is text_config), None)
     of_text: dict[str, Any] = settings if inner is None else settings[inner]
@@ -215,12 +218,17 @@ def _brought_up_to_date(text: str, model: SavedModel, dtype: torch.dtype) -> str
     return json.dumps(settings, indent=2) + "\n"
 
 
-def _write_shard(groups: list[TensorGroup], path: Path) -> None:
-    layout = {key: (t.dtype, t.shape) for one in groups for key, t in one.layout.items()}
-    with safetensors_file.Writer(path, layout) as writer:
-        for group in groups:
-            for key, tensor in group.read().items():
-                writer.write(key, safetensors_file.bytes_of(tensor))
+def _write_shards(shards: dict[str, list[TensorGroup]], staging: Path, title: str | None) -> None:
+    size = sum(group.nbytes for groups in shards.values() for group in groups)
+    bar = ProgressBar(desc=title or "", total=size, unit="B", unit_scale=True, disable=not title)
+    with bar:
+        for name, groups in shards.items():
+            layout = {key: (t.dtype, t.shape) for one in groups for key, t in one.layout.items()}
+            with safetensors_file.Writer(staging / name, layout) as writer:
+                for group in groups:
+                    for key, tensor in group.read().items():
+                        writer.write(key, safetensors_file.bytes_of(tensor))
+                    bar.update(group.nbytes)
 
 
 def _write_adapters(model: SavedModel, staging: Path) -> None:

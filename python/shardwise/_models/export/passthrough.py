@@ -18,7 +18,7 @@ from shardwise._checkpoint.contents import PASSTHROUGH
 from shardwise._checkpoint.reader import Reader
 from shardwise._models.files import adapters, tokenizer_files
 from shardwise._models.files.adapter_names import is_adapter
-from shardwise._models.files.repository import Repository
+from shardwise._models.files.repository import Repository, is_inside
 from shardwise._models.files.stored_names import StoredNames
 from shardwise._models.files.weight_files import files_beside_weights, weight_files
 from shardwise._models.loading.source import Source
@@ -138,7 +138,7 @@ def _files_of(
         outdated.update(tokenizer_files.TOKENIZER_FILES)
     if source.tokenizer.chat_template != tokenizer_files.template_in(repository):
         outdated.add(tokenizer_files.PROCESSOR_TEMPLATE)
-    if repository == source.repository:
+    if repository == source.repository and not source.is_random:
         with contextlib.suppress(InputError):
             outdated.update(weight_files(repository, source.config))
     root = Path(repository.name).resolve()
@@ -161,6 +161,13 @@ def _files_of(
             paths[name] = path
     contents = ((name, tensor_of(path.read_bytes())) for name, path in paths.items())
     return _spooled(contents, output)
+
+
+def write_file(folder: Path, name: str, data: torch.Tensor) -> None:
+    if not is_inside(name):
+        raise InputError(f"the checkpoint has a file outside its folder, {name!r}")
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(safetensors_file.bytes_of(data))
 
 
 def tensor_of(data: bytes) -> torch.Tensor:

@@ -1,8 +1,10 @@
 """The Hugging Face model in a checkpoint, read one tensor at a time."""
 
+import contextlib
 import copy
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,10 @@ import torch
 import transformers
 
 from shardwise._checkpoint.reader import Reader
-from shardwise._compat import builder_of, unsaved_weights
+from shardwise._compat import builder_of, float32_patterns, unquantized_patterns, unsaved_weights
 from shardwise._models.adapters import lora
-from shardwise._models.export.passthrough import Passthrough, passthrough_in
+from shardwise._models.export.passthrough import Passthrough, passthrough_in, write_file
+from shardwise._models.files import remote_code
 from shardwise._models.files.adapter_names import (
     PEFT_PREFIX,
     is_adapter,
@@ -22,7 +25,6 @@ from shardwise._models.files.adapter_names import (
 from shardwise._models.files.weights import StoredWeights
 from shardwise._models.loading.base import open_base, places_of
 from shardwise._models.structure import describe
-from shardwise._utils.input_errors import explained
 from shardwise._utils.text import listed
 from shardwise.errors import InputError
 
@@ -39,7 +41,10 @@ class SavedModel:
         files, adapter_files: The input's other files, as names of the checkpoint's tensors.
     """
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(
+        self, reader: Reader, dtype: torch.dtype | None = None, trusts_code: bool = False
+    ) -> None:
+        """The model's weights are rounded to `dtype`, but for those that it keeps in fp32."""
         self._reader = reader
         description, stored = reader.manifest["transformers"], reader.manifest["model"]
         if description is None or stored is None:
@@ -51,8 +56,13 @@ class SavedModel:
         }
         self._in_base = reader.manifest["base"]["weights"] if "base" in reader.manifest else {}
         self._base: StoredWeights | None = None
-        with explained(f"cannot build the model of {reader.folder}"):
-            self.meta_model = _build(description)
+        passthrough = passthrough_in(reader) or Passthrough(
+            shapes={}, tensors={}, replaced=[], files={}, adapter_files={}
+        )
+        self.files, self.adapter_files = passthrough["files"], passthrough["adapter_files"]
+        self._trusts_code = trusts_code
+        self.meta_model = self._build(description)
+        self._dtypes = {} if dtype is None else _dtypes_of(self.meta_model, dtype)
         self._adapted = self.meta_model
         self.adapter_config = lora.config_in(reader.manifest, self.meta_model)
         if self.adapter_config is not None:
@@ -66,11 +76,7 @@ class SavedModel:
                     f'the adapters of {reader.folder} must be named "default" to be exported'
                 )
             raise InputError(f"{reader.folder} lacks the weights {listed(missing)}")
-        passthrough = passthrough_in(reader) or Passthrough(
-            shapes={}, tensors={}, replaced=[], files={}, adapter_files={}
-        )
         self.stored_shapes = passthrough["shapes"]
-        self.files, self.adapter_files = passthrough["files"], passthrough["adapter_files"]
         self.unused = {key: self._on_meta(name) for key, name in passthrough["tensors"].items()}
         self._unused = passthrough["tensors"]
 
@@ -99,16 +105,70 @@ class SavedModel:
     def on_meta(self, name: str) -> torch.Tensor:
         key = self._keys[name]
         if key in self._in_base:
-            return torch.empty(
-                self._adapted.get_parameter(key).shape, dtype=torch.float32, device="meta"
-            )
-        return self._on_meta(self._stored[key])
+            tensor: torch.Tensor = self._adapted.get_parameter(key).detach().float()
+        else:
+            tensor = self._on_meta(self._stored[key])
+        return tensor.to(self._dtypes.get(name, tensor.dtype))
 
     def read_unused(self, key: str) -> torch.Tensor:
         return self._reader.whole(self._unused[key])
 
     def read(self, name: str) -> torch.Tensor:
         """Reads a tensor. A weight of the base model comes with its adapters merged in."""
+        exact = self._merged(name)
+        rounded = exact.to(self._dtypes.get(name, exact.dtype))
+        if rounded.dtype == torch.float16 and (rounded.isinf() & exact.isfinite()).any():
+            raise InputError(
+                f"{name} has values that float16 cannot hold, up to {exact.abs().max():.3g}; "
+                "export in bfloat16 or float32"
+            )
+        return rounded
+
+    def config_from(self, text: str) -> Any:
+        with self._folder_with(text) as folder:
+            return self._config_in(folder)
+
+    def _build(self, description: dict[str, str]) -> Any:
+        with self._folder_with(description["config"]) as folder, torch.device("meta"):
+            config = self._config_in(folder)
+            own = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM", "")
+            is_own = own.rpartition(".")[2] == description["class"]
+            if is_own and self._trusts_code:
+                model = transformers.AutoModelForCausalLM.from_config(
+                    config, trust_remote_code=True
+                )
+            elif is_own and not hasattr(transformers, description["class"]):
+                raise remote_code.refusal(self._reader.folder, remote_code.OPTION)
+            else:
+                model = builder_of(getattr(transformers, description["class"]))(config)
+        if "generation_config" in description:
+            settings = json.loads(description["generation_config"])
+            model.generation_config = transformers.GenerationConfig.from_dict(settings)
+        return model
+
+    def _config_in(self, folder: Path) -> Any:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=self._trusts_code)
+
+    @contextlib.contextmanager
+    def _folder_with(self, config: str) -> Iterator[Path]:
+        """transformers reads a config, and the code that it names, only from a folder."""
+        checkpoint = self._reader.folder
+        problem = f"cannot build the model of {checkpoint}"
+        with (
+            tempfile.TemporaryDirectory() as parent,
+            remote_code.loading(problem, checkpoint, self._trusts_code, remote_code.OPTION),
+        ):
+            folder = Path(
+                parent, "exported"
+            )  # Its name is that of the code in transformers' cache.
+            folder.mkdir()
+            (folder / "config.json").write_text(config, encoding="utf-8")
+            for name, tensor in self.files.items() if self._trusts_code else ():
+                if name.endswith(".py"):
+                    write_file(folder, name, self._reader.whole(tensor))
+            yield folder
+
+    def _merged(self, name: str) -> torch.Tensor:
         key = self._keys[name]
         if ".base_layer." not in key or name in self.adapters:
             return self._whole(key)
@@ -155,18 +215,14 @@ class SavedModel:
         return {self._in_base.get(one) or self._stored[one] for one in (key, *adapters)}
 
 
-def config_from(text: str) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(text, encoding="utf-8")
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-
-
-def _build(description: dict[str, str]) -> Any:
-    config = config_from(description["config"])
-    kind = getattr(transformers, description["class"])
-    with torch.device("meta"):
-        model = builder_of(kind)(config)
-    if "generation_config" in description:
-        settings = json.loads(description["generation_config"])
-        model.generation_config = transformers.GenerationConfig.from_dict(settings)
-    return model
+def _dtypes_of(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Lists the weights that transformers would load in `dtype`."""
+    exact = [
+        *float32_patterns(model),
+        *(unquantized_patterns(model) if dtype == torch.float16 else ()),
+    ]
+    return {
+        name: dtype
+        for name, weight in model.named_parameters(remove_duplicate=False)
+        if weight.is_floating_point() and not any(part in name for part in exact)
+    }

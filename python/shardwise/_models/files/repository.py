@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub.errors import (
@@ -15,13 +16,22 @@ from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
     LocalEntryNotFoundError,
+    RevisionNotFoundError,
 )
 
 from shardwise._compat import known_absence_in
 from shardwise._utils.input_errors import summary_of
+from shardwise._utils.progress_bar import ProgressBar
 from shardwise.errors import InputError
 
 _CONFIGS = ["config.json", "adapter_config.json"]
+
+
+class _Download(ProgressBar):
+    """Unlike the hub's own bar, this shows in a log too."""
+
+    def __init__(self, *, desc: str = "", **options: Any) -> None:
+        super().__init__(desc=f"downloading {desc.rpartition('/')[2]}", **options)
 
 
 def is_inside(file: str) -> bool:
@@ -39,15 +49,17 @@ class Repository:
 
     name: str
     revision: str | None = None
+    is_pinned: bool = False  # Whether a revision was asked for.
 
     @classmethod
     def open(cls, name: str, revision: str | None = None) -> "Repository":
         """Resolves `revision` once, so that all files come from the same commit."""
+        is_pinned = revision is not None
         if not Path(name).exists():
             with suppress(Exception):  # Asking for a file will say better what is wrong.
                 offline = hub.is_offline_mode()
                 revision = hub.resolve_revision(name, revision=revision, local_files_only=offline)
-        return cls(name, revision)
+        return cls(name, revision, is_pinned)
 
     @property
     def is_local(self) -> bool:
@@ -56,8 +68,8 @@ class Repository:
     @property
     def commit(self) -> str | None:
         """The hub's commit that its files come from."""
-        config = None if self.is_local else self._cached(_CONFIGS[0])
-        return Path(config).parent.name if isinstance(config, str) else None
+        configs = () if self.is_local else map(self._cached, _CONFIGS)
+        return next((Path(path).parent.name for path in configs if isinstance(path, str)), None)
 
     @functools.cached_property
     def files(self) -> list[str]:
@@ -97,7 +109,11 @@ class Repository:
             return None
         with self._asking_for(file):
             try:
-                return Path(hub.hf_hub_download(self.name, file, revision=self.revision))
+                return Path(
+                    hub.hf_hub_download(
+                        self.name, file, revision=self.revision, tqdm_class=_Download
+                    )
+                )
             except EntryNotFoundError as error:
                 if hub.is_offline_mode() or (self._listing is None and _is_not_found(error)):
                     return None
@@ -121,11 +137,16 @@ class Repository:
                 f"'{self.name}' is gated; ask for access on its page, and log in with "
                 f"`hf auth login` or set HF_TOKEN ({summary_of(error)})"
             ) from error
+        except RevisionNotFoundError as error:
+            raise InputError(
+                f"'{self.name}' has no branch, tag or commit '{self.revision}'; check "
+                "model.revision"
+            ) from error
         except Exception as error:
             raise InputError(
                 f"cannot load the model '{self.name}', since the hub does not give {what}; check "
-                "the name and the network, or set HF_HUB_OFFLINE=1 to make do with what is cached "
-                f"({summary_of(error)})"
+                f"the name{', model.revision' * self.is_pinned} and the network, or set "
+                f"HF_HUB_OFFLINE=1 to make do with what is cached ({summary_of(error)})"
             ) from error
 
 

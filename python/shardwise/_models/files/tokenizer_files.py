@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers
 
+from shardwise._models.files import remote_code
 from shardwise._models.files.repository import Repository
 from shardwise._utils.input_errors import explained
 from shardwise.errors import InputError
@@ -24,14 +25,19 @@ def has_vocabulary(repository: Repository) -> bool:
 
 
 def open_tokenizer(
-    model: Repository, adapter: Repository | None, config: transformers.PreTrainedConfig
+    model: Repository,
+    adapter: Repository | None,
+    config: transformers.PreTrainedConfig,
+    trusts_code: bool = False,
 ) -> transformers.PreTrainedTokenizerBase:
     """Loads the tokenizer. The adapter's vocabulary or template, if any, replaces the model's."""
     owner = adapter if adapter is not None and has_vocabulary(adapter) else model
-    with explained(f"cannot load the tokenizer of '{owner.name}'"):
+    with remote_code.loading(
+        f"cannot load the tokenizer of '{owner.name}'", owner.name, trusts_code
+    ):
         tokenizer: transformers.PreTrainedTokenizerBase = (
             transformers.AutoTokenizer.from_pretrained(
-                owner.name, revision=owner.revision, config=config, trust_remote_code=False
+                owner.name, revision=owner.revision, config=config, trust_remote_code=trusts_code
             )
         )
     # Where the files are missing, transformers makes up a tokenizer of special tokens alone.

@@ -40,7 +40,10 @@ def weight_files(repository: Repository, config: object) -> list[str]:
             return [name]
         with explained(f"cannot read the index {path}"):
             return sorted(map(str, set(json.loads(path.read_bytes())["weight_map"].values())))
-    raise InputError(f"cannot find the weights of '{repository.name}': it has no {names[0]}")
+    raise InputError(
+        f"cannot find the weights of '{repository.name}': it has no {names[0]}; to train from its "
+        "config alone, set model.init to random"
+    )
 
 
 def has_weights(repository: Repository) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -79,8 +79,15 @@ class StoredWeights:
         }
 
     @torch.no_grad()
-    def load(self, overrides: Mapping[str, StoredTensor] | None = None) -> None:
-        """Fills the model. Adapters are left as they are, unless `overrides` has their keys."""
+    def load(
+        self,
+        overrides: Mapping[str, StoredTensor] | None = None,
+        advance: Callable[[int], object] = int,
+    ) -> None:
+        """Fills the model. Adapters are left as they are, unless `overrides` has their keys.
+
+        `advance` is called with the number of elements of each tensor that has been filled.
+        """
         state = self._model.state_dict(keep_vars=True)
         targets = {unwrapped_name(key): state[key] for key in state if not is_adapter(key)}
         filled = set()  # This has ids and not names, so that a tied weight is filled once.
@@ -91,6 +98,7 @@ class StoredWeights:
             if target is not None and id(target) not in filled:
                 _fill(name, target, tensor, layers.get(id(target)))
                 filled.add(id(target))
+                advance(target.numel())
 
         for key, tensor in (overrides or {}).items():
             fill(key, state.get(key), tensor)

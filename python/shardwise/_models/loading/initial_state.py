@@ -11,14 +11,17 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardwise._checkpoint.manifest_file import Manifest
+from shardwise._distributed.agreement import rank
 from shardwise._models.adapters import lora, token_rows
 from shardwise._models.adapters.settings import Lora
 from shardwise._models.files.adapter_names import TOKEN_ROWS, unwrapped_name
 from shardwise._models.files.stored_tensor import StoredTensor
 from shardwise._models.files.weights import StoredWeights
+from shardwise._models.loading import random_weights
 from shardwise._models.loading.source import Source, embeddings_of, resize_vocabulary
 from shardwise._models.structure import describe
 from shardwise._nn.missing import as_unsplit
+from shardwise._utils.progress_bar import ProgressBar
 from shardwise.errors import InputError
 
 
@@ -42,21 +45,25 @@ def prepare_structure(
         config = _prepare_as_saved(model, source, resumed)
     else:
         config = _adapter_config(model, source, settings)
-        if special_tokens is not None:
+        if special_tokens is not None and not source.is_random:
             weights = StoredWeights(model, source.open_weights())
             _untie(model, list(weights.broken_ties()))
             if config is not None:
                 untrained = _add_untrained_rows(model, config, source, weights, special_tokens)
     if config is not None:
+        if source.repository is not None and source.repository.is_pinned:
+            config.revision = source.repository.commit
         lora.inject(model, config)
         lora.add_dropout(model, settings.dropout if settings else 0)
     return untrained
 
 
-def load(model: PreTrainedModel, source: Source) -> None:
-    """Gives the sharded model of a new run the values that are stored for it."""
+def load(model: PreTrainedModel, source: Source, seed: int) -> None:
+    """Gives the sharded model of a new run the values that are stored for it, or drawn."""
     weights = StoredWeights(model, source.open_weights())
     values = {} if source.adapter is None else source.adapter.values_for(model)
+    if source.is_random:
+        values = random_weights.of(source, seed)
     for key in model.state_dict():
         if key.endswith(TOKEN_ROWS) and key not in values:
             path = key.removesuffix(TOKEN_ROWS)
@@ -65,7 +72,10 @@ def load(model: PreTrainedModel, source: Source) -> None:
                 table = _stored(f"{path}.weight", model, source, weights)
             assert table is not None
             values[key] = StoredTensor.of(token_rows.rows_of(table, layer.token_indices["default"]))
-    weights.load(values)
+    title = "drawing the weights" if source.is_random else "loading the weights"
+    total = sum(tensor.numel() for tensor in set(model.state_dict(keep_vars=True).values()))
+    with ProgressBar(desc=title, total=total, unit="", unit_scale=True, disable=rank() > 0) as bar:
+        weights.load(values, bar.update)
 
 
 def _adapter_config(model: PreTrainedModel, source: Source, settings: Lora | None) -> Any:

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from shardwise._compat import FROM_MODEL_CONFIG, float32_patterns
-from shardwise._models.files import adapters, bitsandbytes
+from shardwise._models.files import adapters, bitsandbytes, remote_code
 from shardwise._models.files.adapters import StoredAdapter
 from shardwise._models.files.repository import Repository
 from shardwise._models.files.stored_tensor import StoredTensor
@@ -38,37 +38,73 @@ class Source:
     repository: Repository | None = None
     adapter: StoredAdapter | None = None
     is_nf4: bool = False  # Whether bitsandbytes has quantised the stored weights.
+    trusts_code: bool = False
+    is_random: bool = False  # Whether its weights are drawn, and not read from its files.
 
     @classmethod
-    def open(cls, name: str, commits: Mapping[str, str | None] | None = None) -> "Source":
+    def open(
+        cls,
+        name: str,
+        revisions: Mapping[str, str | None] | None = None,
+        trusts_code: bool = False,
+        is_random: bool = False,
+    ) -> "Source":
         """Reads everything but the model's weights. `name` may be that of adapters for a model.
 
-        A repository on the hub is taken at its entry in `commits`, if it has one.
+        A repository on the hub is taken at its entry in `revisions`, if it has one.
         """
-        commits = commits or {}
-        repository, adapter = _fetched(name, commits.get(name)), None
+        revisions = revisions or {}
+        repository, adapter = _fetched(name, revisions.get(name)), None
         if adapters.CONFIG in repository.files or _lacks_config(repository):
+            if is_random:
+                raise InputError(f"'{name}' has adapters; with model.init random, name their base")
             adapter = StoredAdapter.open(repository)
             # transformers takes a folder that has both for a model with its adapters.
             if not (repository.is_local and has_weights(repository)):
                 base, revision = adapter.base()
-                repository = _fetched(base, commits.get(base) or revision)
+                repository = _fetched(base, revisions.get(base) or revision)
         if repository.find("config.json") is None:
             raise InputError(f"{repository.name}, the base of the adapters, has no config.json")
-        config = _config_of(repository)
-        is_nf4 = _drop_quantization(config, repository.name)
-        tokenizer = open_tokenizer(repository, adapter.repository if adapter else None, config)
-        generation_config = _generation_config_of(repository)
+        config = _config_of(repository, trusts_code)
+        quantizations = _drop_quantization(config)
+        is_nf4 = not is_random and _is_nf4(quantizations, repository.name)
+        of_adapter = adapter.repository if adapter else None
+        tokenizer = open_tokenizer(repository, of_adapter, config, trusts_code)
         return cls(
-            repository.name, config, tokenizer, generation_config, repository, adapter, is_nf4
+            repository.name,
+            config,
+            tokenizer,
+            _generation_config_of(repository),
+            repository,
+            adapter,
+            is_nf4,
+            trusts_code,
+            is_random,
         )
+
+    @property
+    def commits(self) -> dict[str, str]:
+        """The commit of each of its repositories that is on the hub."""
+        repositories = self.repository, self.adapter.repository if self.adapter else None
+        return {one.name: commit for one in repositories if one and (commit := one.commit)}
+
+    def build(self, dtype: torch.dtype) -> transformers.PreTrainedModel:
+        """Runs the model's constructor, on the default device."""
+        options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self.trusts_code}
+        # Code from another repository, named before "--", has commits of its own.
+        if self.trusts_code and "--" not in (reference := _own_class_in(self.config)) and reference:
+            options["code_revision"] = self.commits.get(self.name)
+        problem = f"cannot build the model '{self.name}'"
+        with remote_code.loading(problem, self.name, self.trusts_code):
+            model: transformers.PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
+                copy.deepcopy(self.config), **options
+            )
+        return model
 
     def build_on_meta(self, compute: torch.dtype = torch.float32) -> transformers.PreTrainedModel:
         """Builds the model without memory, with fp32 parameters and buffers fit for `compute`."""
-        with explained(f"cannot build the model '{self.name}'"), torch.device("meta"):
-            model: transformers.PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
-                copy.deepcopy(self.config), dtype=compute
-            )
+        with torch.device("meta"):
+            model = self.build(compute)
         if self.adapter is not None and (
             table := self.adapter.replacement_for(embeddings_of(model))
         ):
@@ -84,7 +120,7 @@ class Source:
 
     def open_weights(self) -> dict[str, StoredTensor]:
         assert self.repository is not None
-        return open_weights(self.repository, self.config)
+        return {} if self.is_random else open_weights(self.repository, self.config)
 
 
 def embeddings_of(model: nn.Module) -> str:
@@ -138,13 +174,19 @@ def _lacks_config(repository: Repository) -> bool:
     return True
 
 
-def _config_of(repository: Repository) -> transformers.PreTrainedConfig:
+def _own_class_in(config: transformers.PreTrainedConfig) -> str:
+    """Names the causal model in the code that comes with `config`, if there is one."""
+    return str((getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM", ""))
+
+
+def _config_of(repository: Repository, trusts_code: bool) -> transformers.PreTrainedConfig:
     name = repository.name
-    with explained(f"cannot load the model '{name}'; check model.name and the network"):
+    problem = f"cannot load the model '{name}'; check model.name and the network"
+    with remote_code.loading(problem, name, trusts_code):
         config: transformers.PreTrainedConfig = transformers.AutoConfig.from_pretrained(
-            name, revision=repository.revision, trust_remote_code=False
+            name, revision=repository.revision, trust_remote_code=trusts_code
         )
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not _own_class_in(config):
         raise InputError(f"'{name}' is a {config.model_type} model, not a causal language model")
     # transformers also offers the decoder of such a model alone, which then has no input.
     is_for_speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
@@ -156,18 +198,20 @@ def _config_of(repository: Repository) -> transformers.PreTrainedConfig:
     return config
 
 
-def _drop_quantization(config: transformers.PreTrainedConfig, name: str) -> bool:
-    """Returns whether the config, or one nested in it, had such settings, which must be nf4's."""
+def _drop_quantization(config: transformers.PreTrainedConfig) -> list[Any]:
+    """Takes such settings out of the config and those nested in it, and returns them."""
     inner = [one for one in vars(config).values() if isinstance(one, transformers.PreTrainedConfig)]
-    is_nf4 = any([_drop_quantization(one, name) for one in inner])  # noqa: C419 (each must run)
-    if (settings := vars(config).pop("quantization_config", None)) is None:
-        return is_nf4
-    if not (isinstance(settings, dict) and bitsandbytes.is_nf4(settings)):
+    own = vars(config).pop("quantization_config", None)
+    return [own] * (own is not None) + [found for one in inner for found in _drop_quantization(one)]
+
+
+def _is_nf4(quantizations: list[Any], name: str) -> bool:
+    if not all(isinstance(one, dict) and bitsandbytes.is_nf4(one) for one in quantizations):
         raise InputError(
             f"'{name}' is quantised, and not in the nf4 of bitsandbytes, so it cannot be trained; "
             "use its original"
         )
-    return True
+    return bool(quantizations)
 
 
 def _generation_config_of(repository: Repository) -> transformers.GenerationConfig:

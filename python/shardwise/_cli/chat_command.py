@@ -1,0 +1,132 @@
+"""`shardwise chat`."""
+
+import contextlib
+import datetime
+import importlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardwise._data.errors import located
+from shardwise._data.messages import Message
+from shardwise._data.template import Template
+from shardwise._data.tokenizing import special_tokens_around
+from shardwise._data.values import as_text
+from shardwise._distributed.backend import default_device_type
+from shardwise._models.files import remote_code
+from shardwise._models.generation import Generator
+from shardwise._models.loading.source import Source, silence_transformers
+from shardwise._train import output
+from shardwise._utils.text import printable
+from shardwise.errors import InputError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    most_tokens: int
+    temperature: float | None  # By default the model's generation config decides.
+
+
+def run(
+    name: str, prompt: str | None, system: str | None, sampling: Sampling, trusts_code: bool
+) -> None:
+    silence_transformers()
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # The standard output has the answers alone.
+            source = Source.open(_model_in(name), trusts_code=trusts_code)
+            if system is not None and not source.tokenizer.chat_template:
+                raise InputError(f"'{name}' has no chat template; leave --system out")
+            chat = _Chat(Generator(source, default_device_type()), system, sampling)
+    except InputError as error:
+        raise InputError(str(error).replace(remote_code.RECIPE_KEY, remote_code.OPTION)) from error
+    if prompt is not None:
+        chat.answer(prompt)
+        return
+    for line in _lines():
+        if line.strip() == "/reset":
+            chat.reset()
+        elif line.strip():
+            try:
+                chat.answer(line)
+            except (InputError, KeyboardInterrupt) as error:
+                if not sys.stdin.isatty():
+                    raise
+                print(printable(str(error)), file=sys.stderr)
+
+
+def _model_in(name: str) -> str:
+    """Takes the output of a run, a model's folder or a name on the hub."""
+    folder = Path(name).absolute()
+    if (folder / output.MODEL / "config.json").exists() and not (folder / "config.json").exists():
+        return str(folder / output.MODEL)
+    if output.checkpoints_in(folder / output.CHECKPOINTS):
+        raise InputError(
+            f"the run in {name} has no model yet; finish it, or make one of its newest checkpoint "
+            f"with `shardwise export {name} DIR`"
+        )
+    is_folder = folder.exists() or name.startswith(".") or ("/" in name and folder.parent.exists())
+    return str(folder) if is_folder else name
+
+
+def _lines() -> Iterator[str]:
+    if is_terminal := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # It lets `input` edit lines and recall them.
+        print("Ctrl-C cuts an answer short, /reset starts over, and Ctrl-D quits.")
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> " * is_terminal)
+
+
+class _Chat:
+    """A model with no chat template continues each text that it is given, and remembers none."""
+
+    def __init__(self, generator: Generator, system: str | None, sampling: Sampling) -> None:
+        self._generator, self._sampling = generator, sampling
+        self._template = Template(generator.tokenizer, generator.stop_ids, datetime.date.today())
+        self._system = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[Message] = []
+
+    def reset(self) -> None:
+        self._turns.clear()
+
+    def answer(self, question: str) -> None:
+        asked = {"role": "user", "content": question}
+        with located("the prompt"):
+            ids = self._fitting_prompt(asked)
+        room = (self._generator.context or sys.maxsize) - len(ids)
+        pieces: list[str] = []
+
+        def show(piece: str) -> None:
+            pieces.append(piece)
+            print(printable(piece), end="", flush=True)
+
+        try:
+            self._generator.stream(
+                ids,
+                show,
+                {*self._generator.stop_ids, *self._template.stop_ids},
+                min(self._sampling.most_tokens, room),
+                self._sampling.temperature,
+            )
+        finally:
+            print(flush=True)
+            self._turns += [asked, {"role": "assistant", "content": "".join(pieces)}]
+
+    def _fitting_prompt(self, asked: Message) -> list[int]:
+        """Forgets the oldest turns, as far as that leaves room for the answer."""
+        context = self._generator.context or sys.maxsize
+        wanted = context - min(self._sampling.most_tokens, context // 2)
+        while len(ids := self._prompt(asked)) > wanted and self._turns:
+            del self._turns[:2]
+        if not 0 < len(ids) < context:
+            raise InputError(f"the prompt has {len(ids):,} tokens; give 1 to {context - 1:,}")
+        return ids
+
+    def _prompt(self, asked: Message) -> list[int]:
+        tokenizer, text = self._generator.tokenizer, as_text(asked["content"], "text")
+        opening = [] if tokenizer.chat_template else special_tokens_around(tokenizer)[0]
+        if tokenizer.chat_template:
+            text = self._template.render([*self._system, *self._turns, asked], {}, is_prompt=True)
+        return [*opening, *tokenizer.encode(text, add_special_tokens=False, verbose=False)]
