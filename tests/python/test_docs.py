@@ -42,7 +42,8 @@ def test_the_readme_links_every_page():
 
 def test_some_page_links_each_example():
     linked = {target for page in [README, *PAGES] for target, _ in links_in(page)}
-    assert {path.resolve() for path in (ROOT / "examples").glob("*.py")} <= linked
+    examples = [*ROOT.glob("examples/*.py"), *ROOT.glob("examples/recipes/*.yaml")]
+    assert {path.resolve() for path in examples} <= linked
 
 
 def test_the_cpp_page_lists_the_public_headers():
@@ -50,6 +51,15 @@ def test_the_cpp_page_lists_the_public_headers():
         return set(re.findall(r"\w+/\w+\.h\b", (ROOT / path).read_text()))
 
     assert headers_in("docs/cpp.md") == headers_in("cmake/Install.cmake")
+
+
+def test_the_settings_that_other_trainers_map_to_exist():
+    rows = (
+        line.split("|") for line in (ROOT / "docs" / "from-axolotl.md").read_text().splitlines()
+    )
+    ours = {key for row in rows if len(row) == 5 for key in re.findall(r"`(\w+\.[\w.]+)", row[3])}
+    assert len(ours) > 30
+    assert ours <= {*_KEYS, "model.lora"}
 
 
 def test_the_recipe_page_has_every_key_and_its_default(tmp_path):

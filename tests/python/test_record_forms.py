@@ -76,6 +76,7 @@ SAVERS = {
     "excel.csv": as_spreadsheet,
     "pandas.csv": lambda records, path: pd.DataFrame(records).to_csv(path),
     "pandas.jsonl": lambda records, path: as_lines(pd.DataFrame(records).to_dict("records"), path),
+    "datasets.csv": lambda records, path: datasets.Dataset.from_list(records).to_csv(path),
     "a.parquet": lambda records, path: datasets.Dataset.from_list(records).to_parquet(path),
 }
 
@@ -123,6 +124,11 @@ def test_earlier_turns_tools_and_weights(read):
     alpaca = {"instruction": "c", "output": "d", "history": [["a", "b"]]}
     assert torch.equal(read([alpaca]), read([{"messages": chat}]))
 
+    in_columns = {"conversations": {"role": ["human", "gpt"] * 2, "value": list("abcd")}}
+    assert torch.equal(read([in_columns], "a.parquet"), read([{"messages": chat}]))
+    sums = [{"messages": [user("2+\n\n2"), bot("4")]}]
+    assert torch.equal(read([{"instruction": "2+", "input": 2, "output": 4}]), read(sums))
+
     tool, call = {"name": "lamp", "parameters": {}}, {"name": "lamp", "arguments": {"on": True}}
     turns = sharegpt(("human", "a"), ("function_call", json.dumps(call)), ("observation", "ok"))
     turns += [
@@ -138,7 +144,7 @@ def test_earlier_turns_tools_and_weights(read):
 
 
 def test_a_text_beside_another_form_counts_and_is_noted(tmp_path, read, tokenizer):
-    record = {"instruction": "a", "output": "b", "text": "whole"}
+    record = {"instruction": "a", "output": "b", "text": "a b whole"}
     assert learnt(read([record]), tokenizer).endswith("hole</s>")
     corpus = corpus_of(path := tmp_path / "a.jsonl", Data(path=path), tokenizer)
     assert corpus.summary.sources[0].passed_over == ["instruction", "output"]
@@ -151,7 +157,7 @@ def test_token_ids_are_taken_as_they_are(tmp_path, read, tokenizer):
         return (rows[rows >= 0] & ID_BITS).tolist(), (rows[rows & LABELLED != 0] & ID_BITS).tolist()
 
     ids, end = [20, 21, 22, 23], tokenizer.convert_tokens_to_ids("<|end|>")
-    assert learnt_ids({"input_ids": ids}) == (ids, ids[1:])
+    assert learnt_ids({"input_ids": [20.0, *ids[1:]]}) == (ids, ids[1:])
     assert learnt_ids({"input_ids": ids, "completion_mask": [0, 0, 1, 1]}) == (ids, ids[2:])
     padded = {"input_ids": [0, *ids, 0], "attention_mask": [0, 1, 1, 1, 1, 0]}
     assert learnt_ids(padded | {"labels": padded["input_ids"]}) == (ids, ids[1:])
@@ -178,6 +184,10 @@ def test_token_ids_are_taken_as_they_are(tmp_path, read, tokenizer):
         ({"input_ids": [1] * 20, "labels": [-100] * 19 + [1]}, "more than 16 tokens"),
         ({"input_ids": [1, 2], "labels": [-100, 2], "text": "a"}, "to {text: null}"),
         ({"instruction": "a", "output": None}, '"output" must be a string, got None'),
+        ({"instruction": "a", "output": 0.5}, "got 0.5; save the column as text"),
+        ({"instruction": "a", "text": "b", "output": "c"}, "to {input: text} if the text belongs"),
+        ({"input_ids": [1, 2], "completion_mask": [0, 1], "text": "a"}, "to {text: null}"),
+        ({"conversations": sharegpt(("gpt-4", "a"), ("gpt", "b"))}, "is from 'gpt-4'"),
         ({"instruction": "", "output": "b"}, '"instruction" is empty'),
         ({"instruction": "a", "output": "b", "history": ["c"]}, '"history" must be a list such'),
         ({"instruction": "a", "output": "b", "context": "xyz"}, 'has the column "context"'),

@@ -108,7 +108,12 @@ def test_the_baseline_is_printed_and_in_the_card_also_after_a_resume(
     assert str(tmp_path.parent) not in card.text
     shown = yaml.safe_load(re.search("```yaml\n(.*)```", card.text, re.DOTALL)[1])
     assert (shown["optimizer"]["lr"], shown["data"]["path"]) == (1e-3, "train.jsonl")
-    assert ModelCard.load(longer.output / "adapter" / "README.md").data.library_name == "peft"
+    of_adapters = ModelCard.load(longer.output / "adapter" / "README.md").data
+    assert (of_adapters.library_name, of_adapters.license) == ("peft", "mit")
+
+    ranks.run(1, train, recipe(f"--model.name={longer.output}/model", f"--output={tmp_path}/next"))
+    assert (tmp_path / "next/model/README.base.md").read_text() == original
+    assert (tmp_path / "next/model/README.base2.md").read_text() == card.content
 
 
 def test_the_picture_follows_the_run_and_spares_a_users_own(ranks, recipe, tmp_path):

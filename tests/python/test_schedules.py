@@ -1,5 +1,6 @@
 """The rate at each step, the default rates, and what decays."""
 
+import re
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ from shardwise._train.recipe import Optimizer
 from shardwise._train.recipe_file import load_recipe
 from training import assert_matches_plain_pytorch, metrics_of, printed_by, refusal, train
 
-FULL, LORA = 1e-4, 5e-4
+FULL, LORA = 1e-4, 1e-3
 
 
 def rates(steps, **settings):
@@ -58,6 +59,12 @@ def test_betas_eps_and_decay_match_plain_pytorch(ranks, recipe_path, tmp_path, s
     recipe = load_recipe(recipe_path, [f"--output={tmp_path}", model, settings, *options])
     ranks.run(size, train, recipe)
     assert_matches_plain_pytorch(recipe)
+
+
+def test_a_setting_that_does_nothing_is_pointed_out(ranks, recipe_path, tmp_path):
+    idle = "--optimizer={warmup: 100, min_lr: 1e-5, decay: 0.5}"
+    shown = ranks.run(1, printed_by, recipe_for(recipe_path.parent / "llama", tmp_path, idle))[0]
+    assert re.findall(r"warning optimizer\.(\w+)", shown) == ["warmup", "min_lr", "decay"]
 
 
 def train_decaying_all(recipe):

@@ -165,6 +165,20 @@ def test_a_limit_ends_the_reading_of_each_source(ranks, recipe, tmp_path):
     assert asked < 2000
 
 
+def test_a_listed_file_is_not_both_learnt_and_held_out(recipe, tmp_path):
+    paths = [write(tmp_path / "a.jsonl", range(9)), write(tmp_path / "b.jsonl", range(3))]
+    with pytest.raises(InputError, match=r"nothing is held out; take it out of data\.path"):
+        recipe({"path": paths, "eval_path": paths[1]}).origins()
+
+
+def test_columns_that_fit_only_one_source_say_so(ranks, recipe, tmp_path):
+    paths = [write(tmp_path / "a.jsonl", range(9), "ids"), write(tmp_path / "b.jsonl", range(3))]
+    data = {"path": paths, "columns": {"input_ids": "ids"}}
+    assert "give this source its own in a list" in ranks.run(1, refusal, recipe(data))[0]
+    data["path"][1] = {"path": paths[1], "columns": {}}
+    assert "of 12 documents" in ranks.run(1, dry_run, recipe(data))[0]
+
+
 def test_an_empty_source_and_an_endless_epoch_are_refused(ranks, recipe, tmp_path):
     full, empty = write(tmp_path / "a.jsonl", range(9)), write(tmp_path / "b.jsonl", [])
     assert "b.jsonl has no text" in ranks.run(1, refusal, recipe({"path": [full, empty]}))[0]

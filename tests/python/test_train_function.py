@@ -65,6 +65,13 @@ def test_callbacks_see_all_in_this_process_and_stop_a_run_that_goes_on_later(rec
     assert_matches_plain_pytorch(load_recipe(recipe))
 
 
+def test_a_step_that_a_callback_makes_the_last_is_evaluated(recipe):
+    best = recipe | {"export": {"which": "best"}}
+    result = sw.train(best, callbacks=[lambda event: event.step == 2 and event.stop()])
+    assert ["eval_loss" in line for line in result.metrics] == [False, True]
+    assert "after step 2" in (result.model_path / "README.md").read_text()
+
+
 @pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
 def test_a_callback_that_raises_ends_the_run_with_its_step_saved(recipe, error):
     def fail(event):

@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import pty
 import signal
 import subprocess
 import sys
+import termios
 import time
 from unittest import mock
 
@@ -65,6 +67,22 @@ def test_a_dry_run_plans_and_writes_nothing(recipe_path):
     assert "labelled) of 4 documents" in result.stdout
     assert f'  "«{json.dumps(TEXTS[0])[1:9]}' in result.stdout
     assert not (recipe_path.parent / "out").exists()
+
+
+@pytest.mark.parametrize("columns", [0, 120])
+def test_a_terminal_gets_bars_if_it_has_room(recipe_path, tmp_path, columns):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (columns // 3, columns))
+    shown = b""
+    with subprocess.Popen([*SHARDWISE, recipe_path, f"--output={tmp_path}"], stdout=theirs) as run:
+        os.close(theirs)
+        with contextlib.suppress(OSError), os.fdopen(ours, "rb", buffering=0) as terminal:
+            while data := terminal.read(4096):
+                shown += data
+    assert run.returncode == 0
+    for work in (b"loading the weights", b"step", b"exporting to"):
+        assert work in shown
+    assert (b"0/4 [" in shown, b"step 1/4  loss" in shown) == (columns > 0, columns == 0)
 
 
 def test_text_from_files_cannot_steer_the_terminal(recipe_path, tmp_path, capfd):

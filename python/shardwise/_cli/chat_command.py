@@ -32,6 +32,8 @@ def run(
     name: str, prompt: str | None, system: str | None, sampling: Sampling, trusts_code: bool
 ) -> None:
     silence_transformers()
+    with located("--system"):
+        as_text(system or "", "text")
     try:
         with contextlib.redirect_stdout(sys.stderr):  # The standard output has the answers alone.
             source = Source.open(_model_in(name), trusts_code=trusts_code)
@@ -60,11 +62,9 @@ def _model_in(name: str) -> str:
     folder = Path(name).absolute()
     if (folder / output.MODEL / "config.json").exists() and not (folder / "config.json").exists():
         return str(folder / output.MODEL)
-    if output.checkpoints_in(folder / output.CHECKPOINTS):
-        raise InputError(
-            f"the run in {name} has no model yet; finish it, or make one of its newest checkpoint "
-            f"with `shardwise export {name} DIR`"
-        )
+    is_checkpoint = folder in output.checkpoints_in(folder.parent).values()
+    if is_checkpoint or output.checkpoints_in(folder / output.CHECKPOINTS):
+        raise InputError(f"{name} has no model yet; make one with `shardwise export {name} DIR`")
     is_folder = folder.exists() or name.startswith(".") or ("/" in name and folder.parent.exists())
     return str(folder) if is_folder else name
 
@@ -74,9 +74,15 @@ def _lines() -> Iterator[str]:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # It lets `input` edit lines and recall them.
         print("Ctrl-C cuts an answer short, /reset starts over, and Ctrl-D quits.")
-    with contextlib.suppress(EOFError):
-        while True:
+    while True:
+        try:
             yield input("> " * is_terminal)
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not is_terminal:
+                raise
+            print()  # Only the line that was being typed is dropped.
 
 
 class _Chat:

@@ -15,8 +15,9 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, Pipe, wait
 
 from shardwise._cli import launch
-from shardwise._cli.spawn import Failure
+from shardwise._cli.spawn import INTERRUPTED, Failure, signals_held
 from shardwise._train.events import Event, Listener, Reply
+from shardwise._train.signals import stop_signals
 from shardwise._utils.text import printable
 from shardwise.errors import Error, InputError
 
@@ -32,7 +33,7 @@ def run(request: launch.Request) -> None:
     # A notebook shows only what is written to its own `sys.stdout`.
     relay = None if sys.stdout is sys.__stdout__ else subprocess.PIPE
     sys.stdout.flush()
-    with their_control, their_events:
+    with their_control, their_events, signals_held():
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, *map(str, descriptors)],
             stdin=subprocess.DEVNULL,
@@ -100,8 +101,12 @@ class _RemoteListener:
 
 
 def _launch(control: Connection, events: Connection) -> None:
-    request = replace(control.recv(), listener=_RemoteListener(events))
-    failure = launch.start_ranks(request, caller=control)
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
+        request = replace(control.recv(), listener=_RemoteListener(events))
+        failure = launch.start_ranks(request, caller=control)
+    except KeyboardInterrupt:
+        failure = INTERRUPTED
     with contextlib.suppress(ConnectionError):
         control.send(failure)
 

@@ -103,7 +103,7 @@ def _attempt(job: Job, signals: _Signals) -> Failure | None:
     try:
         for rank in range(job.ranks):
             reader, writer = context.Pipe(duplex=False)
-            with writer, _signals_held():
+            with writer, signals_held():
                 process = context.Process(target=_serve, args=(job, rank, store, lifeline, writer))
                 process.start()
                 running[reader] = rank, process
@@ -119,8 +119,8 @@ def _attempt(job: Job, signals: _Signals) -> Failure | None:
 
 
 @contextlib.contextmanager
-def _signals_held() -> Iterator[None]:
-    """A forked rank begins with the launcher's handlers, which must not run in it."""
+def signals_held() -> Iterator[None]:
+    """A process that is started within this gets no signal until it has its own handlers."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
     try:
         yield

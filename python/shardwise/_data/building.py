@@ -152,7 +152,10 @@ def _rows(chunks: Iterable[Chunk], summary: Summary, is_weighted: bool) -> Itera
             summary.sources[chunk.source].tokens += len(chunk.tokens)
             yield chunk
 
-    for source, own in itertools.groupby(counted(), lambda one: one.source * is_weighted):
+    if not is_weighted:
+        yield from packing.packed(counted(), summary.seq_len)
+        return
+    for source, own in itertools.groupby(counted(), lambda chunk: chunk.source):
         for row in packing.packed(own, summary.seq_len):
-            summary.sources[source].rows += is_weighted
+            summary.sources[source].rows += 1
             yield row

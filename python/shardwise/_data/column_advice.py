@@ -22,6 +22,11 @@ _KEY = re.compile(r"(.*[ _])?(id|index|idx|no|nr|url|date)|unnamed.*|")
 def advice_on(record: Mapping[str, Any], columns: Columns) -> str:
     """Completes a sentence such as "the record has". `record` may be a header with a row."""
     found = listed(json.dumps(key[:60], ensure_ascii=False) for key in record) or "none"
+    if any(map(columns.hides, record)):
+        return (
+            f"the columns {found}, but data.columns names others. Correct that, or give this "
+            "source its own in a list, as in `path: [a.csv, {path: b.csv, columns: {}}]`"
+        )
     lead = f"the columns {found}, and not {_FORMS}."
     mappings = [f"{_in_yaml(one)}{use}" for one, use in _guesses(record, columns)]
     return f"{lead} Set data.columns to our names for yours, such as {', or '.join(mappings)}"

@@ -27,6 +27,7 @@ _CONTEXT = ("context", "documents", "functions", "history", "input", "instructio
 _REASONING = ("reasoning", "reasoning_content", "thinking")
 PACKING = ("position_ids", "seq_lengths")
 _KNOWN = (*READ, *MEDIA, *_PREFERENCES, *_VERDICTS, *_CONTEXT, *_REASONING, *PACKING)
+_USUAL = {name: name for name in _KNOWN} | _SYNONYMS
 _FALSE = ("false", "no", "0", "0.0", "falsch", "faux", "falso", "onwaar", "ложь")
 
 
@@ -60,15 +61,20 @@ class Columns:
 
     def __init__(self, mapping: Mapping[str, str | None] | None = None) -> None:
         mapping = mapping or {}
-        self._names: dict[str, str | None] = {**{name: name for name in _KNOWN}, **_SYNONYMS}
-        self._names |= {key: None for key, name in self._names.items() if name in mapping}
-        self._names |= dict.fromkeys(mapping)
         self._unseen = {name: key for name, key in mapping.items() if key is not None}
-        # The columns that the user has named count, even beside a form that would come first.
+        # The mapping hides the usual column for each of its names. The columns that it names count,
+        # so it also hides the forms that would come before theirs.
+        hidden = set(mapping)
         if self._unseen.keys() & set(_AFTER_TEXT) and "text" not in self._unseen:
-            self._names |= dict.fromkeys(("messages", "prompt", "completion", "text"))
-        self.passed_over: set[str] = set()  # These have been found beside a text that was read.
+            hidden |= {"messages", "prompt", "completion", "text"}
+        self._names = {key: name for key, name in _USUAL.items() if not {key, name} & hidden}
         self._names |= {plain(key): name for name, key in self._unseen.items()}
+        self._is_renaming = bool(self._unseen)
+        self.passed_over: set[str] = set()  # These have been found beside a text that was read.
+
+    def hides(self, key: str) -> bool:
+        """Whether a column would have given a record its form, had others not been named."""
+        return self._is_renaming and _USUAL.get(plain(key)) in _CONTENT and not self.name_of(key)
 
     def name_of(self, key: str) -> str | None:
         return self._names.get(plain(key))
@@ -118,8 +124,17 @@ def check_text_stands_alone(values: dict[str, Any], text: str) -> None:
     for name in ("system", "completion"):
         if _says_more(values.get(name), text):
             raise unread(name, 'only its "text" would be read')
-    if is_filled(values.get("input_ids")) and "-100" in str(values.get("labels")):
-        raise unread("text", 'its "labels" say that only some tokens are to be learnt')
+    if is_filled(values.get("instruction")) and _says_more(values.get("output"), text):
+        raise RecordError(
+            'the record has a "text", which would be read alone, and an "output" that is not in '
+            "it. Set data.columns to {input: text} if the text belongs to the question, to "
+            "{text: null} to ignore it, or to {output: null} to learn it"
+        )
+    is_masked = "-100" in str(values.get("labels")) or any(
+        "0" in str(values.get(one)) for one in MASKS
+    )
+    if is_masked and is_filled(values.get("input_ids")):
+        raise unread("text", 'only some of its "input_ids" are to be learnt')
 
 
 def check_answer_stands_alone(values: dict[str, Any], read: list[str], text: str) -> None:

@@ -54,15 +54,19 @@ def origins_of(settings: Data, skip: Skip) -> Origins:
 
     trained = origins(settings.path, "data.path", "train")
     held_out = origins(settings.eval_path, "data.eval_path", "validation")
+    paths, eval_paths = ({one.path.resolve() for one in some} for some in (trained, held_out))
+    are_two_files = len(paths) == len(eval_paths) == 1 and all(
+        map(Path.is_file, paths | eval_paths)
+    )
+    is_meant = paths == eval_paths or are_two_files
     trained = [_without(origin, held_out) for origin in trained]
     held_out = [_without(origin, trained) for origin in held_out]
     for first, second in itertools.product(trained, held_out):
-        path, eval_path = first.path, second.path
-        is_meant = path.resolve() == eval_path.resolve() or (path.is_file() and eval_path.is_file())
         if set(map(_inode, first.files)) & set(map(_inode, second.files)) and not is_meant:
+            fix = "take it out of data.path" if len(trained) > 1 else "give each its own"
             raise InputError(
-                f"data.path, {path}, and data.eval_path, {eval_path}, have the same files that can "
-                "be read, so nothing is held out; give each its own"
+                f"data.path, {first.path}, and data.eval_path, {second.path}, have the same files "
+                f"that can be read, so nothing is held out; {fix}"
             )
     return Origins(trained, held_out)
 

@@ -16,6 +16,8 @@ MOST_MESSAGES = 2000  # The time to render a chat grows with the square of this.
 _EXAMPLE = '[{"role": "user", "content": "..."}]'
 _CHAT_IN_JSON = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _OTHER_NAMES_OF_ASSISTANT = ("ai", "bot", "chatbot", "chatgpt", "gpt", "model")
+_ROLES = ("assistant", "user", "system", "tool")
+_SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _SHAREGPT_ROLES = {
     "human": "user",
     **dict.fromkeys((*_OTHER_NAMES_OF_ASSISTANT, "bard", "bing"), "assistant"),
@@ -36,11 +38,16 @@ def is_chat(value: Any) -> bool:
 
 
 def messages_in(value: Any, name: str) -> list[Message]:
+    if isinstance(value, dict) and all(isinstance(one, list) for one in value.values()):
+        # `datasets` may keep a list for each key, in place of an object for each message.
+        value = [
+            dict(zip(value, row, strict=True)) for row in itertools.zip_longest(*value.values())
+        ]
     messages = []
     for given in as_container(value, list, name, _EXAMPLE):
         pairs = given.items() if isinstance(given, dict) else ()
         message = {key.strip().lower(): item for key, item in pairs if item is not None}
-        if "role" not in message and message.keys() >= {"from", "value"}:
+        if name == "conversations" or "role" not in message:
             message = _from_sharegpt(message)
         if "role" not in message or not message.keys() & {"content", "tool_calls", "function_call"}:
             raise RecordError(f'"{name}" must be a list such as {_EXAMPLE}, but has {given!r:.60}')
@@ -50,9 +57,19 @@ def messages_in(value: Any, name: str) -> list[Message]:
 
 
 def _from_sharegpt(message: Message) -> Message:
-    speaker, value = as_text(message.pop("from"), "from").strip().lower(), message.pop("value")
+    """Gives a message our keys and roles. What it lacks is left for the caller to refuse."""
+    message = {_SHAREGPT_KEYS.get(key, key): item for key, item in message.items()}
+    if not message.keys() >= {"role", "content"}:
+        return message
+    speaker = as_text(message["role"], "from").strip().lower()
     if speaker != "function_call":
-        return message | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": value}
+        if (role := _SHAREGPT_ROLES.get(speaker, speaker)) not in (*_ROLES, "developer"):
+            raise RecordError(
+                f"a message is from {speaker!r:.60}, so it is not clear whether to learn it; write "
+                '"human", "gpt", "system" or "observation"'
+            )
+        return message | {"role": role}
+    value = message.pop("content")
     example = '{"name": ..., "arguments": {...}}'
     has_several = isinstance(value, list) or str(value).lstrip().startswith("[")
     functions = as_container(value, list, "value", f"[{example}]") if has_several else [value]
@@ -67,6 +84,8 @@ def as_tool(function: dict[str, Any]) -> dict[str, Any]:
 
 def from_alpaca(values: dict[str, Any]) -> list[Message]:
     """Makes a chat of a record's `instruction`, `input` and `output`, after those of `history`."""
+    # A spreadsheet takes an answer such as 4 for a number. A fraction's digits would be a guess.
+    values = {name: str(one) if type(one) is int else one for name, one in values.items()}
     asked = (name for name in ("instruction", "input") if is_filled(values.get(name)))
     if not (question := "\n\n".join(as_text(values[name], name) for name in asked)):
         raise RecordError('the record has an "output", but its "instruction" is empty')
@@ -101,7 +120,8 @@ def turns_of(
             raise RecordError(f"in message {index + 1}, {error}") from None
     if "assistant" not in (roles := {message["role"] for message in rest}):
         raise RecordError(
-            f'no message has the role "assistant" to learn from, only {sorted(roles)}'
+            f'no message has the role "assistant" to learn from, only {sorted(roles)}; '
+            "remove the record"
         )
 
     if system is None:
@@ -152,7 +172,7 @@ def _with_text(content: Any, role: str) -> Message:
 
 def _check_role(role: str) -> None:
     """Refuses other names for the assistant, which a template would print as mere input."""
-    if role in ("assistant", "user", "system", "tool"):
+    if role in _ROLES:
         return
     if role in _OTHER_NAMES_OF_ASSISTANT or difflib.get_close_matches(role[:99], ["assistant"]):
         raise RecordError(f'the role {role!r:.60} would not be learnt; write "assistant"')

@@ -36,13 +36,14 @@ def document_of(
 def _integers(values: dict[str, Any], name: str, count: int | None = None) -> list[int]:
     numbers = as_container(values[name], list, name, "[5, 17, 2]")
     for number in numbers:
-        if not isinstance(number, int) or (isinstance(number, bool) and "mask" not in name):
+        is_whole = isinstance(number, int) or (isinstance(number, float) and number.is_integer())
+        if not is_whole or (isinstance(number, bool) and "mask" not in name):
             raise RecordError(f'"{name}" must have whole numbers, but has {number!r:.60}')
     if count not in (None, len(numbers)):
         raise RecordError(
             f'"{name}" has {len(numbers)} items and "input_ids" has {count}; give each token one'
         )
-    return numbers
+    return list(map(int, numbers))
 
 
 def _which_are_learnt(values: dict[str, Any], ids: list[int]) -> list[bool]:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from typing import Any, TypeVar
 
@@ -9,12 +10,15 @@ from shardwise._data.errors import RecordError
 from shardwise._data.text_files import LONGEST_RECORD
 
 _LONGEST_LITERAL = 1 << 20  # Python's parser takes some hundred times its input in memory.
+# numpy prints no commas between numbers or objects. The first group skips what is within quotes.
+_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=[\d}])\s++(?=[-\d{])""")
 _Container = TypeVar("_Container", list[Any], dict[str, Any])
 
 
 def as_text(value: Any, name: str) -> str:
     if not isinstance(value, str):
-        raise RecordError(f'"{name}" must be a string, got {value!r:.60}')
+        fix = "; save the column as text" if isinstance(value, int | float) else ""
+        raise RecordError(f'"{name}" must be a string, got {value!r:.60}{fix}')
     if len(value) > LONGEST_RECORD:
         raise RecordError(f'"{name}" has more than {LONGEST_RECORD:,} characters; split it')
     try:
@@ -36,11 +40,13 @@ def as_container(value: Any, kind: type[_Container], name: str, example: str) ->
 
 
 def _parsed(cell: str) -> Any:
-    """Reads JSON, or a Python literal, which is what pandas writes of a list."""
+    """Reads JSON, or a Python literal, which is what pandas and `datasets` write of a list."""
     try:
         return json.loads(cell)
     except ValueError:
         if len(cell) > _LONGEST_LITERAL:
             raise
     with warnings.catch_warnings(action="ignore"):
-        return json.loads(json.dumps(ast.literal_eval(cell.strip())))
+        return json.loads(
+            json.dumps(ast.literal_eval(_GAP.sub(lambda found: found[1] or ",", cell.strip())))
+        )

@@ -10,6 +10,8 @@ from shardwise._models.files import remote_code
 from shardwise._models.loading.source import Source, embeddings_of, stop_ids_of
 from shardwise._models.structure import describe
 
+_LEAST_TEMPERATURE = 1e-5  # Dividing logits by less could overflow.
+
 
 class Generator:
     """Runs stock transformers on one device, so that it answers as the folder will anywhere."""
@@ -44,7 +46,8 @@ class Generator:
         """Calls `show` with each new piece of text. By default it samples as the model says."""
         options: dict[str, Any] = {"max_new_tokens": most_tokens, "num_beams": 1}
         if temperature is not None:
-            options |= {"do_sample": temperature > 0, "temperature": temperature or 1.0}
+            is_sampled = temperature >= _LEAST_TEMPERATURE
+            options |= {"do_sample": is_sampled, "temperature": temperature if is_sampled else 1.0}
         if stop_ids:
             options |= {"eos_token_id": list(stop_ids), "pad_token_id": min(stop_ids)}
         ids = torch.tensor([prompt], device=self._model.device)

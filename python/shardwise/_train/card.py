@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from shardwise._models.adapters import lora
+from shardwise._models.export import model_card
 from shardwise._models.export.model_card import ModelCard
 from shardwise._train import output
 from shardwise._train.inputs import Inputs
@@ -42,9 +43,9 @@ def of_run(inputs: Inputs, progress: Progress, step: int) -> ModelCard:
         "Paths are cut to their last parts.",
         f"{fence}yaml\n{recipe}{fence}\n",
     ]
-    return ModelCard(
-        "\n\n".join(paragraphs), source.name if commit and not source.is_random else None
-    )
+    base_model = source.name if commit and not source.is_random else None
+    of_base = source.repository.find(model_card.NAME) if source.repository else None
+    return ModelCard("\n\n".join(paragraphs), base_model, of_base)
 
 
 def _table_of_losses(folder: Path, progress: Progress, exported: int) -> str:

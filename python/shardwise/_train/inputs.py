@@ -40,14 +40,12 @@ _USUAL_MAX_LEN = 8192
 _ROWS_AT_ONCE = 256
 _ENOUGH_TOKENS = 1024  # With this many, a CPU's products run at their full rate.
 # docs/recipe.md has the runs from which these are chosen.
-_RATE_FOR_ALL_WEIGHTS, _RATE_FOR_ADAPTERS = 1e-4, 5e-4
+_RATE_FOR_ALL_WEIGHTS, _RATE_FOR_ADAPTERS = 1e-4, 1e-3
 
 
 @dataclass(frozen=True)
 class Inputs:
-    recipe: (
-        Recipe  # Numbers have replaced any "auto" among the lengths, in `micro_batch` and in `lr`.
-    )
+    recipe: Recipe  # Numbers have replaced "auto" in the lengths, `micro_batch` and `lr`.
     source: Source
     model: Any  # It is on the meta device until its weights are loaded.
     dtype: torch.dtype  # The model computes in this dtype.
@@ -121,9 +119,19 @@ class Inputs:
         if stages:
             _check_microbatches(recipe, ranks)
         balancing_coefficient(found, recipe.train.balancing_loss)
-        eval_corpus = held_out[0] if held_out else None
-        data = origins, reading, corpus, eval_corpus, sampler
-        return cls(recipe, source, model, dtype, *data, stages, base)
+        return cls(
+            recipe,
+            source,
+            model,
+            dtype,
+            origins,
+            reading,
+            corpus,
+            held_out[0] if held_out else None,
+            sampler,
+            stages,
+            base,
+        )
 
     def fingerprint_in_format_1(self, template: str | None) -> str:
         """Returns the data's fingerprint as runs in format 1 recorded it. Collective."""

@@ -31,6 +31,7 @@ class Loop:
     report: Report | None  # Only the first rank has one.
     stop: StopRequest
     announcer: Announcer
+    _has_listener: bool = False
     _lowest_loss: float = math.inf
 
     def run(self, progress: Progress) -> int:
@@ -38,10 +39,10 @@ class Loop:
 
         Returns the signal that has cut the run short, or 0.
         """
-        recipe, signal, reply = self.inputs.recipe, 0, Reply.GO_ON
-        [has_listener] = self._largest_of_any_rank(self.announcer.listener is not None)
+        self._has_listener = all_gather_values(self.announcer.listener is not None)[0]
         if (best := self.checkpoints.best()) is not None:
             self._lowest_loss = best[1]
+        signal, reply = 0, Reply.GO_ON
         while progress.step < self.steps and not (signal or reply):
             metrics = self._step(progress)
             metrics.peak_memory, signal, is_rate_due = self._largest_of_any_rank(
@@ -49,27 +50,36 @@ class Loop:
             )
             if is_rate_due:
                 self.utilization.measure()
-            self._record(metrics)
-            if has_listener:
-                reply = Reply(*self._largest_of_any_rank(self.announcer.reply))
+            reply = self._record(metrics)
             self._check_for_divergence(progress, metrics.skipped)
-            signal = signal or SIGHUP * (reply == Reply.ABORT)
+            if reply == Reply.ABORT:
+                signal = signal or SIGHUP  # The caller has hung up, as a terminal may.
             is_best = self._is_best_so_far(metrics.eval_loss)
-            if signal or reply or is_best or self._is_due(progress.step, recipe.checkpoint.every):
+            is_due = self._is_due(progress.step, self.inputs.recipe.checkpoint.every)
+            if signal or reply or is_best or is_due:
                 if self.report is not None:
                     self.report.sync()
                 self.checkpoints.save(progress)
         self.checkpoints.wait()
         return signal if progress.step < self.steps else 0
 
-    def _record(self, metrics: StepMetrics) -> None:
+    def _record(self, metrics: StepMetrics) -> Reply:
+        """Tells the callbacks and the report of a step. If that makes it the last, it evaluates."""
+        reply = self._tell(Event("step", metrics.step, metrics.as_dict()))
+        if reply == Reply.FINISH and self.inputs.eval_corpus and metrics.eval_loss is None:
+            metrics.eval_loss = self.trainer.evaluate(self.inputs.eval_corpus)
         if self.report is not None:
             self.report.record(metrics)
-        values = metrics.as_dict()
-        self.announcer.announce(Event("step", metrics.step, values))
-        if "eval_loss" in values:
-            loss = {"eval_loss": metrics.eval_loss}
-            self.announcer.announce(Event("evaluation", metrics.step, loss))
+        if metrics.eval_loss is None:
+            return reply
+        return self._tell(Event("evaluation", metrics.step, {"eval_loss": metrics.eval_loss}))
+
+    def _tell(self, event: Event) -> Reply:
+        """Returns on all ranks what the callbacks have replied so far."""
+        if not self._has_listener:
+            return Reply.GO_ON
+        self.announcer.announce(event)
+        return Reply(*self._largest_of_any_rank(self.announcer.reply))
 
     def _is_best_so_far(self, eval_loss: float | None) -> bool:
         """Whether these are the weights to export, unless better ones follow."""

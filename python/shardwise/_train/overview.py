@@ -10,6 +10,7 @@ from shardwise._data.corpus import Corpus
 from shardwise._data.files import DataSource, names_of, skipped_files
 from shardwise._models.adapters import lora
 from shardwise._train.inputs import Inputs
+from shardwise._train.recipe import Optimizer
 from shardwise._utils.text import listed
 
 _SAMPLES = 3
@@ -46,6 +47,7 @@ def summary(inputs: Inputs, ranks: int, device_type: str) -> str:
     if inputs.stages:
         blocks = ", ".join(f"{stage[0]} to {stage[-1]}" for stage in inputs.stages)
         lines.append(f"stages  {recipe.parallel.schedule}, with blocks {blocks}")
+    lines += _idle_settings(recipe.optimizer, steps)
     for origins, one in zip(inputs.origins, (corpus, inputs.eval_corpus), strict=True):
         if origins and one is not None:
             lines += _what_is_left_out(inputs, origins, one)
@@ -94,6 +96,19 @@ def _shares(inputs: Inputs, epochs: float) -> Iterator[str]:
             f"source  {part / sum(parts):.1%} from {origin.path}: {source.tokens:,} tokens of "
             f"{source.documents:,} documents, seen {passes:.2f} times"
         )
+
+
+def _idle_settings(settings: Optimizer, steps: int) -> Iterator[str]:
+    """These are not refused, since an override for a short trial often brings them about."""
+    if settings.warmup > steps:
+        yield (
+            f"warning optimizer.warmup is {settings.warmup} steps and the run has {steps}, so the "
+            "rate never reaches optimizer.lr; give a fraction, such as 0.05"
+        )
+    if settings.schedule == "constant" and settings.min_lr > 0:
+        yield "warning optimizer.min_lr does nothing, since optimizer.schedule is constant"
+    if settings.schedule != "wsd" and settings.decay != Optimizer().decay:
+        yield "warning optimizer.decay does nothing, since optimizer.schedule is not wsd"
 
 
 def _what_is_left_out(inputs: Inputs, origins: list[DataSource], corpus: Corpus) -> Iterator[str]:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import os
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -16,7 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from shardwise._train.console import print_once
 from shardwise._train.output import EVENTS, METRICS
-from shardwise._utils.progress_bar import ProgressBar
+from shardwise._utils.progress_bar import ProgressBar, has_terminal
 from shardwise.errors import Error, InputError
 
 
@@ -84,7 +83,7 @@ class Report:
         self._steps = steps
         # A log gets a line for each step, in place of the bar.
         self._bar = ProgressBar(
-            desc="step", total=steps, initial=done, unit="step", disable=not sys.stdout.isatty()
+            desc="step", total=steps, initial=done, unit="step", disable=not has_terminal()
         )
         self._began = done, time.monotonic()
 

@@ -1,6 +1,7 @@
 """Shows how far a long piece of work is: as a bar on a terminal, and as lines in a log."""
 
 import contextlib
+import os
 import sys
 import threading
 from typing import TYPE_CHECKING, Any
@@ -16,13 +17,20 @@ else:
     _Tqdm = tqdm
 
 
+def has_terminal() -> bool:
+    """A terminal that gives no size, as those of job runners may, has no room for a bar."""
+    with contextlib.suppress(OSError, ValueError):
+        return all(os.get_terminal_size(sys.stdout.fileno())) and sys.stdout.isatty()
+    return False
+
+
 class ProgressBar(_Tqdm):
     """Takes the arguments of tqdm. A log gets the description at once, and figures now and then."""
 
     monitor_interval = 0  # Its thread would outlive the bar.
 
     def __init__(self, iterable: Any = None, desc: str = "", **options: Any) -> None:
-        self.is_log = not sys.stdout.isatty()
+        self.is_log = not has_terminal()
         options |= {"file": sys.stdout, "leave": False, "miniters": 0}
         if self.is_log:
             options |= {"ncols": 0, "mininterval": _SECONDS_BETWEEN_LINES}

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from shardwise import _C
 from shardwise._checkpoint.manifest_file import Base
+from shardwise._distributed.agreement import rank
 from shardwise._models.files.adapter_names import is_adapter, unwrapped_name
 from shardwise._models.files.repository import Repository
 from shardwise._models.files.stored_tensor import StoredTensor
@@ -22,6 +23,7 @@ from shardwise._models.loading.source import Source
 from shardwise._models.structure import describe
 from shardwise._nn import quantized
 from shardwise._nn.layers import base_of
+from shardwise._utils.progress_bar import ProgressBar
 from shardwise._utils.safetensors_file import bytes_of
 from shardwise.errors import InputError
 
@@ -33,7 +35,8 @@ _BLOCK_BYTES = 1 << 20
 def checksum_of(tensors: Tensors) -> str:
     """It covers keys, dtypes, shapes and values, and not how they are divided among files."""
     digest = hashlib.sha256()
-    for key, tensor in sorted(tensors.items()):
+    pairs, title = sorted(tensors.items()), "checking the base's weights"
+    for key, tensor in ProgressBar(pairs, title, unit="tensor", delay=1, disable=rank() > 0):
         for part in tensor.quantized_parts or [tensor]:
             blocks = [_C.crc32c(bytes_of(chunk), _BLOCK_BYTES) for chunk in part.chunks()]
             digest.update(repr((key, str(part.dtype), part.shape, blocks)).encode())
