@@ -161,7 +161,7 @@ def is_flat(samples: list[Sample]) -> bool:
 
 def more_steps() -> list[bool]:
     samples = watch(STEPS)
-    short, long = ([s for s in samples if 0 < s.step <= last] for last in (STEPS // 10, STEPS))
+    short, long = ([s for s in samples if 0 < s.step < last] for last in (STEPS // 10, STEPS))
     name = f"{STEPS // 10} and {STEPS} steps"
     return [
         is_flat(samples),

@@ -41,6 +41,7 @@ def compare_quality(folder: Path) -> bool:
             "model": {"name": MODEL, "lora": {}, "quantize": format},
             "data": paths | {"seq_len": 256},
             "train": {"steps": QUALITY_STEPS, "global_batch": 1},
+            "optimizer": {"lr": 1e-4},
         }
         command, output = commands.shardwise_train(recipe), folder / str(format)
         metrics = commands.run(command, output, range(QUALITY_STEPS + 1)).metrics
