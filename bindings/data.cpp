@@ -79,7 +79,7 @@ void bind_sampler(py::module_& module) {
   py::class_<Mixture>(module, "Mixture")
       .def(py::init<const std::vector<std::int64_t>&, const std::vector<double>&>())
       .def_property_readonly("epoch_rows", &Mixture::epoch_rows)
-      .def_property_readonly("draws", &Mixture::draws);
+      .def_property_readonly("shares", &Mixture::shares);
   py::class_<Sampler>(module, "Sampler")
       .def(py::init<Mixture, std::int64_t, std::uint64_t, Limit, Limit>())
       .def_readonly("mixture", &Sampler::mixture)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <numeric>
 #include <random>
 
 #include <gtest/gtest.h>
@@ -29,6 +30,7 @@ TEST(Mixture, KeepsItsSharesAtEveryPointAndRepeatsNoRowEarly) {
     std::ranges::generate(rows, [&] { return 1 + (random() % 40); });
     std::ranges::generate(weights, [&] { return static_cast<double>(1 + (random() % 30)) / 7; });
     const Mixture mixture(rows, weights);
+    const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
 
     std::vector<std::size_t> source_of;
     for (std::size_t i = 0; i < rows.size(); ++i) source_of.insert(source_of.end(), rows[i], i);
@@ -38,14 +40,22 @@ TEST(Mixture, KeepsItsSharesAtEveryPointAndRepeatsNoRowEarly) {
       const std::int64_t row = mixture.row_at(position, seed);
       const std::size_t source = source_of.at(row);
       ASSERT_EQ(times_seen[row]++, drawn[source]++ / rows[source]);
-      const std::int64_t due = (position + 1) * mixture.draws()[source] / mixture.epoch_rows();
-      ASSERT_LE(std::abs(drawn[source] - due), std::ssize(rows));
+      const double due = static_cast<double>(position + 1) * weights[source] / total;
+      ASSERT_NEAR(drawn[source], due, rows.size());
       if (position + 1 == mixture.epoch_rows()) {
-        EXPECT_EQ(drawn, mixture.draws());
         EXPECT_EQ(std::ranges::min(times_seen), 1);
       }
     }
   }
+}
+
+TEST(Mixture, SmallSourcesGetTheirExactShares) {
+  const Mixture mixture(std::array<std::int64_t, 2>{4, 1}, std::array{3.0, 1.0});
+  int of_second = 0;
+  for (int position = 0; position < 400; ++position) {
+    if (mixture.row_at(position, 0) == 4) ++of_second;
+  }
+  EXPECT_EQ(of_second, 100);
 }
 
 TEST(Mixture, RefusesAnEpochThatWouldNeverEnd) {

@@ -89,9 +89,10 @@ def _shares(inputs: Inputs, epochs: float) -> Iterator[str]:
     """Says how much of the run's tokens or rows each source gives, if there are several."""
     origins, sources = inputs.origins.training, inputs.corpus.summary.sources
     is_weighted = weights_of(origins) is not None
-    parts = inputs.sampler.mixture.draws if is_weighted else [source.tokens for source in sources]
+    mixture = inputs.sampler.mixture
+    parts = mixture.shares if is_weighted else [source.tokens for source in sources]
     for origin, source, part in zip(origins, sources, parts, strict=True) if origins[1:] else ():
-        passes = epochs * part / source.rows if is_weighted else epochs
+        passes = epochs * mixture.epoch_rows * part / source.rows if is_weighted else epochs
         yield (
             f"source  {part / sum(parts):.1%} from {origin.path}: {source.tokens:,} tokens of "
             f"{source.documents:,} documents, seen {passes:.2f} times"

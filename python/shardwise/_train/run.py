@@ -78,10 +78,10 @@ def train(recipe: Recipe, device: torch.device, listener: Listener | None = None
         trainer.probe(inputs.corpus.take(range(min(len(inputs.corpus), probe.ROWS))))
         if note := probe.NOTES.get(trainer.batching):
             print_once(f"note    {note}")
-        if is_compiled:  # Not before the probe, each of whose runs would get a graph.
-            compilation.compile_blocks(inputs.model)
         if progress.step == 0 and inputs.eval_corpus is not None:
             _evaluate_baseline(trainer, inputs.eval_corpus, progress, announcer)
+        if is_compiled:  # No sooner, or those runs would use up the few graphs that a block gets.
+            compilation.compile_blocks(inputs.model)
 
         steps = inputs.sampler.last_step(progress.step, progress.rows)
         utilization = Utilization(work, inputs.dtype, device)

@@ -2,7 +2,9 @@
 
 import datetime
 import json
+import operator
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -137,70 +139,55 @@ def identity_of(inputs: Inputs, start: RunStart) -> Identity:
         "commits": inputs.source.commits,
         "config": json.loads(inputs.source.config.to_json_string(use_diff=False)),
         "data": inputs.corpus.summary.fingerprint,
-        "draws": inputs.sampler.mixture.draws,
+        "shares": inputs.sampler.mixture.shares,
         "eval_data": inputs.eval_corpus.summary.fingerprint if inputs.eval_corpus else None,
     }
+
+
+class _Runs(NamedTuple):
+    """A run as its checkpoint has it, and as the recipe has it now."""
+
+    saved: Identity
+    now: Identity
+
+    def values(self, key: str) -> list[Any]:
+        section, name = key.split(".")
+        return [one["recipe"][section].get(name, _BEFORE_THE_KEY.get(key)) for one in self]
+
+    def difference(self, key: str) -> str:
+        return "{} was {} and is now {}".format(key, *self.values(key))
+
+    def differences(self, keys: tuple[str, ...]) -> list[str]:
+        return [self.difference(key) for key in keys if operator.ne(*self.values(key))]
 
 
 def changes(
     extra: dict[str, Any], now: Identity, inputs: Inputs, checkpoint: Path, progress: Progress
 ) -> list[str]:
     """Returns the changes that the run can go on with, and raises for the others. Collective."""
-    saved: Identity = extra[KEY]
-
-    def values(key: str) -> list[Any]:
-        section, name = key.split(".")
-        return [one["recipe"][section].get(name, _BEFORE_THE_KEY.get(key)) for one in (saved, now)]
-
-    def difference(key: str) -> str:
-        return "{} was {} and is now {}".format(key, *values(key))
-
-    def differences(keys: tuple[str, ...]) -> list[str]:
-        return [difference(key) for key in keys if values(key)[0] != values(key)[1]]
-
+    runs = _Runs(extra[KEY], now)
     steps_left = inputs.sampler.last_step(progress.step, progress.rows) - progress.step
-    mismatches, notes = differences(_FIXED), []
-    # A base model has been recognised by its checksum, wherever it is.
-    is_known = inputs.base is not None and inputs.source.adapter is None
-    if not is_known and not set(saved["model"]) & set(now["model"]):
-        mismatches.insert(0, difference("model.name"))
-    for name, commit in saved.get("commits", {}).items():
-        if (asked := now["commits"].get(name, commit)) != commit:
-            mismatches.append(f"'{name}' was at commit {commit}, and model.revision is {asked}")
-    if not mismatches and saved["data"] != now["data"]:
-        if (
-            "format" not in saved
-            and inputs.fingerprint_in_format_1(_template_in(extra)) == saved["data"]
-        ):
-            notes.append(
-                "the release that began this run cut records, or gave them other tokens or labels; "
-                "it goes on with the right ones, so its losses differ from here on"
-            )
-        else:
-            before, after = map(_paths_in, values("data.path"))
-            since = "than it did" if before == after else f"than {before} did"
-            mismatches += differences(("data.limit", "data.eval_fraction"))
-            mismatches.append(f"data.path, {after}, gives other tokens {since}")
-    if (
-        not mismatches
-        and saved["data"] == now["data"]
-        and saved.get("draws", now["draws"]) != now["draws"]
-    ):
-        weights = map(_weights_in, values("data.path"))
-        mismatches.append("the weights in data.path were {} and are now {}".format(*weights))
+    mismatches, notes = [*_model_changes(runs, inputs), *runs.differences(_FIXED)], []
+    if not mismatches and _has_same_records_as_in_format_1(runs, extra, inputs):
+        notes.append(
+            "the release that began this run cut records, or gave them other tokens or labels; "
+            "it goes on with the right ones, so its losses differ from here on"
+        )
+    elif not mismatches:
+        mismatches += _data_changes(runs)
     if steps_left < 0:
-        [key] = (key for key in _LENGTH if values(key)[1] is not None)
+        [key] = (key for key in _LENGTH if runs.values(key)[1] is not None)
         epochs = progress.rows / inputs.sampler.mixture.epoch_rows
         done = progress.step if key == "train.steps" else f"{epochs:.2f}"
-        mismatches.append(f"{key} is {values(key)[1]}, but {done} are done")
+        mismatches.append(f"{key} is {runs.values(key)[1]}, but {done} are done")
     if mismatches:
         raise InputError(
             f"the recipe does not fit the checkpoint {checkpoint}: {'; '.join(mismatches)}. "
             "Change it back, or choose another folder with --output=..."
         )
 
-    settings = [*differences(_NOTED), *_config_changes(saved["config"], now["config"])]
-    if has_other_eval_data(saved, now):
+    settings = [*runs.differences(_NOTED), *_config_changes(runs.saved["config"], now["config"])]
+    if has_other_eval_data(runs.saved, now):
         settings.append("data.eval_path gives other tokens than it did")
     if settings and steps_left == 0:
         raise InputError(
@@ -208,11 +195,43 @@ def changes(
             f"{'; '.join(settings)}. To train with that, choose another folder with --output=..., "
             "or raise train.epochs or train.steps to go on from here"
         )
-    return [*differences(_LENGTH), *settings, *notes] if steps_left else []
+    return [*runs.differences(_LENGTH), *settings, *notes] if steps_left else []
 
 
 def has_other_eval_data(saved: Identity, now: Identity) -> bool:
     return now["eval_data"] not in (None, saved.get("eval_data", now["eval_data"]))
+
+
+def _model_changes(runs: _Runs, inputs: Inputs) -> Iterator[str]:
+    # A base model has been recognised by its checksum, wherever it is.
+    is_known = inputs.base is not None and inputs.source.adapter is None
+    if not is_known and not set(runs.saved["model"]) & set(runs.now["model"]):
+        yield runs.difference("model.name")
+    for name, commit in runs.saved.get("commits", {}).items():
+        if (asked := runs.now["commits"].get(name, commit)) != commit:
+            yield f"'{name}' was at commit {commit}, and model.revision is {asked}"
+
+
+def _has_same_records_as_in_format_1(runs: _Runs, extra: dict[str, Any], inputs: Inputs) -> bool:
+    """Whether the tokens differ only because the run's release read them otherwise. Collective."""
+    saved, now = runs
+    return (
+        "format" not in saved
+        and saved["data"] != now["data"]
+        and inputs.fingerprint_in_format_1(_template_in(extra)) == saved["data"]
+    )
+
+
+def _data_changes(runs: _Runs) -> Iterator[str]:
+    saved, now = runs
+    if saved["data"] != now["data"]:
+        before, after = map(_paths_in, runs.values("data.path"))
+        since = "than it did" if before == after else f"than {before} did"
+        yield from runs.differences(("data.limit", "data.eval_fraction"))
+        yield f"data.path, {after}, gives other tokens {since}"
+    elif saved.get("shares", now["shares"]) != now["shares"]:
+        weights = map(_weights_in, runs.values("data.path"))
+        yield "the weights in data.path were {} and are now {}".format(*weights)
 
 
 def _paths_in(sources: str | list[dict[str, Any]]) -> str:

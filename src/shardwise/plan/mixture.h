@@ -17,14 +17,17 @@ class Mixture {
   Mixture(std::span<const std::int64_t> rows, std::span<const double> weights);
 
   std::int64_t epoch_rows() const { return epoch_rows_; }
-  // How many rows of an epoch come from each source.
-  const std::vector<std::int64_t>& draws() const { return draws_; }
+  // Each source's share of the rows.
+  std::vector<double> shares() const;
   // The row that comes after `position` others. A resumed run depends on getting the same.
   std::int64_t row_at(std::int64_t position, std::uint64_t seed) const;
 
  private:
+  // How many of the first `count` rows come from each source.
+  std::vector<std::int64_t> drawn_among(std::int64_t count) const;
+
   std::vector<std::int64_t> rows_;
-  std::vector<std::int64_t> draws_;
+  std::vector<std::int64_t> turns_;  // Each source has this many in a period of the order.
   std::int64_t epoch_rows_ = 0;
 };
 
