@@ -13,7 +13,7 @@ namespace {
 
 // The turns repeat after this many rows. It is large so that the shares of small sources are exact
 // too, and small enough that the product of two such numbers fits.
-constexpr std::int64_t kPeriod = std::int64_t{1} << 31U;
+constexpr std::int64_t kPeriod = 0x8000'0000;
 
 }  // namespace
 
