@@ -61,6 +61,9 @@ def test_its_code_runs_only_when_trusted_and_goes_to_the_export(tmp_path, monkey
     )
     assert trusted.returncode == 0, trusted.stderr
 
+    anew = "--model.trust_remote_code=true", "--model.init=random", f"--output={tmp_path / 'anew'}"
+    assert (done := command(*train, *anew)).returncode == 0, done.stderr
+
     mark.unlink()
     export = [
         *SHARDWISE[:-1],

@@ -91,8 +91,7 @@ class Source:
     def build(self, dtype: torch.dtype) -> transformers.PreTrainedModel:
         """Runs the model's constructor, on the default device."""
         options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": self.trusts_code}
-        # Code from another repository, named before "--", has commits of its own.
-        if self.trusts_code and "--" not in (reference := _own_class_in(self.config)) and reference:
+        if self.trusts_code and _fetches_own_code(self.config):
             options["code_revision"] = self.commits.get(self.name)
         problem = f"cannot build the model '{self.name}'"
         with remote_code.loading(problem, self.name, self.trusts_code):
@@ -177,6 +176,17 @@ def _lacks_config(repository: Repository) -> bool:
 def _own_class_in(config: transformers.PreTrainedConfig) -> str:
     """Names the causal model in the code that comes with `config`, if there is one."""
     return str((getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM", ""))
+
+
+def _fetches_own_code(config: transformers.PreTrainedConfig) -> bool:
+    """Whether `from_config` will ask the config's repository for the model's class.
+
+    It does not once it has registered that class, or if "--" names another repository.
+    """
+    known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    is_registered = known is not None and not known.__module__.startswith("transformers.")
+    reference = _own_class_in(config)
+    return bool(reference) and "--" not in reference and not is_registered
 
 
 def _config_of(repository: Repository, trusts_code: bool) -> transformers.PreTrainedConfig:
