@@ -32,7 +32,7 @@ class Tokenization:
     tokenizer: PreTrainedTokenizerBase
     stop_ids: tuple[int, ...]  # The model's generation config stops at these.
     today: datetime.date
-    vocabulary: int = _C.ID_BITS  # The model has this many tokens.
+    vocabulary: int  # The model has this many tokens.
 
     def template(self) -> Template:
         return Template(self.tokenizer, self.stop_ids, self.today, self.settings.special_tokens)

@@ -82,8 +82,12 @@ def _width_of(cells: list[str]) -> int:
     return max(index for index, cell in enumerate(cells) if cell.strip()) + 1
 
 
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:100_000]], delimiter=delimiter))
+
+
 def _as_header(columns: Columns, number: int, line: str) -> _Header | None:
-    readings = [(next(csv.reader([line[:100_000]], delimiter=d)), d) for d in _DELIMITERS]
+    readings = [(_split(line, d), d) for d in _DELIMITERS]
     named = [(cells, d) for cells, d in readings if any(map(columns.has_content, cells))]
     if not named:
         return None
@@ -98,7 +102,7 @@ def _no_header(path: Path, top: list[tuple[int, str]], columns: Columns) -> Inpu
         return InputError(f"{problem}; it is empty")
 
     def cells_in(line: str, delimiter: str) -> list[str]:
-        return [cell.strip() for cell in next(csv.reader([line[:100_000]], delimiter=delimiter))]
+        return [cell.strip() for cell in _split(line, delimiter)]
 
     readings = [(n, d, cells_in(line, d)) for n, (_, line) in enumerate(top) for d in _DELIMITERS]
     # Prose has commas too, but a column's name is short.

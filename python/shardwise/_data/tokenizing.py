@@ -174,9 +174,8 @@ def _in_batches(jobs: Iterator[_Job]) -> Iterator[list[_Job]]:
     batch, size = [], 0
     for job in jobs:
         batch.append(job)
-        if (
-            size := size + len(job.segment.ids or job.segment.text) + 2 * _CONTEXT
-        ) >= _CHARACTERS_AT_ONCE:
+        size += len(job.segment.ids or job.segment.text) + 2 * _CONTEXT
+        if size >= _CHARACTERS_AT_ONCE:
             yield batch
             batch, size = [], 0
     if batch:

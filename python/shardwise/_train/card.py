@@ -29,7 +29,7 @@ def of_run(inputs: Inputs, progress: Progress, step: int) -> ModelCard:
         if source.is_random
         else f"Fine-tuned{method} from"
     )
-    epochs = progress.rows / inputs.sampler.mixture.epoch_rows
+    epochs = inputs.epochs_in(progress.rows)
     recipe = yaml.safe_dump(_public(inputs.recipe.model_dump(mode="json")), sort_keys=False)
     fence = "`" * max(_longest_ticks(recipe) + 1, 3)
     paragraphs = [

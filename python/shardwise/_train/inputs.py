@@ -133,6 +133,9 @@ class Inputs:
             base,
         )
 
+    def epochs_in(self, rows: int) -> float:
+        return rows / self.sampler.mixture.epoch_rows
+
     def fingerprint_in_format_1(self, template: str | None) -> str:
         """Returns the data's fingerprint as runs in format 1 recorded it. Collective."""
         own = ""

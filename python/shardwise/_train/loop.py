@@ -34,6 +34,9 @@ class Loop:
     _has_listener: bool = False
     _lowest_loss: float = math.inf
 
+    def __post_init__(self) -> None:
+        self._schedule = schedule_for(self.inputs.recipe.optimizer, self.steps)
+
     def run(self, progress: Progress) -> int:
         """Trains until the run ends or is stopped, and saves the last step that it took.
 
@@ -97,12 +100,12 @@ class Loop:
         batch = corpus.take(self.inputs.sampler.next_batch(progress.rows))
         progress.step += 1
         progress.rows += len(batch)
-        lr = schedule_for(self.inputs.recipe.optimizer, self.steps).at(progress.step, self.steps)
+        lr = self._schedule.at(progress.step, self.steps)
         outcome = self.trainer.step(batch, lr)
         seconds = time.perf_counter() - start
         metrics = StepMetrics(
             progress.step,
-            epoch=progress.rows / self.inputs.sampler.mixture.epoch_rows,
+            epoch=self.inputs.epochs_in(progress.rows),
             lr=lr,
             tokens_per_s=int((batch >= 0).sum()) / seconds,
             mfu=self.utilization.of_step(batch, seconds),

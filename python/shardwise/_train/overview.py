@@ -25,9 +25,7 @@ def summary(inputs: Inputs, ranks: int, device_type: str) -> str:
     trained = model.num_parameters(only_trainable=True)
     adapted = f"of which LoRA trains {trained:,}, " if lora.has_adapters(model) else ""
     steps = inputs.sampler.last_step(0, 0)
-    epochs = (
-        recipe.train.epochs or steps * recipe.train.global_batch / inputs.sampler.mixture.epoch_rows
-    )
+    epochs = recipe.train.epochs or inputs.epochs_in(steps * recipe.train.global_batch)
     name, kind = inputs.source.name, f"{'random ' * inputs.source.is_random}parameters"
     if commit := inputs.source.commits.get(name):
         name += f" at {commit[:12]}"

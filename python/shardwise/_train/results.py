@@ -1,4 +1,4 @@
-"""What a run leaves when its steps are done: the model with its card, and a picture."""
+"""Chooses the checkpoint that a run exports, and exports it unless that is done already."""
 
 import torch
 import torch.distributed as dist

@@ -177,7 +177,7 @@ def changes(
         mismatches += _data_changes(runs)
     if steps_left < 0:
         [key] = (key for key in _LENGTH if runs.values(key)[1] is not None)
-        epochs = progress.rows / inputs.sampler.mixture.epoch_rows
+        epochs = inputs.epochs_in(progress.rows)
         done = progress.step if key == "train.steps" else f"{epochs:.2f}"
         mismatches.append(f"{key} is {runs.values(key)[1]}, but {done} are done")
     if mismatches:

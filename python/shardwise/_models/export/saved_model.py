@@ -131,8 +131,7 @@ class SavedModel:
     def _build(self, description: dict[str, str]) -> Any:
         with self._folder_with(description["config"]) as folder, torch.device("meta"):
             config = self._config_in(folder)
-            own = (getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM", "")
-            is_own = own.rpartition(".")[2] == description["class"]
+            is_own = remote_code.model_class_in(config).rpartition(".")[2] == description["class"]
             if is_own and self._trusts_code:
                 model = transformers.AutoModelForCausalLM.from_config(
                     config, trust_remote_code=True
@@ -158,9 +157,8 @@ class SavedModel:
             tempfile.TemporaryDirectory() as parent,
             remote_code.loading(problem, checkpoint, self._trusts_code, remote_code.OPTION),
         ):
-            folder = Path(
-                parent, "exported"
-            )  # Its name is that of the code in transformers' cache.
+            # The code gets this folder's name in transformers' cache.
+            folder = Path(parent, "exported")
             folder.mkdir()
             (folder / "config.json").write_text(config, encoding="utf-8")
             for name, tensor in self.files.items() if self._trusts_code else ():

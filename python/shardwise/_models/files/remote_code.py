@@ -30,6 +30,11 @@ def loading(problem: str, name: object, is_trusted: bool, fix: str = RECIPE_KEY)
             raise refusal(name, fix) from error
 
 
+def model_class_in(config: object) -> str:
+    """Names the causal model in the code that comes with `config`, if there is one."""
+    return str((getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM", ""))
+
+
 def refusal(name: object, fix: str = RECIPE_KEY) -> InputError:
     return InputError(
         f"'{name}' comes with code of its own, which would run on this machine; read its .py "

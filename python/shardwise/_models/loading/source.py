@@ -173,11 +173,6 @@ def _lacks_config(repository: Repository) -> bool:
     return True
 
 
-def _own_class_in(config: transformers.PreTrainedConfig) -> str:
-    """Names the causal model in the code that comes with `config`, if there is one."""
-    return str((getattr(config, "auto_map", None) or {}).get("AutoModelForCausalLM", ""))
-
-
 def _fetches_own_code(config: transformers.PreTrainedConfig) -> bool:
     """Whether `from_config` will ask the config's repository for the model's class.
 
@@ -185,7 +180,7 @@ def _fetches_own_code(config: transformers.PreTrainedConfig) -> bool:
     """
     known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     is_registered = known is not None and not known.__module__.startswith("transformers.")
-    reference = _own_class_in(config)
+    reference = remote_code.model_class_in(config)
     return bool(reference) and "--" not in reference and not is_registered
 
 
@@ -196,7 +191,9 @@ def _config_of(repository: Repository, trusts_code: bool) -> transformers.PreTra
         config: transformers.PreTrainedConfig = transformers.AutoConfig.from_pretrained(
             name, revision=repository.revision, trust_remote_code=trusts_code
         )
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not _own_class_in(config):
+    if type(
+        config
+    ) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not remote_code.model_class_in(config):
         raise InputError(f"'{name}' is a {config.model_type} model, not a causal language model")
     # transformers also offers the decoder of such a model alone, which then has no input.
     is_for_speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
