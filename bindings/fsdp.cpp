@@ -100,6 +100,7 @@ void bind_fsdp(py::module_& module) {
   py::class_<Parameter, std::shared_ptr<Parameter>>(module, "FsdpParameter")
       .def(py::init<const at::Tensor&, DeviceMesh, bool>(), py::arg("weight"), py::arg("mesh"),
            py::arg("offload_to_cpu"))
+      .def("for_copy", &Parameter::for_copy)
       .def_readwrite("allows_writable_pointers", &Parameter::allows_writable_pointers)
       .def_readwrite("keeps_dtype", &Parameter::keeps_dtype)
       .def_property_readonly("tensor", [](const Parameter& self) { return self.tensor(); });
@@ -124,8 +125,9 @@ void bind_fsdp(py::module_& module) {
                              [](Unit& self) { return self.gradients().owes_reduction(); })
       .def_readwrite("reshard_after_forward", &Unit::reshard_after_forward)
       .def("set_gradient_sync", [](Unit& self, bool sync) { self.gradients().sync = sync; })
-      .def("set_gradient_divisor",
-           [](Unit& self, double divisor) { self.gradients().divisor = divisor; });
+      .def_property(
+          "gradient_divisor", [](Unit& self) { return self.gradients().divisor; },
+          [](Unit& self, double divisor) { self.gradients().divisor = divisor; });
 }
 
 }  // namespace shardwise::bindings

@@ -15,7 +15,11 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch._C._distributed_c10d import FileStore as FileStore, HashStore as HashStore
+from torch._C._distributed_c10d import (
+    FileStore as FileStore,
+    HashStore as HashStore,
+    PrefixStore as PrefixStore,
+)
 from torch._library import effects
 from torch._subclasses import fake_tensor
 from torch.nn.utils import clip_grad, parametrize
@@ -96,6 +100,7 @@ spec_of: Callable[[Any], Any] = attrgetter("_spec")
 strided_shard_in: Callable[[ModuleType], Any] = attrgetter("_StridedShard")
 devices_of: Callable[[dist.ProcessGroup], list[torch.device]] = attrgetter("_device_types")
 group_registry: Callable[[], Any] = functools.partial(getattr, dist.distributed_c10d, "_world")
+default_store = dist.distributed_c10d._get_default_store
 abort_all_groups = dist.distributed_c10d._abort_process_group
 root_mesh_of = dist.device_mesh.DeviceMesh._get_root_mesh
 exit_at_once = os._exit
@@ -116,6 +121,7 @@ def keep_in_order(operator: Operator) -> None:
 
 # Functions of torch that Shardwise wraps, since they have no point of extension.
 STATE_DICT_HELPERS = _HELPERS = "torch.distributed.checkpoint.state_dict"
+STAGER = "torch.distributed.checkpoint._state_dict_stager"
 _AOT = "torch._functorch._aot_autograd"
 _WRAPPED = {
     "scale gradients": [(clip_grad.__name__, "_clip_grads_with_norm_")],
@@ -130,6 +136,7 @@ _WRAPPED = {
     "create state": [(_HELPERS, "_init_optim_state")],
     "distribute state": [(_HELPERS, "_distribute_state_dict")],
     "broadcast state": [("torch.distributed._state_dict_utils", "_broadcast_tensors")],
+    "stage tensor": [(f"{STAGER}:StateDictStager", "_offload_tensor")],
 }
 
 
@@ -138,7 +145,12 @@ def wrap(purpose: str, wrapper: Callable[..., Any]) -> None:
     """Replaces torch's functions for `purpose` with `wrapper`, which gets the original first."""
     for path, name in _WRAPPED[purpose]:
         owner = pkgutil.resolve_name(path)
-        setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+        setattr(owner, name, _wrapped(getattr(owner, name), wrapper))
+
+
+def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """Unlike a partial, a function can be a method."""
+    return lambda *args, **kwargs: wrapper(original, *args, **kwargs)
 
 
 # Attributes of transformers' models and configs.
@@ -172,3 +184,48 @@ def recomputation_switch(model: Any, action: str) -> Any:
     """Finds the method to "enable" or "disable" recomputation, which newer releases renamed."""
     older = getattr(model, f"gradient_checkpointing_{action}", None)
     return getattr(model, f"activation_checkpointing_{action}", older)
+
+
+# transformers' Trainer, accelerate and TRL.
+DEVICE_SETUP = "_setup_devices"  # The cached property of the arguments that starts the ranks.
+TRAINER_LOOP = {"train", "_inner_training_loop", "_prepare_for_training", "_run_epoch"}
+# Globals of the forward that TRL gives a model. Where the second is true, it drops unlabelled rows.
+TRL_HEAD, TRL_SKIPS_UNLABELLED = "_ChunkedLogProbFunction", "_use_triton"
+
+
+def unprepare(model: nn.Module) -> None:
+    """Takes back accelerate's autocast. Its own way would take TRL's forward off as well."""
+    vars(model).pop("_is_accelerate_prepared", None)
+    if (forward := vars(model).pop("_original_forward", None)) is not None:
+        model.forward = forward
+
+
+class CheckpointAwareTrainer:
+    """Lets a mixin act around the steps of saving and loading, which the Trainer keeps private."""
+
+    def _save_checkpoint(self: Any, *args: Any, **kwargs: Any) -> None:
+        self._around_checkpoint(functools.partial(_next(self)._save_checkpoint, *args, **kwargs))
+
+    def _save(self: Any, output_dir: str, state_dict: object = None) -> None:
+        self._around_saving_model(functools.partial(_next(self)._save, output_dir), output_dir)
+
+    def _save_optimizer_and_scheduler(self: Any, output_dir: str) -> None:
+        save = functools.partial(_next(self)._save_optimizer_and_scheduler, output_dir)
+        self._around_saving_optimizer(save, output_dir)
+
+    def _save_rng_state(self: Any, output_dir: str) -> None:
+        self._around_saving_random_state(functools.partial(_next(self)._save_rng_state, output_dir))
+
+    def _load_from_checkpoint(self: Any, checkpoint: str, *args: Any) -> None:
+        load = functools.partial(_next(self)._load_from_checkpoint, checkpoint, *args)
+        self._around_loading_model(load, checkpoint)
+
+    def _load_best_model(self: Any) -> None:
+        self._around_loading_model(_next(self)._load_best_model, self.state.best_model_checkpoint)
+
+    def _load_optimizer_and_scheduler(self: Any, checkpoint: str) -> None:
+        self._load_optimizer(checkpoint)
+
+
+def _next(trainer: Any) -> Any:
+    return super(CheckpointAwareTrainer, trainer)

@@ -43,6 +43,19 @@ def plain_loss(hidden, weight, bias, labels, scale, _chunk=None, logit_scale=1, 
     return scale * F.cross_entropy(logits, labels.flatten(), reduction="sum")
 
 
+def plain_log_probs(hidden, weight, bias, labels, _chunk=None, logit_scale=1, softcap=None):
+    logits = logit_scale * F.linear(hidden, weight, bias)
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    logs = logits.log_softmax(-1)
+    return (
+        logs.gather(-1, labels[..., None])[..., 0],
+        -(logs.exp() * logs).sum(-1),
+        logs.exp().square().sum(-1).log(),
+        logits.mean(-1),
+        logits.argmax(-1) == labels,
+    )
+
+
 def plain_attention(query, key, value, first, stop, is_token=None, scale=None, softcap=None):
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
@@ -104,6 +117,11 @@ def examples(**options):
         "linear_cross_entropy": (r(2, 3, 5), r(7, 5), r(7), labels, 0.3, 14),
         "linear_cross_entropy_with_gradients": (
             *(c(2, 3, 5), c(7, 5), None, labels, 0.3, 14, 1.0, None),
+            [True, True, False],
+        ),
+        "linear_log_probs": (r(2, 3, 5), r(7, 5), r(7), labels.abs() % 7, 14),
+        "linear_log_probs_backward": (
+            *(c(2, 3), c(2, 3), c(2, 3, 5), c(7, 5), None, labels.abs() % 7, 14, 1.0, None),
             [True, True, False],
         ),
     }

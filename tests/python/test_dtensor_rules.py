@@ -218,6 +218,7 @@ EXAMPLES = {
         *(ops.rotary_embedding(c(2, 5, 4, 6), c(n, 4, 6), c(n, 4, 6)) for n in (1, 2)),
         ops.linear_cross_entropy(t(5, 2, 4), t(7, 4), t(7), ids(7, 5, 2), 0.3),
         ops.linear_cross_entropy(t(5, 4), t(7, 4), None, ids(7, 5), 0.3, 9, softcap=0.7),
+        *ops.linear_log_probs(t(5, 2, 4), t(7, 4), t(7), ids(7, 5, 2))[:2],
     ],
     "our attention": lambda: [
         ops.attention(

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -361,8 +362,8 @@ def check_misuse():
     gloo = dist.DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu")
     with pytest.raises(ValueError, match="on gloo are not"):
         sw.fully_shard(Stack(), mesh=gloo, pooled=True)
-    with pytest.raises(TypeError, match="cannot be copied"):
-        copy.deepcopy(model)
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(model._fsdp)
     with pytest.raises(sw.Error, match="outside the forward"):
         model.stem(torch.ones(1, 5))
 

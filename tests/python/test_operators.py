@@ -18,8 +18,10 @@ from operators import (
     TOLERANCES,
     assert_as_plain,
     constant,
+    exact,
     examples,
     ops,
+    plain_log_probs,
     random,
     results_of,
 )
@@ -148,8 +150,34 @@ def test_the_loss_passes_on_what_is_not_finite(poison):
     assert hidden.grad.isnan().all()
 
 
+@pytest.mark.parametrize(("rows", "chunk_logits"), [((3, 11), None), ((37,), 999), ((0,), None)])
+@pytest.mark.parametrize("changes", [{}, {"logit_scale": 0.7, "softcap": 2.5}])
+def test_log_probs_and_their_statistics(dtype, rows, chunk_logits, changes):
+    inputs = [random(*rows, 9, dtype=dtype), random(131, 9, dtype=dtype), random(131, dtype=dtype)]
+    wide, labels = [exact(x) for x in inputs], torch.randint(131, rows)
+    labels.view(-1)[::2] = F.linear(*wide).argmax(-1).view(-1)[::2]
+    *ours, is_top = ops.linear_log_probs(*inputs, labels, chunk_logits, **changes)
+    *plain, _ = plain_log_probs(*wide, labels, **changes)
+    assert torch.equal(is_top, ops.linear(*inputs).argmax(-1) == labels)
+    assert [one.requires_grad for one in ours] == [True, True, False, False]
+    arriving = [torch.randn(rows) for _ in range(2)]
+    for count in (1, 2):
+        for results, leaves in ((ours, inputs), (plain, wide)):
+            total = sum((one * arriving[i]).sum() for i, one in enumerate(results[:count]))
+            results += torch.autograd.grad(total, leaves, retain_graph=True)
+    for got, wanted in zip(ours, plain, strict=True):
+        assert (exact(got) - wanted).norm() <= 3 * TOLERANCES[dtype] * wanted.norm()
+
+
+def test_of_equal_logits_only_the_first_is_the_top_one():
+    *_, is_top = ops.linear_log_probs(torch.ones(3, 2), torch.ones(70, 2), None, torch.arange(3))
+    assert is_top.tolist() == [True, False, False]
+
+
 def test_bad_arguments_are_refused():
     x, weight = random(2, 3), constant(4, 3)
+    with pytest.raises(IndexError, match="from 0 to 3, got -100 to 1"):
+        ops.linear_log_probs(x, weight, None, torch.tensor([1, -100]))
     with pytest.raises(IndexError, match="from 0 to 3 or -100, got 1 to 4"):
         ops.linear_cross_entropy(x, weight, None, torch.tensor([1, 4]), 1)
     loss = ops.linear_cross_entropy(x, weight, None, torch.tensor([1, 2]), 1)
@@ -333,6 +361,22 @@ class ProductLog(TorchDispatchMode):
             left, right = args[:2] if op is ops.product.default else args[1:3]
             self.entries.append((op._opname, len(left), right.shape[1]))
         return op(*args, **kwargs or {})
+
+
+def test_under_autocast_a_weights_gradient_is_added_in_place_unless_a_hook_watches():
+    layer, watched, x = Linear(4, 5, bias=False), Linear(4, 5, bias=False), torch.randn(3, 4)
+    seen = []
+    watched.weight.register_hook(seen.append)
+    for one, name in [(layer, "add_product_"), (watched, "product")]:
+        for count in (1, 2):
+            with torch.autocast("cpu"):
+                loss = one(x).sum()
+            with ProductLog() as log:
+                loss.backward()
+            assert [entry[0] for entry in log.entries] == [name]
+            wanted = count * x.bfloat16().float().sum(0).expand(5, 4)
+            torch.testing.assert_close(one.weight.grad, wanted, rtol=1e-2, atol=0)
+    assert len(seen) == 2
 
 
 def check_deferral():

@@ -1,4 +1,4 @@
-"""Teaches `get_model_state_dict` and its kin our DTensors, which they would take for plain ones.
+"""Teaches `get_model_state_dict`, its kin and `async_save` our DTensors.
 
 They have no protocol for another kind of DTensor, so their private functions are wrapped. The
 wrappers change no result for a model that Shardwise has not sharded.
@@ -14,7 +14,7 @@ from torch import nn
 
 from shardwise._checks.comparison import groups_of
 from shardwise._checks.optimizers import paused
-from shardwise._compat import STATE_DICT_HELPERS, pytree, wrap
+from shardwise._compat import STAGER, STATE_DICT_HELPERS, pytree, wrap
 from shardwise._distributed.agreement import on_every_rank, rank
 from shardwise._dtensor.tensor import DTensor
 from shardwise._nn.missing import MissingLayer
@@ -26,6 +26,7 @@ StateDict = dict[str, Any]
 
 def install() -> None:
     when_imported(STATE_DICT_HELPERS, _adapt)
+    when_imported(STAGER, lambda _: wrap("stage tensor", _stage))
 
 
 def _adapt(_helpers: ModuleType) -> None:
@@ -36,6 +37,14 @@ def _adapt(_helpers: ModuleType) -> None:
     wrap("create state", _create_state)
     wrap("distribute state", _distribute)
     wrap("broadcast state", _broadcast)
+
+
+def _stage(
+    original: Callable[..., Any], stager: object, tensor: Any, *rest: Any, **options: Any
+) -> Any:
+    if isinstance(tensor, DTensor):
+        return tensor.detach().to("cpu", copy=True)
+    return original(stager, tensor, *rest, **options)
 
 
 def _get(original: Callable[..., StateDict], model: nn.Module, *rest: Any) -> StateDict:

@@ -17,6 +17,7 @@ from shardwise._compat import (
     wrap,
 )
 from shardwise._distributed.mesh import AnyMesh, DeviceMesh, mesh_or_world, native_mesh
+from shardwise._dtensor.dcp import Checkpointable
 from shardwise._dtensor.tracing import Traceable, traced_arguments
 
 Placement: TypeAlias = _C.Replicate | _C.Shard | _C.StridedShard | _C.Partial
@@ -55,7 +56,7 @@ def _refuse(action: str) -> NoReturn:
     )
 
 
-class DTensor(Traceable, torch.Tensor):
+class DTensor(Checkpointable, Traceable, torch.Tensor):
     """A tensor spread over a mesh. Every op takes it and gives the one-device result."""
 
     __torch_function__ = no_torch_function

@@ -1,10 +1,11 @@
 """What a module gains from `fully_shard`."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from torch import nn
 
@@ -22,6 +23,23 @@ from shardwise.errors import Error, PooledWriteError
 IS_SHARDED = "_shardwise_is_sharded"  # It marks every module of a unit.
 
 
+Slot: TypeAlias = tuple[dict[str, Any], str, _C.FsdpParameter]  # A table, a key, and its parameter.
+
+
+class UnitArguments(NamedTuple):
+    """What a unit is made from, which a deep copy needs again."""
+
+    slots: list[Slot]
+    mesh: _C.DeviceMesh
+    options: _C.FsdpOptions
+    nested: "list[UnitState]"
+    members: int
+
+    def create(self, name: str) -> _C.FsdpUnit:
+        nested = [state.unit for state in self.nested]
+        return _C.FsdpUnit(name, self.slots, self.mesh, self.options, nested, self.members)
+
+
 @dataclass(frozen=True)
 class UnitState:
     """A module's place in its unit."""
@@ -29,15 +47,43 @@ class UnitState:
     unit: _C.FsdpUnit
     index: int
     precision: MixedPrecisionPolicy
-    parameters: list[_C.FsdpParameter]
+    arguments: UnitArguments
     self_sharding: list[SelfShardingLayer]
     check_weights: Callable[[nn.Module], None]
 
+    @property
+    def parameters(self) -> list[_C.FsdpParameter]:
+        return [parameter for _, _, parameter in self.arguments.slots]
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "a module cannot be copied or pickled after fully_shard; copy it before, or save the "
-            "full_tensor() of each entry of its state_dict()"
+            "a module cannot be pickled after fully_shard; save it with sw.checkpoint.save or its "
+            "save_pretrained, or call sw.undo first"
         )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "UnitState":
+        """The copy of a module is sharded as the module is, in a unit of its own. Collective."""
+
+        def twin(parameter: _C.FsdpParameter) -> _C.FsdpParameter:
+            if id(parameter) not in memo:  # Tied weights share one.
+                memo[id(parameter)] = parameter.for_copy(copy.deepcopy(parameter.tensor, memo))
+            return memo[id(parameter)]  # type: ignore[no-any-return]
+
+        if id(self.unit) not in memo:  # The members of a unit share one.
+            arguments = self.arguments._replace(
+                slots=[
+                    (copy.deepcopy(t, memo), key, twin(p)) for t, key, p in self.arguments.slots
+                ],
+                nested=copy.deepcopy(self.arguments.nested, memo),
+            )
+            unit = arguments.create(self.unit.name)
+            unit.reshard_after_forward = self.unit.reshard_after_forward
+            unit.gradient_divisor = self.unit.gradient_divisor
+            memo[id(self.unit)] = unit, arguments
+        unit, arguments = memo[id(self.unit)]
+        layers = copy.deepcopy(self.self_sharding, memo)
+        # Its replicas are equal wherever the original's are, so they need no check.
+        return UnitState(unit, self.index, self.precision, arguments, layers, lambda _: None)
 
     def run(self, module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Calls `method` of `module` with the unit's whole weights in place."""
@@ -92,7 +138,7 @@ class FSDPModule(RecomputingBuffers, CompilableBlock):
         """Divides this unit's summed gradients by `factor` and not by the number of ranks."""
         if not factor > 0:
             raise ValueError(f"the gradient divide factor must be positive, got {factor}")
-        self._fsdp.unit.set_gradient_divisor(factor)
+        self._fsdp.unit.gradient_divisor = factor
         for layer in self._fsdp.self_sharding:
             layer._set_gradient_divide_factor(factor)
 
@@ -137,6 +183,12 @@ def refuse_call_on_shards(name: str, module: nn.Module, _args: object) -> None:
         )
 
 
+def _run_in_unit(
+    module: FSDPModule, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return module._fsdp.run(module, method, args, kwargs)
+
+
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     """Makes another method of a sharded module see whole weights, as its forward does."""
     if not isinstance(module, FSDPModule):
@@ -144,11 +196,8 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     if not hasattr(module, method_name):
         raise ValueError(f"{type(module).__name__} has no method {method_name!r}")
     method = getattr(module, method_name)
-
-    @functools.wraps(method)
-    def with_whole_weights(*args: Any, **kwargs: Any) -> Any:
-        return module._fsdp.run(module, method, args, kwargs)
-
+    # Unlike a closure, a partial is copied with the module, and then runs on the copy's weights.
+    with_whole_weights = functools.wraps(method)(functools.partial(_run_in_unit, module, method))
     with Patch() as patch:
         patch.set(module, method_name, with_whole_weights)
         patch.keep(module, Change("register_fsdp_forward_method", method_name))

@@ -22,9 +22,11 @@ from shardwise._checks.models import check_weights, note_slot
 from shardwise._checks.optimizers import note_parameters
 from shardwise._compat import GENERATES_IN_STEP, buffer_table, parameter_table, wrap
 from shardwise._distributed.mesh import AnyMesh, DeviceMesh, mesh_or_world
+from shardwise._fsdp.generation import GeneratingUnit, can_generate
 from shardwise._fsdp.module import (
     IS_SHARDED,
     FSDPModule,
+    UnitArguments,
     UnitState,
     own_modules,
     refuse_call_on_shards,
@@ -32,6 +34,7 @@ from shardwise._fsdp.module import (
 from shardwise._fsdp.policies import MixedPrecisionPolicy
 from shardwise._nn.changes import Change, Patch
 from shardwise._nn.layers import SelfShardingLayer
+from shardwise._nn.saving import save_whole
 
 Modules = TypeVar("Modules", bound=nn.Module | Sequence[nn.Module])
 
@@ -98,8 +101,8 @@ def fully_shard(
         for name, weight in parameter_table(owner).items()
         if weight is not None and id(weight) not in kept
     ]
-    nested = _name_nested_units(members)
-    unit = _C.FsdpUnit(_name(members, native), slots, native, options, nested, len(members))
+    arguments = UnitArguments(slots, native, options, _name_nested_units(members), len(members))
+    unit = arguments.create(_name(members, native))
     for layer in layers:
         layer._join_data_parallel(native)
 
@@ -112,13 +115,15 @@ def fully_shard(
             if own and owner not in members:
                 patch.pre_hook(owner, functools.partial(refuse_call_on_shards, next(iter(own))))
         for index, member in enumerate(members):
-            parameters, check = [slot[2] for slot in slots], OnFirstCalls(check_weights)
-            state = UnitState(unit, index, precision, parameters, layers, check)
+            check = OnFirstCalls(check_weights)
+            state = UnitState(unit, index, precision, arguments, layers, check)
             patch.set(member, "_fsdp", state)
             patch.mix_in(member, FSDPModule)
+            if can_generate(member):
+                patch.mix_in(member, GeneratingUnit)
+            save_whole(member, patch)
             watch(member, patch)
-            # With assign=True, loading puts new tensors in the slots.
-            patch.hold(member, member.register_load_state_dict_post_hook(lambda *_: unit.refresh()))
+            patch.hold(member, member.register_load_state_dict_post_hook(_refresh))
             # The inner units get an edit too, so that `undo` refuses one without this unit.
             for one in member.modules():
                 if isinstance(one, FSDPModule):
@@ -145,6 +150,11 @@ def _take_over(
     for name, buffer in buffer_table(owner).items():
         if buffer is not None and not buffer.is_meta:
             buffer_table(owner)[name] = buffer.to(device)
+
+
+def _refresh(module: FSDPModule, _keys: object) -> None:
+    """With assign=True, loading puts new tensors in the slots."""
+    module._fsdp.unit.refresh()
 
 
 def _set_unless_same(set_to: Callable[..., None], dest: torch.Tensor, src: torch.Tensor) -> None:
@@ -220,13 +230,13 @@ def _name(members: list[nn.Module], mesh: _C.DeviceMesh) -> str:
     return f"{type(members[0]).__name__} #{next(numbers)}"
 
 
-def _name_nested_units(members: list[nn.Module]) -> list[_C.FsdpUnit]:
+def _name_nested_units(members: list[nn.Module]) -> list[UnitState]:
     """Names the units within `members` by their paths, and returns them in order."""
-    paths: dict[_C.FsdpUnit, list[str]] = {}
+    found: dict[_C.FsdpUnit, dict[str, UnitState]] = {}
     for member in members:
         for path, module in member.named_modules():
             if isinstance(module, FSDPModule):
-                paths.setdefault(module._fsdp.unit, []).append(path)
-    for unit, names in paths.items():
-        unit.name = " and ".join(names)
-    return list(paths)
+                found.setdefault(module._fsdp.unit, {})[path] = module._fsdp
+    for unit, states in found.items():
+        unit.name = " and ".join(states)
+    return [next(iter(states.values())) for states in found.values()]

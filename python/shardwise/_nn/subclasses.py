@@ -69,6 +69,11 @@ def _with_global(function: Any, name: str, value: object) -> Any:
     replaced = Globals(function.__globals__ | {name: value})
     replaced.pop("__name__", None)  # Or torch.compile would read the variable from the module.
     scope = replaced if is_innermost else function.__globals__
+    return copy_of(function, scope, cells)
+
+
+def copy_of(function: Any, scope: dict[str, Any], cells: tuple[CellType, ...] | None) -> Any:
+    """`function` with other global variables, and another closure."""
     copy = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(copy, function)

@@ -16,6 +16,7 @@ from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch
 from shardwise._nn.layers import base_of
 from shardwise._nn.missing import present
+from shardwise._nn.saving import save_whole
 from shardwise._parallelize.balancing import share_balancing_loss
 from shardwise.moe import FusedExperts
 
@@ -50,6 +51,7 @@ def expert_parallel(model: Module, mesh: AnyMesh | None = None) -> Module:
             layer._move_into_pool()
         share_balancing_loss(model, description, patch)
         change = Change("expert_parallel", mesh=mesh)
+        save_whole(model, patch)
         watch(model, patch)
         backbone = model.get_submodule(description.backbone)
         patch.pre_hook(backbone, forward_check(model, change), with_kwargs=True)

@@ -20,6 +20,7 @@ from shardwise._nn.compiled import CompilableBlock
 from shardwise._nn.layers import base_of
 from shardwise._nn.missing import as_unsplit, present
 from shardwise._nn.paths import generalised, joined
+from shardwise._nn.saving import save_whole
 from shardwise._parallelize.tensor_plan import derive_plan
 from shardwise._tensor_parallel.input_checks import watch_inputs
 from shardwise._tensor_parallel.plan_context import PlanContext
@@ -95,6 +96,7 @@ def parallelize_module(
         share_random_numbers(backbone, mesh, patch)
         change = Change("parallelize_module", f"{len(steps)} styles", mesh, shares_batch=True)
         select = watch_inputs(module, None if parallelize_plan is None else steps, context)
+        save_whole(module, patch)
         watch(module, patch)
         # The model gets the labels too, but a wrapper may bypass its hooks.
         for path in dict.fromkeys(["", description.backbone]):

@@ -49,6 +49,25 @@ GradientSum plain_grad(const torch::autograd::Edge& edge) {
   return {sum.defined() && !sum.unsafeGetTensorImpl()->is_python_dispatch() ? sum : at::Tensor()};
 }
 
+// Autocast gives a product a 16-bit copy of a weight in fp32, whose `.grad` can take the sum as is.
+GradientSum sum_behind_cast(Node& cast) {
+  const torch::autograd::Edge& edge = cast.next_edge(0);
+  auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(edge.function.get());
+  if (leaf == nullptr || is_watched(*leaf) || cast.input_metadata(0).dtype() != at::kBFloat16) {
+    return {};
+  }
+  const at::Tensor& weight = leaf->variable;
+  if (!weight.requires_grad() || !weight.is_cpu() || weight.dtype() != at::kFloat ||
+      weight.unsafeGetTensorImpl()->is_python_dispatch()) {
+    return {};
+  }
+  std::unique_lock lock(NodeMutex::of(*leaf));
+  const bool is_empty = !weight.grad().defined();
+  if (is_empty) weight.mutable_grad() = at::empty_like(weight);
+  const at::Tensor sum = plain_grad(edge).tensor;
+  return sum.defined() ? GradientSum{sum, is_empty, std::move(lock)} : GradientSum();
+}
+
 }  // namespace
 
 at::Tensor grad_behind(const torch::autograd::Edge& edge) {
@@ -59,6 +78,10 @@ GradientSum take_sum_behind(const torch::autograd::Edge& edge) {
   return through_transposes(edge, [](const torch::autograd::Edge& last) {
     const auto* summing = dynamic_cast<SummingNode*>(last.function.get());
     if (summing != nullptr) return summing->sum_for(last.input_nr);
+    if (dynamic_cast<torch::autograd::generated::ToCopyBackward0*>(last.function.get()) !=
+        nullptr) {
+      return sum_behind_cast(*last.function);
+    }
     std::unique_lock lock(NodeMutex::of(*last.function));
     GradientSum sum = plain_grad(last);
     if (sum.tensor.defined()) sum.lock = std::move(lock);

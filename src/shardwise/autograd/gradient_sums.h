@@ -23,8 +23,8 @@ struct GradientSum {
 // any hook. It is undefined if there is none.
 at::Tensor grad_behind(const torch::autograd::Edge& edge);
 
-// That, or the sum of a node from `make_summing_node`. The caller must then add to it, and send
-// nothing. Only a backward that fills every `.grad` may ask.
+// That, the `.grad` behind a cast to bf16, or the sum of a node from `make_summing_node`. The
+// caller must then add to it, and send nothing. Only a backward that fills every `.grad` may ask.
 GradientSum take_sum_behind(const torch::autograd::Edge& edge);
 
 // Whether the running backward is such a one, and makes no graph.

@@ -20,7 +20,7 @@ bool applies_weights(const Call& call) {
       {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::mv", "aten::addmv",
        "aten::embedding", "aten::convolution", "aten::native_layer_norm", "aten::native_group_norm",
        "aten::native_batch_norm", "shardwise::product", "shardwise::rms_norm",
-       "shardwise::layer_norm", "shardwise::frozen_product",
+       "shardwise::layer_norm", "shardwise::frozen_product", "shardwise::linear_log_probs",
        "shardwise::linear_cross_entropy_with_gradients"});
   return std::ranges::count(kLayerOps, call.schema().name()) > 0;
 }

@@ -34,6 +34,14 @@ Parameter::Parameter(const at::Tensor& weight, DeviceMesh mesh, bool offload_to_
   adopt(weight);
 }
 
+std::shared_ptr<Parameter> Parameter::for_copy(const at::Tensor& copy) const {
+  auto twin = std::make_shared<Parameter>(*this);
+  twin->pooled.reset();
+  twin->install_count = 0;
+  twin->adopt(copy);
+  return twin;
+}
+
 const at::Tensor& Parameter::local() const { return dtensor::contents_of(tensor_).local; }
 
 Layout Parameter::layout_for(const at::Tensor& weight) const {

@@ -27,6 +27,9 @@ class Parameter {
   // `offload_to_cpu` the shard and its gradient stay on the CPU, whatever the mesh's device.
   Parameter(const at::Tensor& weight, DeviceMesh mesh, bool offload_to_cpu = false);
 
+  // A parameter like this one for `copy`, which is a copy of its tensor.
+  std::shared_ptr<Parameter> for_copy(const at::Tensor& copy) const;
+
   const at::Tensor& tensor() const { return tensor_; }
   const at::Tensor& local() const;
   const DeviceMesh& mesh() const { return mesh_; }

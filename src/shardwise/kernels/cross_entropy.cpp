@@ -47,6 +47,33 @@ Wide odds_for(Wide below_top) {
   return below_top < -60 ? 0 : exponential(below_top);
 }
 
+// A row's softmax, as odds against its likeliest class. A thread has one at a time.
+template <class Wide>
+struct Softmax {
+  template <class Logit>
+  Softmax(std::int64_t classes, const Logit& logit, const double* lse = nullptr)
+      : top(lse == nullptr ? largest_of(classes, logit) : static_cast<Wide>(*lse)) {
+    thread_local std::vector<Wide> scratch;
+    scratch.resize(classes);
+    Wide* const own = odds = scratch.data();
+    for_each_element(classes,
+                     [=, top = top](std::int64_t i) { own[i] = odds_for(logit(i) - top); });
+    total = lse == nullptr ? sum_over<Wide>(classes, [=](std::int64_t i) { return own[i]; })
+                           : static_cast<Wide>(std::exp(*lse - top));
+  }
+
+  // The expected distance of a logit from the top. The entropy is log(total) minus this.
+  template <class Logit>
+  Wide expected_gap(std::int64_t classes, const Logit& logit) const {
+    const auto term = [=, *this](std::int64_t i) { return odds[i] * (logit(i) - top); };
+    return sum_over<Wide>(classes, term) / total;
+  }
+
+  Wide top;
+  Wide* odds = nullptr;
+  Wide total = 0;
+};
+
 }  // namespace
 
 double log_sum_exp(const Logits& logits) {
@@ -65,24 +92,54 @@ double cross_entropy(const Logits& logits, std::int64_t label, double weight, co
   for_logits(logits, [&]<class T>(T* outputs, const auto& logit, const auto& slope) {
     using Wide = Accumulator<T>;
     const std::int64_t classes = logits.classes;
-    thread_local std::vector<Wide> scratch;
-    scratch.resize(classes);
-    Wide* const odds = scratch.data();
-    const Wide top = lse == nullptr ? largest_of(classes, logit) : static_cast<Wide>(*lse);
-    for_each_element(classes, [=](std::int64_t i) { odds[i] = odds_for(logit(i) - top); });
-    const Wide total = lse == nullptr
-                           ? sum_over<Wide>(classes, [=](std::int64_t i) { return odds[i]; })
-                           : static_cast<Wide>(std::exp(*lse - top));
+    const Softmax<Wide> softmax(classes, logit, lse);
+    Wide* const odds = softmax.odds;
     if (label >= 0) {
-      loss = std::log(total) + (top - logit(label));
-      odds[label] -= total;
+      loss = std::log(softmax.total) + (softmax.top - logit(label));
+      odds[label] -= softmax.total;
     }
-    const auto factor = static_cast<Wide>(weight / total);
+    const auto factor = static_cast<Wide>(weight / softmax.total);
     for_each_element(classes, [=](std::int64_t i) {
       outputs[i] = static_cast<T>(odds[i] * (factor * slope(i)));
     });
   });
   return loss;
+}
+
+Prediction predict(const Logits& logits, std::int64_t label) {
+  Prediction found;
+  for_logits(logits, [&]<class T>(T* /*outputs*/, const auto& logit, const auto& /*slope*/) {
+    using Wide = Accumulator<T>;
+    const std::int64_t classes = logits.classes;
+    const Softmax<Wide> softmax(classes, logit);
+    const Wide* const odds = softmax.odds;
+    const Wide squares = sum_over<Wide>(classes, [=](std::int64_t i) { return odds[i] * odds[i]; });
+    const double log_total = std::log(softmax.total);
+    found = {.log_prob = (logit(label) - softmax.top) - log_total,
+             .entropy = log_total - softmax.expected_gap(classes, logit),
+             .log_sum_squares = std::log(squares) - (2 * log_total),
+             .mean_logit = sum_over<Wide>(classes, logit) / static_cast<double>(classes),
+             .is_top = logit(label) >= softmax.top && largest_of(label, logit) < softmax.top};
+  });
+  return found;
+}
+
+void predict_backward(const Logits& logits, std::int64_t label, double to_log_prob,
+                      double to_entropy) {
+  for_logits(logits, [&]<class T>(T* outputs, const auto& logit, const auto& slope) {
+    using Wide = Accumulator<T>;
+    const std::int64_t classes = logits.classes;
+    const Softmax<Wide> softmax(classes, logit);
+    Wide* const odds = softmax.odds;
+    const Wide expected = softmax.top + softmax.expected_gap(classes, logit);
+    const auto flat = static_cast<Wide>(-to_log_prob / softmax.total);
+    const auto steep = static_cast<Wide>(-to_entropy / softmax.total);
+    for_each_element(classes,
+                     [=](std::int64_t i) { odds[i] *= flat + (steep * (logit(i) - expected)); });
+    odds[label] += static_cast<Wide>(to_log_prob);
+    for_each_element(classes,
+                     [=](std::int64_t i) { outputs[i] = static_cast<T>(odds[i] * slope(i)); });
+  });
 }
 
 }  // namespace shardwise::kernels

@@ -25,4 +25,19 @@ double log_sum_exp(const Logits& logits);
 double cross_entropy(const Logits& logits, std::int64_t label, double weight,
                      const double* lse = nullptr);
 
+// What objectives for preferences and rewards read of a row's softmax.
+struct Prediction {
+  double log_prob = 0;  // That of the label.
+  double entropy = 0;
+  double log_sum_squares = 0;  // The logarithm of the sum of the squared probabilities.
+  double mean_logit = 0;
+  bool is_top = false;  // Whether the label is the first of the likeliest classes.
+};
+
+Prediction predict(const Logits& logits, std::int64_t label);
+
+// Replaces the outputs by their gradient, given those of the log-probability and the entropy.
+void predict_backward(const Logits& logits, std::int64_t label, double to_log_prob,
+                      double to_entropy);
+
 }  // namespace shardwise::kernels

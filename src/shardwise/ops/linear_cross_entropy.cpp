@@ -8,7 +8,6 @@
 #include <utility>
 
 #include <ATen/OpMathType.h>
-#include <ATen/Parallel.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/functions/utils.h>
@@ -18,6 +17,7 @@
 #include "shardwise/device/streams.h"
 #include "shardwise/kernels/cross_entropy.h"
 #include "shardwise/ops/define.h"
+#include "shardwise/ops/head_chunks.h"
 #include "shardwise/ops/product.h"
 #include "shardwise/ops/row_blocks.h"
 
@@ -27,15 +27,12 @@ namespace {
 using autograd::variable_list;
 using Wanted = std::array<bool, 3>;
 
-// Fewer logits at a time make the products slower, as each of them reads the whole weight and adds
-// to its whole gradient. An accelerator multiplies far faster than it does that.
-constexpr std::int64_t kChunkOnCpu = 1U << 25U;
-constexpr std::int64_t kChunkOnAccelerator = 1U << 29U;
 // ATen's ops make copies in fp32, so they take a chunk in slices of this many logits.
 constexpr std::int64_t kSlice = 1U << 26U;
 
-std::int64_t rows_with(std::int64_t logits, std::int64_t classes, const ClassShard* shard) {
-  return std::max<std::int64_t>(logits / (shard != nullptr ? shard->largest_shard : classes), 1);
+// All ranks must cut their rows alike, so they count the classes of the one that has most.
+std::int64_t most_classes(std::int64_t own, const ClassShard* shard) {
+  return shard != nullptr ? shard->largest_shard : own;
 }
 
 // Each op here is a pass over the device's memory, so there are as few as can be.
@@ -63,7 +60,8 @@ at::Tensor consume_slice(at::Tensor outputs, const at::Tensor& labels, const Los
 
 at::Tensor consume_by_aten(const at::Tensor& outputs, const at::Tensor& labels,
                            const LossOptions& options, const ClassShard* shard) {
-  const std::int64_t rows = rows_with(kSlice, outputs.size(1), shard);
+  const std::int64_t rows =
+      std::max<std::int64_t>(kSlice / most_classes(outputs.size(1), shard), 1);
   std::vector<at::Tensor> losses = outputs.split(rows);
   for (std::size_t i = 0; const at::Tensor& some : labels.split(rows)) {
     losses[i] = consume_slice(losses[i], some, options, shard);
@@ -97,17 +95,12 @@ ChunkLoss loss_in_bf16(const at::Tensor& logits, const at::Tensor& labels, doubl
 at::Tensor consume(const at::Tensor& outputs, const at::Tensor& labels, const LossOptions& options,
                    const ClassShard* shard) {
   if (!has_vector_loop(outputs)) return consume_by_aten(outputs, labels, options, shard);
-  auto* const rows = static_cast<std::byte*>(outputs.mutable_data_ptr());
   const auto for_each_row = [&](const auto& compute) {
     at::Tensor results = outputs.new_empty({outputs.size(0)}, at::kDouble);
-    at::parallel_for(0, outputs.size(0), 1, [&](std::int64_t first, std::int64_t last) {
-      for (std::int64_t row = first; row < last; ++row) {
-        results.mutable_data_ptr<double>()[row] =
-            compute(row, {rows + (row * outputs.stride(0) * outputs.element_size()),
-                          outputs.size(1), loop_dtype(outputs.scalar_type()).value(),
-                          options.logit_scale, options.softcap.value_or(0)});
-      }
-    });
+    for_rows_of_logits(outputs, options.logit_scale, options.softcap,
+                       [&](std::int64_t row, const kernels::Logits& logits) {
+                         results.mutable_data_ptr<double>()[row] = compute(row, logits);
+                       });
     return results;
   };
   at::Tensor lse;
@@ -132,19 +125,8 @@ ChunkLoss loss_of_chunk(const at::Tensor& outputs, const at::Tensor& labels,
 
 void check_loss(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& bias,
                 const at::Tensor& labels, const LossOptions& options) {
-  check_floats("linear_cross_entropy", hidden, {weight, bias});
-  TORCH_CHECK_VALUE(hidden.dim() > 0 && weight.dim() == 2 && weight.sym_size(0) > 0 &&
-                        weight.sym_size(1) == hidden.sym_size(-1) &&
-                        labels.sym_sizes() == hidden.sym_sizes().slice(0, hidden.dim() - 1),
-                    "linear_cross_entropy takes [..., features], [classes, features] and labels "
-                    "[...], got ",
-                    hidden.sym_sizes(), ", ", weight.sym_sizes(), " and ", labels.sym_sizes());
-  TORCH_CHECK_TYPE(labels.scalar_type() == at::kLong, "labels must be int64, got ", labels.dtype());
-  TORCH_CHECK_VALUE(labels.is_cpu() || labels.device() == hidden.device(),
-                    "labels must be on the CPU or on ", hidden.device(), ", got ", labels.device());
+  check_head("linear_cross_entropy", hidden, weight, bias, labels, options.softcap);
   TORCH_CHECK_VALUE(bias.defined() || !options.wanted[2], "a bias of None has no gradient");
-  TORCH_CHECK_VALUE(options.softcap.value_or(1) > 0, "softcap must be positive, got ",
-                    options.softcap.value());
 }
 
 LossAndGradients loss_shape(const at::Tensor& hidden, const at::Tensor& weight,
@@ -264,11 +246,8 @@ LossAndGradients loss_and_gradients(const at::Tensor& hidden, const at::Tensor& 
   if (shard != nullptr) classes = shard->positions_of(classes);
   labelled = upload(labelled, hidden.device());
   classes = upload(classes, hidden.device());
-  const std::int64_t rows = classes.size(0);
-  const std::int64_t logits_at_once =
-      options.chunk_logits.value_or(hidden.is_cpu() ? kChunkOnCpu : kChunkOnAccelerator);
-  const std::int64_t chunks =
-      std::max<std::int64_t>(at::divup(rows, rows_with(logits_at_once, count, shard)), 1);
+  const HeadChunks chunks(classes.size(0), most_classes(count, shard), options.chunk_logits,
+                          hidden.device());
 
   // Sums over several chunks are taken in at least fp32.
   const auto [wants_hidden, wants_weight, wants_bias] = options.wanted;
@@ -278,13 +257,12 @@ LossAndGradients loss_and_gradients(const at::Tensor& hidden, const at::Tensor& 
   const at::Tensor loss = hidden.new_zeros({}, wide);
   const at::Tensor to_hidden = wants_hidden ? hidden.new_zeros(all_rows.sizes()) : at::Tensor();
   const at::Tensor to_weight =
-      wants_weight ? weight.new_empty(weight.sizes(), chunks > 1 ? wide : dtype) : at::Tensor();
+      wants_weight ? weight.new_empty(weight.sizes(), chunks.count() > 1 ? wide : dtype)
+                   : at::Tensor();
   const at::Tensor to_bias = wants_bias ? weight.new_zeros({weight.size(0)}, wide) : at::Tensor();
 
-  for (std::int64_t index = 0; index < chunks; ++index) {
-    const auto chunk_of = [&](const at::Tensor& tensor) {
-      return tensor.slice(0, index * rows / chunks, (index + 1) * rows / chunks);
-    };
+  for (std::int64_t index = 0; index < chunks.count(); ++index) {
+    const auto chunk_of = [&](const at::Tensor& tensor) { return chunks.of(tensor, index); };
     const at::Tensor inputs = all_rows.index_select(0, chunk_of(labelled));
     const auto [sum, gradient, scale] =
         loss_of_chunk(product(inputs, weight.t(), bias), chunk_of(classes), options, shard);

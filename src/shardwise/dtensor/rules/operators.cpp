@@ -137,6 +137,8 @@ void add_operator_rules(Table& table) {
   add("shardwise::dequantize", notated("_->**"));
   add("shardwise::linear_cross_entropy_with_gradients", notated("...*,**,*,...->,...*,**,*"));
   table.decompose({"shardwise::linear_cross_entropy_with_gradients"}, loss_over_classes);
+  add("shardwise::linear_log_probs", notated("...*,**,*,...->...,...,...,...,..."));
+  add("shardwise::linear_log_probs_backward", notated("...,...,...*,**,*,...->...*,**,*"));
   // Its result is not contiguous, and usually lies as its input does.
   table.add({"shardwise::rotary_embedding"}, notated("nhp*,~np*,~np*->nhp*", {.linear = {{0}}}));
 }

@@ -1,0 +1,120 @@
+"""Makes `save_pretrained` write the whole of a model whose weights are spread over ranks."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._compat import pytree
+from shardwise._distributed.agreement import on_every_rank, rank
+from shardwise._distributed.groups import AnyGroup
+from shardwise._dtensor.tensor import DTensor
+from shardwise._nn.changes import Patch
+from shardwise._nn.missing import MissingLayer
+from shardwise._utils import safetensors_file
+from shardwise.errors import CheckpointError
+
+_LEAST_SPILLED_BYTES = 1 << 20
+
+
+def save_whole(model: nn.Module, patch: Patch) -> None:
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained") and not isinstance(module, _SavedWhole):
+            patch.mix_in(module, _SavedWhole)
+
+
+class _SavedWhole(nn.Module):
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], *args: Any, **options: Any
+    ) -> None:
+        """Collective, unless it is given a `state_dict` that is whole already."""
+        save = functools.partial(super().save_pretrained, save_directory, *args)  # type: ignore[misc]
+        if (state := options.get("state_dict")) is None:
+            state = state_to_save(self)
+        if not _groups_in(state):
+            save(**options)
+            return
+        write_whole(
+            state,
+            Path(save_directory),
+            lambda whole: save(**options | {"state_dict": whole}),
+            options.get("is_main_process", rank() == 0),
+        )
+
+
+def state_to_save(model: Any) -> dict[str, Any]:
+    """The state dict, less the large frozen weights that peft would not look at."""
+    if any(isinstance(module, MissingLayer) for module in model.modules()):
+        raise CheckpointError(
+            f"this {type(model).__name__} is split into a pipeline's stages, so a rank has only "
+            "its own; save it with sw.checkpoint.save, from which `shardwise export` makes the "
+            "whole model"
+        )
+    state: dict[str, Any] = model.state_dict(keep_vars=True)
+    if not (adapters := set(getattr(model, "peft_config", ()))):
+        return state
+    blocks = (one for stack in model.modules() if isinstance(stack, nn.ModuleList) for one in stack)
+    frozen = {
+        id(p) for one in blocks for p in one.parameters() if p.dim() > 1 and not p.requires_grad
+    }
+    return {
+        key: value
+        for key, value in state.items()
+        if id(value) not in frozen or not adapters.isdisjoint(key.split("."))
+    }
+
+
+def write_whole(state: Any, folder: Path, write: Callable[[Any], object], is_writer: bool) -> None:
+    """Gathers the DTensors in `state`, and has the writers `write` it. Collective.
+
+    A writer keeps them in temporary files in `folder`, so they need not fit in its memory.
+    """
+    groups = _groups_in(state) or [None]
+
+    def failing_together() -> Any:
+        return on_every_rank(Exception, groups, "a save", _as_checkpoint_error(folder))
+
+    @functools.cache  # So that tied weights stay tied.
+    def whole(tensor: torch.Tensor) -> torch.Tensor | None:
+        if not isinstance(tensor, DTensor):
+            return tensor.detach()
+        gathered = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+        with failing_together():
+            if is_writer:
+                return _spilled(gathered.cpu(), folder)
+        return None
+
+    state = pytree.tree_map_only(torch.Tensor, whole, state)
+    with failing_together():
+        if is_writer:
+            write(state)
+
+
+def _as_checkpoint_error(folder: Path) -> Callable[..., Exception]:
+    def merge(failures: Any, _is_unanimous: bool) -> Exception:
+        writer, failure = min(failures.items())
+        return CheckpointError(f"rank {writer} cannot save to {folder}: {failure.message}")
+
+    return merge
+
+
+def _groups_in(state: Any) -> list[AnyGroup]:
+    leaves: Iterable[object] = pytree.tree_leaves(state)
+    meshes = dict.fromkeys(one.device_mesh for one in leaves if isinstance(one, DTensor))
+    return list(dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups()))
+
+
+def _spilled(tensor: torch.Tensor, folder: Path) -> torch.Tensor:
+    if tensor.nbytes < _LEAST_SPILLED_BYTES:
+        return tensor
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".gathered-") as file:
+        file.write(safetensors_file.bytes_of(tensor))
+        file.flush()
+        mapped = torch.from_file(file.name, size=tensor.numel(), dtype=tensor.dtype, device="cpu")
+    return mapped.view(tensor.shape)
