@@ -31,7 +31,7 @@ BUILD_INPUTS += $(wildcard build_support/*.py $(VENV)/lib/*/site-packages/torch/
 
 .PHONY: build demo lint format wheel sdist payload clean
 .PHONY: test test-suite gpu-report gpu-wheels test-install test-fine-tuning opinfo families learning-rates cpp-tests cpp-example sanitize
-.PHONY: bench bench-checkpoint bench-collectives bench-dtensor bench-experts bench-fine-tuning bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-quantized bench-scaling bench-start bench-step
+.PHONY: bench bench-attach bench-checkpoint bench-collectives bench-dtensor bench-experts bench-fine-tuning bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-quantized bench-scaling bench-start bench-step
 
 build: $(VENV)/.built
 
@@ -88,7 +88,10 @@ format: $(VENV)/.lint-group
 
 # One at a time, and all of them even if one misses a target.
 bench:
-	$(MAKE) -j1 --keep-going bench-checkpoint bench-collectives bench-dtensor bench-experts bench-fine-tuning bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-quantized bench-scaling bench-start bench-step
+	$(MAKE) -j1 --keep-going bench-attach bench-checkpoint bench-collectives bench-dtensor bench-experts bench-fine-tuning bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-quantized bench-scaling bench-start bench-step
+
+bench-attach: build $(VENV)/.bench-group
+	$(BIN)/python bench/attached_trl.py
 
 bench-checkpoint: build $(VENV)/.bench-group
 	$(BIN)/python bench/checkpoint_io.py

@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from shardwise import accelerator, native
+from shardwise._attach import attach
 from shardwise._cli.function import TrainResult, train
 from shardwise._train.events import Event
 from shardwise.errors import (
@@ -47,6 +48,7 @@ __all__ = [
     "StridedShard",
     "TrainResult",
     "accelerator",
+    "attach",
     "checkpoint",
     "clip_grad_norm_",
     "collectives",

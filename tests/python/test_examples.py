@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
+import trainer_scripts
 from chats import CLOSED, tokenizer_with
 from families import model_of
 from shardwise._train.recipe_file import load_recipe
+from trainer_scripts import launched
 from training import metrics_of, train
 
 ROOT = Path(__file__).parents[2]
@@ -81,6 +83,21 @@ def test_an_example_gets_the_loss_that_it_expects(run, name, words):
     found, expected = numbers_after("the loss is", output)
     assert found == pytest.approx(expected, abs=3e-5)
     assert words in output
+
+
+def attached(model, folder):
+    with launched(), contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(EXAMPLES / "attach.py"))["main"](str(model))
+    return output.getvalue()
+
+
+def test_the_script_on_trl_learns_a_preference(ranks, tmp_path):
+    for part in (trainer_scripts.tokenizer(), trainer_scripts.language_model()):
+        part.save_pretrained(tmp_path / "tiny")
+    output, _ = ranks.run(2, attached, tmp_path / "tiny", tmp_path)
+    margins = [float(one) for one in re.findall(r"'rewards/margins': '(.*?)'", output)]
+    assert margins[0] < margins[-1] > 0
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "runs" / "short-answers")
 
 
 def test_offload_keeps_its_budget(run):

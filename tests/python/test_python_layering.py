@@ -18,11 +18,11 @@ ROWS = [
     {"_fsdp", "_tensor_parallel", "_pipeline", "moe", "_optim", "offload", "_checkpoint", "debug"},
     {"_models", "_data"},
     ["_parallelize", "checkpoint", "optim", "pipeline", "_api"],
-    {"_train"},
+    {"_train", "_attach"},
     ["_cli", "__init__", "__main__"],
 ]
-HUGGING_FACE = {"transformers", "peft", "datasets", "huggingface_hub", "tokenizers"}
-MAY_KNOW_HUGGING_FACE = {"_compat", "_models", "_data"}
+HUGGING_FACE = {"transformers", "peft", "datasets", "huggingface_hub", "tokenizers", "accelerate"}
+MAY_KNOW_HUGGING_FACE = {"_compat", "_models", "_data", "_attach"}
 
 SOURCES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path.read_text()
@@ -109,6 +109,7 @@ OURS |= {"_payload", "_url", "_around_conversion", "shardwise._C", "shardwise._a
 OURS |= {"other._thread"}  # The standard library documents it.
 OURS |= {name for text in SOURCES.values() for name in re.findall(r"\b_shardwise_\w+", text)}
 THEIRS = {*dir(torch.nn.Module()), *dir(torch.optim.Optimizer), *dir(transformers.PreTrainedModel)}
+THEIRS |= {*dir(transformers.Trainer)}
 
 
 def test_only_one_module_has_the_private_names_of_other_libraries():

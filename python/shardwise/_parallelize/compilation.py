@@ -1,5 +1,7 @@
 """`torch.compile` on each block, which fuses its norms, rotation and activations."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -12,12 +14,12 @@ from shardwise._parallelize.settings import Parallel
 from shardwise._utils.input_errors import first_line
 
 
-def compile_blocks(model: nn.Module) -> None:
+def compile_blocks(model: nn.Module, **options: Any) -> None:
     """Blocks of one kind share a graph, which is compiled when the first of them runs."""
     with Patch() as patch:
         for block in present(model, describe(model).blocks).values():
             patch.set(block, COMPILED_CALL, None)  # So that `undo` restores it.
-            block.compile()
+            block.compile(**options)
         patch.keep(model, Change("compilation"))
 
 

@@ -1,4 +1,4 @@
-"""Applies a layout to a model on the meta device. `apply_layout` has the order of the steps."""
+"""Applies a layout to a model. `apply_layout` has the order of the steps."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from shardwise._nn.changes import Change, Patch
 from shardwise._parallelize.context import context_parallel
 from shardwise._parallelize.expert_adapters import connect_adapters, expert_parallel_with_adapters
 from shardwise._parallelize.experts import check_experts
-from shardwise._parallelize.fsdp import shard
+from shardwise._parallelize.fsdp import OWN_LOOP, Sharding, shard
 from shardwise._parallelize.fusion.fuse import fuse
 from shardwise._parallelize.pipeline import split
 from shardwise._parallelize.settings import Parallel
@@ -25,6 +25,7 @@ from shardwise.errors import InputError
 
 
 class Layout(NamedTuple):
+    mesh: DeviceMesh
     data_mesh: DeviceMesh  # Each rank of this mesh gets other data.
     stages: Sequence[Stage]  # These are this rank's, and there are none without a pipeline.
 
@@ -32,17 +33,21 @@ class Layout(NamedTuple):
 def apply_layout(
     model: nn.Module,
     parallel: Parallel,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     device_type: str,
     recompute: bool = False,
+    *,
+    is_fused: bool = True,
+    sharding: Sharding = OWN_LOOP,
 ) -> Layout:
     """Each step works on what the earlier ones have left, as FSDP shards the shards of others."""
     mesh = _mesh_for(parallel, device_type)
     data_mesh = mesh[["replicate", "shard"] if parallel.replicate > 1 else "shard"]
     stages, adapted_experts = [], []
-    fuse(model)
+    if is_fused:
+        fuse(model)
     if recompute:
-        _recompute(model)
+        recompute_blocks(model)
     if parallel.pipeline > 1:
         stages = split(model, mesh["pipeline"], parallel.schedule)
     if parallel.expert > 1:
@@ -51,28 +56,19 @@ def apply_layout(
         parallelize_module(model, mesh["tensor"], sequence_parallel=parallel.sequence)
     if parallel.context > 1:
         context_parallel(model, mesh["context"])
-    shard(model, data_mesh, dtype, parallel.pooled)
+    shard(model, data_mesh, dtype, parallel.pooled, sharding)
     connect_adapters(adapted_experts, copies=data_mesh.size() // parallel.expert)
-    return Layout(data_mesh, stages)
+    return Layout(mesh, data_mesh, stages)
 
 
 def check_layout(model: nn.Module, parallel: Parallel, ranks: int, recompute: bool) -> list[range]:
     """Refuses what `apply_layout` would, without ranks. Returns the blocks of each stage."""
-    found = describe(model)
-    for key, rate in found.layer_drop.items() if ranks > 1 else ():
+    for key, rate in describe(model).layer_drop.items() if ranks > 1 else ():
         raise InputError(
             f"the model's {key} is {rate}, so ranks would skip different layers; set it to 0 in "
             "config.json, or train on one rank"
         )
-    if parallel.context > 1 and (obstacle := found.context_obstacle):
-        raise InputError(f"parallel.context must be 1 for this model: a {found.name} {obstacle}")
-    if recompute and not model.supports_gradient_checkpointing:
-        raise InputError(f"{found.name} cannot recompute; set memory.recompute to false")
-    try:
-        if parallel.expert > 1:
-            check_experts(found)
-    except ValueError as error:
-        raise InputError(f"parallel.expert must be 1 for this model: {error}") from error
+    check_model(model, parallel, recompute)
     if parallel.pipeline == 1:
         return []
     try:
@@ -80,6 +76,19 @@ def check_layout(model: nn.Module, parallel: Parallel, ranks: int, recompute: bo
         return _C.stage_ranges(Parts.of(model).costs(), placement, None)
     except (TypeError, ValueError) as error:
         raise InputError(f"parallel.pipeline cannot be {parallel.pipeline}: {error}") from error
+
+
+def check_model(model: nn.Module, parallel: Parallel, recompute: bool) -> None:
+    found = describe(model)
+    if parallel.context > 1 and (obstacle := found.context_obstacle):
+        raise InputError(f"parallel.context must be 1 for this model: a {found.name} {obstacle}")
+    if recompute and not getattr(model, "supports_gradient_checkpointing", False):
+        raise InputError(f"{found.name} cannot recompute; set memory.recompute to false")
+    try:
+        if parallel.expert > 1:
+            check_experts(found)
+    except ValueError as error:
+        raise InputError(f"parallel.expert must be 1 for this model: {error}") from error
 
 
 def _mesh_for(parallel: Parallel, device_type: str) -> DeviceMesh:
@@ -97,7 +106,7 @@ def _expert_mesh(mesh: DeviceMesh, parallel: Parallel) -> DeviceMesh:
     return DeviceMesh(mesh.device_type, ranks, mesh_dim_names=names)["expert"]
 
 
-def _recompute(model: nn.Module) -> None:
+def recompute_blocks(model: nn.Module) -> None:
     with Patch() as patch:
         recomputation_switch(model, "enable")({"use_reentrant": False})
         patch.on_undo(model, lambda owner: recomputation_switch(owner, "disable")())

@@ -1,12 +1,15 @@
-"""A recipe's `parallel` section. Needs the `train` extra."""
+"""A recipe's `parallel` and `memory` sections. Needs the `train` extra."""
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from shardwise import _C
 from shardwise._utils.schema import Count, Section
+from shardwise._utils.sizes import parse_size
 from shardwise.errors import InputError
+
+Size = Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))]
 
 
 def _known_schedule(name: str) -> str:
@@ -33,3 +36,8 @@ class Parallel(Section):
             return _C.mesh_sizes(self, ranks)
         except ValueError as error:
             raise InputError(str(error)) from None
+
+
+class Memory(Section):
+    recompute: bool = False
+    activation_budget: Size | None = None

@@ -8,10 +8,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from shardwise._data.files import Origins, origins_of
 from shardwise._data.settings import Data, entries_of
 from shardwise._models.adapters.settings import Lora
-from shardwise._parallelize.settings import Parallel
+from shardwise._parallelize.settings import Memory, Parallel
 from shardwise._train.output import is_written_by_run
 from shardwise._utils.schema import Amount, Count, Natural, Section
-from shardwise._utils.sizes import parse_size
 
 _MOST_TOKENS_A_STEP = 2**28  # Every rank holds a step's rows.
 
@@ -32,7 +31,6 @@ def _two_numbers(given: Any) -> Any:
     return given
 
 
-Size = Annotated[int, BeforeValidator(lambda size: parse_size(str(size)))]
 Duration = Annotated[Amount, Field(le=10**12), AfterValidator(_steps_or_fraction)]
 Beta = Annotated[Amount, Field(lt=1)]
 
@@ -83,11 +81,6 @@ class Optimizer(Section):
         if self.min_lr <= lr:
             return None
         return f"optimizer.min_lr ({self.min_lr}) is above optimizer.lr ({lr}); lower it"
-
-
-class Memory(Section):
-    recompute: bool = False
-    activation_budget: Size | None = None
 
 
 class Checkpoint(Section):

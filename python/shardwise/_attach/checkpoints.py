@@ -1,0 +1,93 @@
+"""Saving and loading. The files are the Trainer's own, and fit any number of ranks."""
+
+import json
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+
+from shardwise._attach.optimizer import load_whole
+from shardwise._compat import CheckpointAwareTrainer
+from shardwise._distributed.agreement import all_gather_values, on_every_rank
+from shardwise._models.loading.pretrained import load_pretrained
+from shardwise._nn.changes import Patch
+from shardwise._nn.saving import state_to_save, write_whole
+
+
+class ShardedCheckpoints(CheckpointAwareTrainer):
+    args: Any
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+    state: Any
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        start = all_gather_values(_resumable(resume_from_checkpoint, self.args.output_dir))[0]
+        return super().train(start, *args, **kwargs)  # type: ignore[misc]
+
+    def _around_checkpoint(self, save: Callable[[], None]) -> None:
+        # The state is written last, and marks a checkpoint as whole. An earlier run's must go.
+        folder = Path(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+        if self.args.should_save:
+            (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
+        save()
+        all_gather_values(None, stage="the end of a checkpoint")
+
+    def _around_saving_model(self, save: Callable[[Any], None], folder: str) -> None:
+        write_whole(state_to_save(self.model), Path(folder), save, self.args.should_save)
+
+    def _around_saving_optimizer(self, save: Callable[[], None], folder: str) -> None:
+        def save_as(whole: dict[str, Any]) -> None:
+            with Patch() as patch:
+                patch.set(self.optimizer, "state_dict", lambda: whole)
+                save()
+
+        write_whole(self.optimizer.state_dict(), Path(folder), save_as, self.args.should_save)
+
+    def _around_saving_random_state(self, save: Callable[[], None]) -> None:
+        with on_every_rank(OSError):  # All ranks have then written theirs before the state is.
+            save()
+
+    def _around_loading_model(self, load: Callable[[], None], folder: str) -> None:
+        """The Trainer would miss weights that are stored under other names, as experts are."""
+        if isinstance(self.model, PreTrainedModel) and not hasattr(self.model, "peft_config"):
+            load_pretrained(folder, self.model)
+        else:
+            with on_every_rank(Exception):
+                load()
+
+    def _load_optimizer(self, folder: str) -> None:
+        """The Trainer would read the whole state into each rank's memory."""
+        path = Path(folder, OPTIMIZER_NAME)
+        with on_every_rank(Exception):
+            if path.exists():  # With `save_only_model` there is none.
+                load_whole(self.optimizer, torch.load(path, map_location="cpu", mmap=True))
+                self.lr_scheduler.load_state_dict(torch.load(path.with_name(SCHEDULER_NAME)))
+
+
+def _resumable(wanted: Any, output: str) -> Any:
+    """The checkpoint to resume from. If a kill has cut the newest short, it is the one before."""
+    newest = get_last_checkpoint(output) if wanted and Path(output).is_dir() else None
+    if newest is None or _is_whole(Path(newest)):
+        return wanted
+    if wanted is not True and Path(wanted).resolve() != Path(newest).resolve():
+        return wanted
+    whole = filter(_is_whole, Path(output).glob(f"{PREFIX_CHECKPOINT_DIR}-*[0-9]"))
+    start = max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
+    warnings.warn(
+        f"the run was ended while it saved {newest}, so it resumes from {start or 'the beginning'}",
+        stacklevel=3,
+    )
+    return start and str(start)
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    try:
+        return bool(json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return False

@@ -1,0 +1,117 @@
+"""What a trainer does differently in its steps of training and evaluation."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from shardwise import _C
+from shardwise._attach import batches, models, optimizer
+from shardwise._attach.accelerator import AttachedAccelerator
+from shardwise._attach.checkpoints import ShardedCheckpoints
+from shardwise._attach.settings import Settings
+from shardwise._distributed.agreement import on_every_rank
+from shardwise._dtensor.tensor import full_tensor
+from shardwise._nn.changes import Patch
+from shardwise._nn.lazy_logits import IGNORED
+from shardwise.errors import InputError
+from shardwise.offload import BudgetError, OffloadSession
+
+
+class AttachedTrainer(ShardedCheckpoints):
+    """It goes before the trainer's own class, so it is around whatever that overrides."""
+
+    accelerator: AttachedAccelerator
+    # The prefix keeps these apart from the attributes of a subclass.
+    _shardwise_settings: Settings
+    _shardwise_offload: OffloadSession | None
+    _shardwise_filler: object = None  # This rank's filler among the batches of the present step.
+    _shardwise_microbatches = 1.0  # Those of the step that count, for each rank.
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
+        model: nn.Module = super().call_model_init(*args, **kwargs)  # type: ignore[misc]
+        models.lay_out(model.to(self.args.device), self.accelerator, self._shardwise_settings)
+        return model
+
+    def hyperparameter_search(self, *_args: Any, **_kwargs: Any) -> NoReturn:
+        raise InputError(
+            "hyperparameter_search does not work with attach, since its first rank runs alone; "
+            "make and attach a trainer for each trial"
+        )
+
+    def get_optimizer_cls_and_kwargs(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        kind, options = super().get_optimizer_cls_and_kwargs(*args, **kwargs)  # type: ignore[misc]
+        return optimizer.fastest_form(kind, self.model), options
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return int(super().get_total_train_batch_size(args) // self._shardwise_settings.tensor)  # type: ignore[misc]
+
+    def floating_point_ops(self, inputs: Any) -> float:
+        return float(super().floating_point_ops(inputs) / self._shardwise_settings.tensor)  # type: ignore[misc]
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Any]:
+        count = super().get_batch_samples  # type: ignore[misc]
+        own = list(itertools.islice(epoch_iterator, num_batches))
+        own = batches.from_first_rank(own, self.accelerator.tensor_mesh, device)
+        samples, labels = count(iter(own), num_batches, device)
+        fillers, has_filler = self._fillers()
+        self._shardwise_filler = samples[-1] if has_filler else None
+        self._shardwise_microbatches = len(samples) - fillers / self.accelerator.num_processes
+        if fillers and labels is not None:
+            if has_filler:
+                keys = own[-1].keys() & {"labels", "shift_labels"}
+                own[-1] = {**own[-1], **{k: torch.full_like(own[-1][k], IGNORED) for k in keys}}
+            _, labels = count(iter(own), num_batches, device)
+        return samples, labels
+
+    def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self.current_gradient_accumulation_steps = self._shardwise_microbatches
+        with Patch() as patch, self._within_budget():
+            patch.set(self.accelerator, "has_filler", inputs is self._shardwise_filler)
+            return super().training_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().compute_loss(*args, **kwargs)  # type: ignore[misc]
+        if isinstance(result, tuple):
+            return full_tensor(result[0]), *result[1:]
+        return full_tensor(result) * 0 if self.accelerator.has_filler else full_tensor(result)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        if (mesh := self.accelerator.data_mesh) is not None:
+            # Each rank has gathered its own statistics. The first one's are those that are saved.
+            _C.take_first_ranks_values(mesh._native, _persistent_buffers(self.model))
+        with Patch() as patch:
+            patch.set(self.accelerator, "has_filler", False)
+            # Each batch then has the loss that it has in one process.
+            patch.set(self.args, "average_tokens_across_devices", False)
+            return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
+
+    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        _, self.accelerator.has_filler = self._fillers()
+        inputs = batches.from_first_rank(inputs, self.accelerator.tensor_mesh, self.args.device)
+        return super().prediction_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
+
+    def _fillers(self) -> tuple[int, bool]:
+        """How many ranks had a filler for their latest batch, and whether this one had."""
+        accelerator = self.accelerator
+        count = batches.fillers_in_latest_round(accelerator.gradient_state.active_dataloader)
+        return count, accelerator.process_index >= accelerator.num_processes - count
+
+    @contextlib.contextmanager
+    def _within_budget(self) -> Iterator[None]:
+        if self._shardwise_offload is None:
+            yield
+            return
+        # The error comes after backward, so the ranks are still in step.
+        with on_every_rank(BudgetError), self._shardwise_offload:
+            yield
+
+
+def _persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    saved = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in saved}
