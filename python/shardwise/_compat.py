@@ -206,8 +206,9 @@ class CheckpointAwareTrainer:
     def _save_checkpoint(self: Any, *args: Any, **kwargs: Any) -> None:
         self._around_checkpoint(functools.partial(_next(self)._save_checkpoint, *args, **kwargs))
 
-    def _save(self: Any, output_dir: str, state_dict: object = None) -> None:
-        self._around_saving_model(functools.partial(_next(self)._save, output_dir), output_dir)
+    def _save(self: Any, output_dir: str | None = None, state_dict: object = None) -> None:
+        folder = output_dir or self.args.output_dir
+        self._around_saving_model(functools.partial(_next(self)._save, folder), folder, state_dict)
 
     def _save_optimizer_and_scheduler(self: Any, output_dir: str) -> None:
         save = functools.partial(_next(self)._save_optimizer_and_scheduler, output_dir)

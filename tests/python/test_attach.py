@@ -30,6 +30,8 @@ SCRIPTS = {
     "causal": scripts.causal,
     "vision": scripts.vision,
     "speech": scripts.speech,
+    "some pictures": scripts.some_pictures,
+    "prompt tuning": scripts.prompted,
     "own model": scripts.own_model,
     "sft": scripts.sft,
     "sft with lora": partial(scripts.sft, lora=True),
@@ -49,6 +51,7 @@ def test_two_ranks_log_and_save_what_one_process_does(ranks, tmp_path, name):
     ("size", "script", "keywords"),
     [
         (1, scripts.sft, {}),
+        (4, scripts.dpo, {}),
         (2, scripts.classifier, {"tensor": 2}),
         (2, scripts.translation, {"tensor": 2}),
         (2, scripts.causal, {"tensor": 2, "sequence": True}),
@@ -63,6 +66,20 @@ def test_two_ranks_log_and_save_what_one_process_does(ranks, tmp_path, name):
 )
 def test_layouts(ranks, tmp_path, size, script, keywords):
     assert_as_stock(ranks, size, script, tmp_path, keywords)
+
+
+def with_batches(script, count, arguments):
+    """Each step has six batches, and an epoch's last step has the rest."""
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    trainer = script(arguments | {"gradient_accumulation_steps": 6 // ranks})
+    trainer.train_dataset = trainer.train_dataset.select([*range(17), 0, 1, 2, 3][: 2 * count - 1])
+    return trainer
+
+
+@pytest.mark.parametrize(("size", "script", "count"), [(2, scripts.sft, 9), (3, scripts.dpo, 11)])
+def test_a_last_step_of_several_rounds(ranks, tmp_path, size, script, count):
+    script = partial(with_batches, script, count)
+    assert_as_stock(ranks, size, script, tmp_path, {}, include_num_input_tokens_seen="all")
 
 
 def with_own_optimizer(arguments):
@@ -82,6 +99,7 @@ def with_own_loss(arguments):
             labels = inputs.pop("labels")
             output = model(**inputs)
             loss = torch.nn.functional.cross_entropy(output.logits, labels, label_smoothing=0.3)
+            loss = loss + 0.01 * sum(one.square().sum() for one in model.parameters())
             return (loss, output) if return_outputs else loss
 
     trainer = scripts.classifier(arguments, kind=Weighted)
@@ -186,11 +204,10 @@ def merged_logits(folder, keywords):
         trainer.train()
     if own_group:
         dist.barrier(own_group)
-        sw.undo(trainer.model)
     return trainer.model.merge_and_unload()(torch.tensor([[7, 8, 9]])).logits.detach().numpy()
 
 
-def test_a_scripts_own_group_lives_on_and_undo_lets_it_merge_adapters(ranks, tmp_path):
+def test_a_scripts_own_group_lives_on_and_it_can_merge_adapters(ranks, tmp_path):
     expected = merged_logits(tmp_path, None)
     for logits in ranks.run(2, merged_logits, tmp_path, {}, backend="gloo"):
         torch.testing.assert_close(logits, expected, rtol=1e-3, atol=1e-5)

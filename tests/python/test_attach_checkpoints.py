@@ -34,9 +34,10 @@ def checkpoints_in(folder):
         (scripts.dpo, (2, {}), (1, None)),
         (scripts.sft, (1, None), (2, {})),
         (LORA, (2, {}), (4, {})),
+        (scripts.prompted, (2, {}), (2, {})),
         (EXPERTS, (2, {"expert": 2}), (2, {})),
     ],
-    ids=["classifier", "translation", "to stock", "from stock", "lora", "experts"],
+    ids=["classifier", "translation", "to stock", "from stock", "lora", "prompt", "experts"],
 )
 def test_a_run_resumes_on_other_ranks(ranks, tmp_path, script, before, after):
     run(script, tmp_path / "stock")
@@ -101,7 +102,7 @@ def failures_of_saving(folder):
         trainer.save_model()
         # A script for DDP may save on the first rank alone, while the others wait.
         call = trainer.save_model if dist.get_rank() == 0 else trainer.accelerator.wait_for_everyone
-        with pytest.raises(sw.CollectiveMismatchError):
+        with pytest.raises(sw.CollectiveMismatchError, match="which every rank must call"):
             call()
 
 
@@ -112,7 +113,7 @@ def test_a_save_that_cannot_work_fails_on_every_rank(ranks, tmp_path):
 
 class OwnLoop(transformers.Trainer):
     def train(self):
-        return self.model
+        return self.model.train()
 
 
 class OwnLogging(transformers.Trainer):
@@ -150,6 +151,8 @@ def check_refusals(folder):
             "OwnLoop replaces Trainer.train", functools.partial(scripts.classifier, kind=OwnLoop)
         )
         refused("ORPOTrainer has not been tried", untried)
+        refused("enable_jit_checkpoint", arguments={"enable_jit_checkpoint": True})
+        refused("gather_object would take", arguments={"eval_use_gather_object": True}, tensor=2)
         refused("pipeline=2", pipeline=2)
         refused(r"number of ranks \(2\)", tensor=3)
         refused("has no experts", expert=2)

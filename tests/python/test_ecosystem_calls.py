@@ -36,7 +36,8 @@ def save(family, kinds, folder):
     # The embedding is large enough to wait in a file.
     model = parallel(model_of(family, vocab_size=6001), kinds)
     model.save_pretrained(folder / "ours", max_shard_size="600KB")
-    assert (folder / "ours" / "config.json").exists()  # No rank returns before it is written.
+    if 0 in model.lm_head.weight.device_mesh.mesh:  # Those ranks wait until it is written.
+        assert (folder / "ours" / "model.safetensors.index.json").exists()
     state = get_model_state_dict(model, options=ON_RANK_0)
     if dist.get_rank() == 0:
         model.save_pretrained(folder / "given", state_dict=state)

@@ -90,13 +90,19 @@ def translation(arguments):
     )
 
 
-def causal(arguments, family="llama", **changes):
+def causal(arguments, family="llama", adapters=None):
+    model = language_model(family)
     return transformers.Trainer(
-        language_model(family, **changes),
+        model if adapters is None else peft.get_peft_model(model, adapters),
         transformers.TrainingArguments(**arguments),
         data_collator=transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False),
         **data(lambda: {"input_ids": ids()}),
     )
+
+
+def prompted(arguments):
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    return causal(arguments, adapters=config)
 
 
 def plain_trainer(model, arguments, make):
@@ -115,6 +121,29 @@ def vision(arguments):
 def convolutional(arguments):
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 8], depths=[1, 2])
     return plain_trainer(transformers.ResNetForImageClassification(config), arguments, picture)
+
+
+def some_pictures(arguments):
+    """Most batches have none, and skip an encoder that is as deep as the language model."""
+    tower = transformers.CLIPVisionConfig(image_size=8, patch_size=4, intermediate_size=37, **SIZES)
+    config = transformers.LlavaConfig(
+        vision_config=tower, text_config=language_model().config, image_token_id=6
+    )
+
+    def collate(rows):
+        rows = [row["input_ids"] for row in rows]
+        has_picture = rows[0][0] % 3 == 0
+        rows[0] = [6] * 4 * has_picture + rows[0]
+        batch = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)(rows)
+        pixels = torch.arange(192.0).sin().view(1, 3, 8, 8)
+        return {**batch, "pixel_values": pixels} if has_picture else batch
+
+    return transformers.Trainer(
+        transformers.LlavaForConditionalGeneration(config),
+        transformers.TrainingArguments(**arguments),
+        data_collator=collate,
+        **data(lambda: {"input_ids": ids()}),
+    )
 
 
 def speech(arguments, layerdrop=0.0):
@@ -265,6 +294,6 @@ def assert_same_weights(folder, reference, tolerance=1e-4):
 
 
 def assert_same_logs(ours, theirs, keys=("loss", "grad_norm", "learning_rate", "num_tokens")):
-    keys = (*keys, "eval_loss", "eval_rows", "eval_total")
+    keys = (*keys, "num_input_tokens_seen", "eval_loss", "eval_rows", "eval_total")
     picked = [[{k: float(v[k]) for k in keys if k in v} for v in logs] for logs in (ours, theirs)]
     torch.testing.assert_close(*picked, rtol=1e-3, atol=1e-5)

@@ -32,6 +32,7 @@ def attach(
         activation_budget: The bytes of saved activations, such as "2GiB", past which they are
             offloaded.
         fuse: Whether the models get the fused kernels.
+        parallel: The section's other keys, such as `sequence` and `pooled`.
 
     Raises:
         InputError: On every rank, for a setting that cannot work. The trainer is then unchanged.

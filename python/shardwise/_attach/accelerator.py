@@ -10,7 +10,7 @@ from accelerate.utils import DynamoBackend, recursively_apply
 from torch import nn
 
 from shardwise import _C
-from shardwise._attach.batches import deal_in_turn
+from shardwise._attach.batches import WHOLE_ROUND, deal_in_turn
 from shardwise._attach.models import is_laid_out
 from shardwise._attach.settings import Settings
 from shardwise._distributed.mesh import DeviceMesh
@@ -24,7 +24,7 @@ from shardwise._parallelize.layout import Layout
 class AttachedAccelerator(Accelerator):  # type: ignore[misc]
     data_mesh: DeviceMesh | None = None  # Batches differ along it. One process has no mesh.
     tensor_mesh: DeviceMesh | None = None  # Its ranks share a batch.
-    has_filler = False  # Whether this rank's present batch counts for nothing.
+    round = WHOLE_ROUND  # That of the present batch.
     _has_only_replicas = False
 
     def adopt(self, layout: Layout, settings: Settings) -> None:
@@ -69,6 +69,7 @@ class AttachedAccelerator(Accelerator):  # type: ignore[misc]
     def clip_grad_norm_(
         self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
     ) -> torch.Tensor:
+        self.round = WHOLE_ROUND  # The Trainer calls this after the last batch of every step.
         self.unscale_gradients()
         return clip_grad_norm_(parameters, max_norm, norm_type)
 
@@ -77,7 +78,7 @@ class AttachedAccelerator(Accelerator):  # type: ignore[misc]
 
         def rows_of_all(own: torch.Tensor) -> torch.Tensor:
             rows = torch.atleast_1d(own.detach()).to(self.device)
-            rows = rows[:0] if self.has_filler else rows
+            rows = rows[:0] if self.round.has_filler else rows
             return DTensor.from_local(rows, self.data_mesh, [_C.Shard(0)]).full_tensor()
 
         if self.num_processes == 1:

@@ -2,12 +2,13 @@
 
 The ranks take the batches of one process in turn, as its steps of accumulation would. Where an
 epoch has too few for a last round, accelerate would learn some records twice. Here a rank without
-a batch runs a *filler*, since all must run the model, and that counts for nothing.
+a batch runs a *filler*, since all must run the model. That is a copy of another rank's batch, and
+the copies of a batch together count once.
 """
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,26 @@ from accelerate.data_loader import BatchSamplerShard
 from accelerate.utils import send_to_device
 
 from shardwise._distributed.mesh import DeviceMesh
+
+
+class Round(NamedTuple):
+    """One batch for each rank, of which only the first few may be different."""
+
+    batches: int
+    ranks: int
+    rank: int
+
+    @property
+    def has_filler(self) -> bool:
+        return self.rank >= self.batches
+
+    @property
+    def weight(self) -> float:
+        """A filler's is not zero, as a penalty on the weights reaches only a rank's own shard."""
+        return 1 / len(range(self.rank % self.batches, self.ranks, self.batches))
+
+
+WHOLE_ROUND = Round(1, 1, 0)  # This stands for any round without fillers.
 
 
 class BatchesInTurn(BatchSamplerShard):  # type: ignore[misc]
@@ -26,12 +47,11 @@ class BatchesInTurn(BatchSamplerShard):  # type: ignore[misc]
         batches = iter(self.batch_sampler)
         while dealt := list(itertools.islice(batches, self.num_processes)):
             if len(dealt) == self.num_processes or not self.drop_last:
-                yield dealt[self.process_index if self.process_index < len(dealt) else 0]
+                yield dealt[self.process_index % len(dealt)]
 
-    @property
-    def fillers(self) -> int:
-        """The number of ranks, from the last, that get a filler in the last round."""
-        return int(max(len(self) * self.num_processes - len(self.batch_sampler), 0))
+    def last_round(self) -> Round:
+        rest = 0 if self.drop_last else len(self.batch_sampler) % self.num_processes
+        return Round(rest or self.num_processes, self.num_processes, self.process_index)
 
 
 def deal_in_turn(loader: Any) -> None:
@@ -41,13 +61,12 @@ def deal_in_turn(loader: Any) -> None:
         sampler.__class__ = BatchesInTurn
 
 
-def fillers_in_latest_round(loader: Any) -> int:
-    if loader is None or not loader.end_of_dataloader:
-        return 0
-    sampler = loader
+def last_round_of(loader: Any) -> Round | None:
+    """Returns None unless `loader` deals in turn, and has just given its last batch."""
+    sampler = loader if loader is not None and loader.end_of_dataloader else None
     while sampler is not None and not isinstance(sampler, BatchesInTurn):
         sampler = getattr(sampler, "batch_sampler", None)  # A resumed run wraps it.
-    return 0 if sampler is None else sampler.fillers
+    return None if sampler is None else sampler.last_round()
 
 
 def from_first_rank(batches: Any, mesh: DeviceMesh | None, device: torch.device) -> Any:

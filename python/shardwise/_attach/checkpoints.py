@@ -16,7 +16,7 @@ from shardwise._compat import CheckpointAwareTrainer
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._models.loading.pretrained import load_pretrained
 from shardwise._nn.changes import Patch
-from shardwise._nn.saving import state_to_save, write_whole
+from shardwise._nn.saving import state_to_save, write_model, write_whole
 
 
 class ShardedCheckpoints(CheckpointAwareTrainer):
@@ -38,8 +38,9 @@ class ShardedCheckpoints(CheckpointAwareTrainer):
         save()
         all_gather_values(None, stage="the end of a checkpoint")
 
-    def _around_saving_model(self, save: Callable[[Any], None], folder: str) -> None:
-        write_whole(state_to_save(self.model), Path(folder), save, self.args.should_save)
+    def _around_saving_model(self, save: Callable[[Any], None], folder: str, state: Any) -> None:
+        state = state_to_save(self.model) if state is None else state
+        write_model(self.model, state, Path(folder), save, self.args.should_save)
 
     def _around_saving_optimizer(self, save: Callable[[], None], folder: str) -> None:
         def save_as(whole: dict[str, Any]) -> None:

@@ -17,9 +17,9 @@ from shardwise._dtensor.tensor import DTensor
 from shardwise._fsdp.generation import can_generate
 from shardwise._models.description import Description
 from shardwise._models.structure import describe
-from shardwise._nn.changes import Change, Patch, changes_of
+from shardwise._nn.changes import Change, Patch, changes_of, undo
 from shardwise._nn.lazy import LazyTensor
-from shardwise._nn.paths import is_within
+from shardwise._nn.paths import is_within, parent_of
 from shardwise._parallelize.compilation import compile_blocks
 from shardwise._parallelize.fsdp import Sharding
 from shardwise._parallelize.fusion.fuse import fuse
@@ -63,6 +63,8 @@ def lay_out(model: Any, accelerator: Any, settings: Settings) -> Layout | None:
         if layout is not None and can_generate(model):
             generate = functools.partial(_under_autocast, accelerator, model.generate)
             patch.set(model, "generate", generate)
+        if layout is not None and hasattr(model, "merge_and_unload"):
+            patch.set(model, "merge_and_unload", functools.partial(_merge_when_whole, model))
         patch.keep(model, _ATTACHED)
     if (compiler := accelerator.state.dynamo_plugin).backend != DynamoBackend.NO:
         compile_blocks(model, **compiler.to_kwargs())
@@ -118,10 +120,16 @@ def _optional_blocks(model: Any, found: Description) -> list[str]:
     """Ranks may differ in whether they run these: dropped layers, or an encoder of pictures."""
     if found.layer_drop:
         return found.blocks
-    is_paired = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    if is_paired or found.decoder is None:
+    tokens = found.token_embedding or ""
+    language = [stack for stack in found.stacks if is_within(tokens, parent_of(stack))]
+    if not language or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         return []
-    return [block for block in found.blocks if not is_within(block, found.decoder)]
+    return [block for block in found.blocks if parent_of(block) not in language]
+
+
+def _merge_when_whole(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    undo(model)
+    return model.merge_and_unload(*args, **kwargs)
 
 
 def _under_autocast(

@@ -39,7 +39,8 @@ def join(trainer: Any) -> None:
 def _start_on_cpus(trainer: Any) -> None:
     """Without `use_cpu`, accelerate takes each process on a CPU to be the only one."""
     args = trainer.args
-    if args.device.type != "cpu" or hasattr(args, "generation_batch_size"):
+    has_counted_ranks = hasattr(args, "generation_batch_size")  # GRPO's config has sized that.
+    if args.device.type != "cpu" or has_counted_ranks:
         raise InputError(
             f"{count_ranks(trainer)} ranks were launched, but this {type(args).__name__} was made "
             f"for one, on the device {args.device}; pass it use_cpu=True"

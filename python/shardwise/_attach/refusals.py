@@ -36,6 +36,7 @@ _CONFLICTS = {
 }
 _NEED_ONE_RANK = {
     "auto_find_batch_size": "would restart only the ranks that run out of memory",
+    "enable_jit_checkpoint": "lets each rank save when its own signal comes, out of step",
     "use_vllm": "copies the weights to vLLM, and would copy shards",
     "use_transformers_continuous_batching": "runs the model on a thread, out of step with others",
 }
@@ -67,7 +68,8 @@ def _problems_with_class(trainer: Any) -> Iterator[str]:
         )
     for kind in kinds[: kinds.index(transformers.Trainer)]:
         for name in TRAINER_LOOP & vars(kind).keys():
-            if name not in inspect.unwrap(vars(kind)[name]).__code__.co_names:
+            used = set(inspect.unwrap(vars(kind)[name]).__code__.co_names)
+            if name not in used or used.isdisjoint(["super", *(one.__name__ for one in kinds)]):
                 yield (
                     f"{kind.__name__} replaces Trainer.{name}, and so bypasses the hooks of "
                     f"attach; have it call super().{name}, or use sw.fully_shard in its own loop"

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from torch import nn
 from shardwise import _C
 from shardwise._attach import batches, models, optimizer
 from shardwise._attach.accelerator import AttachedAccelerator
+from shardwise._attach.batches import WHOLE_ROUND, Round
 from shardwise._attach.checkpoints import ShardedCheckpoints
 from shardwise._attach.settings import Settings
 from shardwise._distributed.agreement import on_every_rank
@@ -21,6 +22,14 @@ from shardwise.errors import InputError
 from shardwise.offload import BudgetError, OffloadSession
 
 
+class _Step(NamedTuple):
+    """The microbatches of one update. Only the last of them can be a filler."""
+
+    rounds: int = 1
+    last: object = None
+    last_round: Round = WHOLE_ROUND
+
+
 class AttachedTrainer(ShardedCheckpoints):
     """It goes before the trainer's own class, so it is around whatever that overrides."""
 
@@ -28,8 +37,7 @@ class AttachedTrainer(ShardedCheckpoints):
     # The prefix keeps these apart from the attributes of a subclass.
     _shardwise_settings: Settings
     _shardwise_offload: OffloadSession | None
-    _shardwise_filler: object = None  # This rank's filler among the batches of the present step.
-    _shardwise_microbatches = 1.0  # Those of the step that count, for each rank.
+    _shardwise_step = _Step()
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> nn.Module:
         model: nn.Module = super().call_model_init(*args, **kwargs)  # type: ignore[misc]
@@ -59,48 +67,50 @@ class AttachedTrainer(ShardedCheckpoints):
         own = list(itertools.islice(epoch_iterator, num_batches))
         own = batches.from_first_rank(own, self.accelerator.tensor_mesh, device)
         samples, labels = count(iter(own), num_batches, device)
-        fillers, has_filler = self._fillers()
-        self._shardwise_filler = samples[-1] if has_filler else None
-        self._shardwise_microbatches = len(samples) - fillers / self.accelerator.num_processes
-        if fillers and labels is not None:
-            if has_filler:
+        loader = self.accelerator.gradient_state.active_dataloader
+        if last_round := batches.last_round_of(loader):
+            loader.remainder = 0  # Or else accelerate would cut the metrics of each microbatch.
+        last_round = last_round or WHOLE_ROUND
+        self._shardwise_step = _Step(len(samples), samples[-1] if samples else None, last_round)
+        if labels is not None and last_round.batches < last_round.ranks:
+            if last_round.has_filler:
                 keys = own[-1].keys() & {"labels", "shift_labels"}
                 own[-1] = {**own[-1], **{k: torch.full_like(own[-1][k], IGNORED) for k in keys}}
             _, labels = count(iter(own), num_batches, device)
         return samples, labels
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self.current_gradient_accumulation_steps = self._shardwise_microbatches
-        with Patch() as patch, self._within_budget():
-            patch.set(self.accelerator, "has_filler", inputs is self._shardwise_filler)
+        rounds, last, last_round = self._shardwise_step
+        # The Trainer divides a mean by this, and the ranks average their gradients.
+        self.current_gradient_accumulation_steps = (
+            rounds - 1 + last_round.batches / last_round.ranks
+        )
+        self.accelerator.round = last_round if inputs is last else WHOLE_ROUND
+        with self._within_budget():
             return super().training_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         result = super().compute_loss(*args, **kwargs)  # type: ignore[misc]
-        if isinstance(result, tuple):
-            return full_tensor(result[0]), *result[1:]
-        return full_tensor(result) * 0 if self.accelerator.has_filler else full_tensor(result)
+        loss = full_tensor(result[0] if isinstance(result, tuple) else result)
+        if self.model.training and (weight := self.accelerator.round.weight) != 1:
+            loss = weight * loss
+        return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if (mesh := self.accelerator.data_mesh) is not None:
             # Each rank has gathered its own statistics. The first one's are those that are saved.
             _C.take_first_ranks_values(mesh._native, _persistent_buffers(self.model))
         with Patch() as patch:
-            patch.set(self.accelerator, "has_filler", False)
+            patch.set(self.accelerator, "round", WHOLE_ROUND)
             # Each batch then has the loss that it has in one process.
             patch.set(self.args, "average_tokens_across_devices", False)
             return super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        _, self.accelerator.has_filler = self._fillers()
+        loader = self.accelerator.gradient_state.active_dataloader
+        self.accelerator.round = batches.last_round_of(loader) or WHOLE_ROUND
         inputs = batches.from_first_rank(inputs, self.accelerator.tensor_mesh, self.args.device)
         return super().prediction_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
-
-    def _fillers(self) -> tuple[int, bool]:
-        """How many ranks had a filler for their latest batch, and whether this one had."""
-        accelerator = self.accelerator
-        count = batches.fillers_in_latest_round(accelerator.gradient_state.active_dataloader)
-        return count, accelerator.process_index >= accelerator.num_processes - count
 
     @contextlib.contextmanager
     def _within_budget(self) -> Iterator[None]:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._compat import pytree
-from shardwise._distributed.agreement import on_every_rank, rank
+from shardwise._compat import parameter_table, pytree
+from shardwise._distributed.agreement import all_gather_values, on_every_rank, rank
 from shardwise._distributed.groups import AnyGroup
 from shardwise._dtensor.tensor import DTensor
 from shardwise._nn.changes import Patch
@@ -20,6 +20,8 @@ from shardwise._utils import safetensors_file
 from shardwise.errors import CheckpointError
 
 _LEAST_SPILLED_BYTES = 1 << 20
+
+Write = Callable[[Any], object]  # It is given the whole state.
 
 
 def save_whole(model: nn.Module, patch: Patch) -> None:
@@ -39,7 +41,8 @@ class _SavedWhole(nn.Module):
         if not _groups_in(state):
             save(**options)
             return
-        write_whole(
+        write_model(
+            self,
             state,
             Path(save_directory),
             lambda whole: save(**options | {"state_dict": whole}),
@@ -69,12 +72,31 @@ def state_to_save(model: Any) -> dict[str, Any]:
     }
 
 
-def write_whole(state: Any, folder: Path, write: Callable[[Any], object], is_writer: bool) -> None:
+def write_model(
+    model: nn.Module, state: dict[str, Any], folder: Path, write: Write, is_writer: bool
+) -> None:
+    """`write_whole` for the state of `model`. peft runs any prompt encoder, to save its output."""
+
+    def write_with_whole_encoder(whole: dict[str, Any]) -> None:
+        with Patch() as patch:
+            for name, weight in list(model.named_parameters()):
+                if name.startswith("prompt_encoder.") and name in whole:
+                    path, _, key = name.rpartition(".")
+                    plain = nn.Parameter(whole[name].to(weight.device), weight.requires_grad)
+                    patch.set(model.get_submodule(path), key, plain, parameter_table)
+            write(whole)
+
+    write_whole(state, folder, write_with_whole_encoder, is_writer)
+
+
+def write_whole(state: Any, folder: Path, write: Write, is_writer: bool) -> None:
     """Gathers the DTensors in `state`, and has the writers `write` it. Collective.
 
     A writer keeps them in temporary files in `folder`, so they need not fit in its memory.
     """
     groups = _groups_in(state) or [None]
+    for group in groups:  # If only some ranks have called, the error has these words.
+        all_gather_values(None, group, "a save of a sharded model, which every rank must call")
 
     def failing_together() -> Any:
         return on_every_rank(Exception, groups, "a save", _as_checkpoint_error(folder))
