@@ -30,7 +30,7 @@ BUILD_INPUTS := $(shell find src bindings cmake) $(shell find python -name __ini
 BUILD_INPUTS += $(wildcard build_support/*.py $(VENV)/lib/*/site-packages/torch/version.py)
 
 .PHONY: build demo lint format wheel sdist payload clean
-.PHONY: test test-suite gpu-report gpu-wheels test-install test-fine-tuning opinfo families learning-rates cpp-tests cpp-example sanitize
+.PHONY: test test-suite rehearsal gpu-report gpu-wheels test-install test-fine-tuning opinfo families learning-rates cpp-tests cpp-example sanitize
 .PHONY: bench bench-attach bench-checkpoint bench-collectives bench-dtensor bench-experts bench-fine-tuning bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-quantized bench-scaling bench-start bench-step
 
 build: $(VENV)/.built
@@ -40,10 +40,15 @@ demo: build
 
 test: test-suite sanitize
 
+REHEARSE := $(BIN)/python bench/gpu_report.py --device sim --build $(BUILD) --output $(BUILD)/sim-report
+
 test-suite: cpp-tests cpp-example $(VENV)/.test-group
 	ctest --test-dir $(CMAKE_DIR) --output-on-failure --no-tests=error
 	$(BIN)/pytest -m "not accelerator"
-	$(BIN)/python bench/gpu_report.py --device sim --build $(BUILD) --output $(BUILD)/sim-report
+	$(REHEARSE) build two-ranks two-ranks-compiled
+
+rehearsal: cpp-tests $(VENV)/.test-group
+	$(REHEARSE)
 
 # This uses the host's own Python and torch, and downloads nothing.
 gpu-report:

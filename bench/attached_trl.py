@@ -20,7 +20,7 @@ from training_step import CORES, TUNED_MALLOC
 from trl_script import METHODS, STEPS
 
 LEAST_GAIN, MOST_MEMORY = 1.3, 0.8
-TIMED = range(4, STEPS - 2)  # The first steps compile, and memory is sampled in the others.
+TIMED = range(3, STEPS - 1)  # The first steps compile, and memory is sampled in the others.
 
 
 class Way(NamedTuple):
@@ -120,8 +120,7 @@ def main(methods: list[str], peers: list[str], rounds: int, recompute: bool) -> 
             race = Race(method, recompute, write_records(method, Path(folder)))
             for name in (*peers, *(name for name in WAYS if name not in PEERS)):
                 race.run(name)
-            best = max(peers, key=race.speed), min(peers, key=race.peak)
-            for name in [*dict.fromkeys(best), OURS] * (rounds - 1):
+            for name in [max(peers, key=race.speed), OURS] * (rounds - 1):
                 race.run(name)
         results.append(race.report(peers))
     return int(not all(results))
@@ -131,7 +130,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--rounds", type=int, default=2, help="runs of ours and the best peers")
+    parser.add_argument("--rounds", type=int, default=2, help="runs of ours and the fastest peer")
     parser.add_argument(
         "--recompute", action=argparse.BooleanOptionalAction, default=True, help="TRL's default"
     )

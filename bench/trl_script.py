@@ -18,7 +18,7 @@ from docstring_chats import MODEL
 
 # The trainer, its config, and the records in a step.
 METHODS: dict[str, Any] = {"sft": (SFTTrainer, SFTConfig, 8), "dpo": (DPOTrainer, DPOConfig, 4)}
-STEPS = 10
+STEPS = 8
 
 
 class Timer(TrainerCallback):

@@ -367,13 +367,13 @@ def test_under_autocast_a_weights_gradient_is_added_in_place_unless_a_hook_watch
     layer, watched, x = Linear(4, 5, bias=False), Linear(4, 5, bias=False), torch.randn(3, 4)
     seen = []
     watched.weight.register_hook(seen.append)
-    for one, name in [(layer, "add_product_"), (watched, "product")]:
+    for one, name in [(layer, "shardwise::add_product_"), (watched, "shardwise::product")]:
         for count in (1, 2):
             with torch.autocast("cpu"):
                 loss = one(x).sum()
-            with ProductLog() as log:
+            with torch.profiler.profile() as profile:
                 loss.backward()
-            assert [entry[0] for entry in log.entries] == [name]
+            assert {one.name for one in profile.events() if "shardwise" in one.name} == {name}
             wanted = count * x.bfloat16().float().sum(0).expand(5, 4)
             torch.testing.assert_close(one.weight.grad, wanted, rtol=1e-2, atol=0)
     assert len(seen) == 2

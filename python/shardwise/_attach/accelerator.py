@@ -31,8 +31,8 @@ class AttachedAccelerator(Accelerator):  # type: ignore[misc]
         data = layout.data_mesh
         self.data_mesh = data if data.ndim == 1 else data.flatten()
         self._has_only_replicas = settings.replicate == data.size() > 1
-        if settings.tensor > 1:
-            self.tensor_mesh = layout.mesh["tensor"]
+        self.tensor_mesh = layout.tensor_mesh
+        if self.tensor_mesh is not None:
             # Otherwise the first rank would split a stream's batches among all ranks.
             self.dataloader_config.dispatch_batches = False
 

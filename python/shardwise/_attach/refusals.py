@@ -34,6 +34,7 @@ _CONFLICTS = {
     "use_liger_kernel": "replaces the same layers as the fused kernels",
     "activation_offloading": "does what the keyword activation_budget does",
 }
+_IN_ACCELERATE = {"deepspeed": "deepspeed_plugin", "fsdp": "fsdp_plugin"}
 _NEED_ONE_RANK = {
     "auto_find_batch_size": "would restart only the ranks that run out of memory",
     "enable_jit_checkpoint": "lets each rank save when its own signal comes, out of step",
@@ -81,7 +82,7 @@ def _problems_with_arguments(trainer: Any) -> Iterator[str]:
     for name, reason in _CONFLICTS.items():
         if getattr(args, name, None):
             yield f"the argument {name} {reason}; leave it out"
-        elif getattr(state, f"{name}_plugin", None) or getattr(state, name, None):
+        elif getattr(state, _IN_ACCELERATE.get(name, name), None):
             yield f"{name} in accelerate's configuration {reason}; launch without it"
     if trainer.state.global_step > 0:
         yield f"it has trained {trainer.state.global_step} steps already; attach before train()"

@@ -25,9 +25,9 @@ from shardwise.errors import InputError
 
 
 class Layout(NamedTuple):
-    mesh: DeviceMesh
     data_mesh: DeviceMesh  # Each rank of this mesh gets other data.
     stages: Sequence[Stage]  # These are this rank's, and there are none without a pipeline.
+    tensor_mesh: DeviceMesh | None = None  # Its ranks split each layer, and share a batch.
 
 
 def apply_layout(
@@ -58,7 +58,7 @@ def apply_layout(
         context_parallel(model, mesh["context"])
     shard(model, data_mesh, dtype, parallel.pooled, sharding)
     connect_adapters(adapted_experts, copies=data_mesh.size() // parallel.expert)
-    return Layout(mesh, data_mesh, stages)
+    return Layout(data_mesh, stages, mesh["tensor"] if parallel.tensor > 1 else None)
 
 
 def check_layout(model: nn.Module, parallel: Parallel, ranks: int, recompute: bool) -> list[range]:
