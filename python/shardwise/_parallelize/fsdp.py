@@ -32,7 +32,7 @@ class Sharding(NamedTuple):
     optional_blocks: Collection[str] = ()
 
 
-OWN_LOOP = Sharding()  # This is what our trainer asks for.
+FOR_RECIPES = Sharding()  # This is what `shardwise train` asks for.
 
 
 def shard(
@@ -40,7 +40,7 @@ def shard(
     mesh: DeviceMesh,
     dtype: torch.dtype | None,
     may_pool: bool = True,
-    sharding: Sharding = OWN_LOOP,
+    sharding: Sharding = FOR_RECIPES,
 ) -> None:
     """Makes each block a unit, and the rest one more. They compute in `dtype`, if there is one."""
     found = describe(model)

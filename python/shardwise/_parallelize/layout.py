@@ -15,7 +15,7 @@ from shardwise._nn.changes import Change, Patch
 from shardwise._parallelize.context import context_parallel
 from shardwise._parallelize.expert_adapters import connect_adapters, expert_parallel_with_adapters
 from shardwise._parallelize.experts import check_experts
-from shardwise._parallelize.fsdp import OWN_LOOP, Sharding, shard
+from shardwise._parallelize.fsdp import FOR_RECIPES, Sharding, shard
 from shardwise._parallelize.fusion.fuse import fuse
 from shardwise._parallelize.pipeline import split
 from shardwise._parallelize.settings import Parallel
@@ -38,7 +38,7 @@ def apply_layout(
     recompute: bool = False,
     *,
     is_fused: bool = True,
-    sharding: Sharding = OWN_LOOP,
+    sharding: Sharding = FOR_RECIPES,
 ) -> Layout:
     """Each step works on what the earlier ones have left, as FSDP shards the shards of others."""
     mesh = _mesh_for(parallel, device_type)

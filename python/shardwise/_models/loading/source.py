@@ -191,9 +191,8 @@ def _config_of(repository: Repository, trusts_code: bool) -> transformers.PreTra
         config: transformers.PreTrainedConfig = transformers.AutoConfig.from_pretrained(
             name, revision=repository.revision, trust_remote_code=trusts_code
         )
-    if type(
-        config
-    ) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not remote_code.model_class_in(config):
+    is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not (is_known or remote_code.model_class_in(config)):
         raise InputError(f"'{name}' is a {config.model_type} model, not a causal language model")
     # transformers also offers the decoder of such a model alone, which then has no input.
     is_for_speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
