@@ -196,8 +196,18 @@ TRL_HEAD, TRL_SKIPS_UNLABELLED = "_ChunkedLogProbFunction", "_use_triton"
 def unprepare(model: nn.Module) -> None:
     """Takes back accelerate's autocast. Its own way would take TRL's forward off as well."""
     vars(model).pop("_is_accelerate_prepared", None)
-    if (forward := vars(model).pop("_original_forward", None)) is not None:
-        model.forward = forward
+    original = vars(model).pop("_original_forward", None)
+    # A later trainer of TRL has put a forward of its own around the autocast, and that must stay.
+    outermost = type(getattr(model.forward, "__wrapped__", None)).__name__
+    if original is not None and outermost == "ConvertOutputsToFp32":
+        model.forward = original
+
+
+def saves_only_adapters(model: nn.Module) -> bool:
+    """A model into which peft has only injected adapters has a `peft_config`, but saves it all."""
+    return hasattr(type(model), "get_base_model") or vars(model).get(
+        "_hf_peft_config_loaded", False
+    )
 
 
 class CheckpointAwareTrainer:

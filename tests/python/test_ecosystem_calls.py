@@ -52,6 +52,20 @@ def test_save_pretrained_writes_what_the_plain_model_does(ranks, tmp_path, famil
     assert_same_weights(given, model_of(family, vocab_size=6001), 0)
 
 
+def save_a_stage(folder):
+    model = model_of("llama")
+    sw.pipeline.split(model)
+    with pytest.raises(sw.CheckpointError, match="so save_pretrained would give only this rank's"):
+        model.save_pretrained(folder)
+    with pytest.raises(sw.CheckpointError, match="so full_state_dict=True would give only"):
+        get_model_state_dict(model, options=FULL)
+
+
+def test_a_stage_is_not_saved_as_if_it_were_the_model(ranks, tmp_path):
+    ranks.run(2, save_a_stage, tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
 def sharded(model, **options):
     for module in [*blocks_of(model).values(), model]:
         sw.fully_shard(module, **options)

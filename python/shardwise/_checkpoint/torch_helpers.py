@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwise._checks.comparison import groups_of
 from shardwise._checks.optimizers import paused
 from shardwise._compat import STAGER, STATE_DICT_HELPERS, pytree, wrap
 from shardwise._distributed.agreement import on_every_rank, rank
+from shardwise._distributed.groups import groups_of
 from shardwise._dtensor.tensor import DTensor
-from shardwise._nn.missing import MissingLayer
+from shardwise._nn.missing import check_unsplit
 from shardwise._utils.import_hook import when_imported
 from shardwise.errors import Error
 
@@ -49,12 +49,8 @@ def _stage(
 
 def _get(original: Callable[..., StateDict], model: nn.Module, *rest: Any) -> StateDict:
     options = rest[-1]
-    if options.full_state_dict and any(isinstance(one, MissingLayer) for one in model.modules()):
-        raise Error(
-            f"this {type(model).__name__} is split into a pipeline's stages, so full_state_dict="
-            "True would give only this rank's; save it with sw.checkpoint.save, from which "
-            "`shardwise export` makes the whole model"
-        )
+    if options.full_state_dict:
+        check_unsplit(model, "full_state_dict=True")
     return original(model, *rest)
 
 

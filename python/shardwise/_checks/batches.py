@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from shardwise._checks.comparison import differences, groups_of, is_comparable
+from shardwise._checks.comparison import differences, is_comparable
 from shardwise._distributed.agreement import on_every_rank
-from shardwise._distributed.groups import AnyGroup
+from shardwise._distributed.groups import AnyGroup, groups_of
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor
 from shardwise.errors import Error

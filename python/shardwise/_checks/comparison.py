@@ -1,9 +1,8 @@
 """Compares tensors between the ranks of a mesh."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from shardwise import _C
@@ -37,8 +36,3 @@ def differences(
     and gives the same on all ranks of `mesh`.
     """
     return _C.find_differences(mesh._native, tensors, allow_rounding, [m._native for m in apart])
-
-
-def groups_of(meshes: Iterable[DeviceMesh]) -> list[dist.ProcessGroup]:
-    groups = dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups())
-    return [group for group in groups if group.size() > 1]

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._checks.comparison import differences, groups_of, is_comparable
+from shardwise._checks.comparison import differences, is_comparable
 from shardwise._checks.first_steps import OnFirstCalls
 from shardwise._checks.models import (
     how_to_reduce,
@@ -18,6 +18,7 @@ from shardwise._checks.models import (
     submeshes_with_changes,
 )
 from shardwise._distributed.agreement import on_every_rank
+from shardwise._distributed.groups import groups_of
 from shardwise._dtensor.tensor import DTensor
 from shardwise._nn.changes import changes_of
 from shardwise.errors import Error

@@ -8,9 +8,10 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
-from shardwise._checks.comparison import differences, groups_of, is_comparable, submeshes_of
+from shardwise._checks.comparison import differences, is_comparable, submeshes_of
 from shardwise._compat import parameter_table
 from shardwise._distributed.agreement import on_every_rank
+from shardwise._distributed.groups import groups_of
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor
 from shardwise._nn.changes import Change, Patch, changes_of

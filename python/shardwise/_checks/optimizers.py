@@ -15,12 +15,13 @@ from torch.optim.optimizer import (
 )
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._checks.comparison import differences, groups_of, submeshes_of
+from shardwise._checks.comparison import differences, submeshes_of
 from shardwise._checks.first_steps import FIRST_STEPS
 from shardwise._checks.gradients import GradientCheck, models_with
 from shardwise._checks.models import check_weights, loaded, meshes_of, parameters_of
 from shardwise._compat import IS_PARAMETER
 from shardwise._distributed.agreement import on_every_rank
+from shardwise._distributed.groups import groups_of
 from shardwise._dtensor.tensor import DTensor, to_local
 from shardwise._nn.changes import Patch
 from shardwise.errors import Error

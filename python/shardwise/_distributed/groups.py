@@ -34,6 +34,11 @@ def native_group(group: AnyGroup) -> _C.Group:
     return _C.Group(process_group(group))
 
 
+def groups_of(meshes: Iterable[DeviceMesh]) -> list[dist.ProcessGroup]:
+    groups = dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups())
+    return [group for group in groups if group.size() > 1]
+
+
 def mesh_of_group(group: AnyGroup) -> DeviceMesh:
     """Returns `group` as a mesh. None means the world, which is started if need be."""
     if group is None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from shardwise._nn.changes import Patch
 from shardwise._nn.paths import is_within
-from shardwise.errors import Error
+from shardwise.errors import CheckpointError, Error
 
 
 class Proxy(nn.Module):
@@ -47,6 +47,16 @@ def present(model: nn.Module, paths: Iterable[str]) -> dict[str, Any]:
     missing = [path for path, one in model.named_modules() if isinstance(one, MissingLayer)]
     own = (path for path in paths if not any(is_within(path, outer) for outer in missing))
     return {path: model.get_submodule(path) for path in own}
+
+
+def check_unsplit(model: nn.Module, request: str) -> None:
+    """Refuses a `request` for all the weights of a model of which this rank has only some."""
+    if any(isinstance(one, MissingLayer) for one in model.modules()):
+        raise CheckpointError(
+            f"this {type(model).__name__} is split into a pipeline's stages, so {request} would "
+            "give only this rank's; save it with sw.checkpoint.save, from which `shardwise export` "
+            "makes the whole model"
+        )
 
 
 @contextlib.contextmanager

@@ -3,22 +3,25 @@
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardwise._compat import parameter_table, pytree
+from shardwise._compat import parameter_table, pytree, saves_only_adapters
 from shardwise._distributed.agreement import all_gather_values, on_every_rank, rank
-from shardwise._distributed.groups import AnyGroup
+from shardwise._distributed.groups import AnyGroup, groups_of
+from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor
 from shardwise._nn.changes import Patch
-from shardwise._nn.missing import MissingLayer
+from shardwise._nn.missing import check_unsplit
+from shardwise._nn.paths import is_within
 from shardwise._utils import safetensors_file
 from shardwise.errors import CheckpointError
 
+PROMPT_ENCODER = "prompt_encoder"  # peft runs this module on one rank, to save its output.
 _LEAST_SPILLED_BYTES = 1 << 20
 
 Write = Callable[[Any], object]  # It is given the whole state.
@@ -38,7 +41,7 @@ class _SavedWhole(nn.Module):
         save = functools.partial(super().save_pretrained, save_directory, *args)  # type: ignore[misc]
         if (state := options.get("state_dict")) is None:
             state = state_to_save(self)
-        if not _groups_in(state):
+        if not _meshes_in(state):
             save(**options)
             return
         write_model(
@@ -52,15 +55,11 @@ class _SavedWhole(nn.Module):
 
 def state_to_save(model: Any) -> dict[str, Any]:
     """The state dict, less the large frozen weights that peft would not look at."""
-    if any(isinstance(module, MissingLayer) for module in model.modules()):
-        raise CheckpointError(
-            f"this {type(model).__name__} is split into a pipeline's stages, so a rank has only "
-            "its own; save it with sw.checkpoint.save, from which `shardwise export` makes the "
-            "whole model"
-        )
+    check_unsplit(model, "save_pretrained")
     state: dict[str, Any] = model.state_dict(keep_vars=True)
-    if not (adapters := set(getattr(model, "peft_config", ()))):
+    if not saves_only_adapters(model):
         return state
+    adapters = set(model.peft_config)
     blocks = (one for stack in model.modules() if isinstance(stack, nn.ModuleList) for one in stack)
     frozen = {
         id(p) for one in blocks for p in one.parameters() if p.dim() > 1 and not p.requires_grad
@@ -75,12 +74,12 @@ def state_to_save(model: Any) -> dict[str, Any]:
 def write_model(
     model: nn.Module, state: dict[str, Any], folder: Path, write: Write, is_writer: bool
 ) -> None:
-    """`write_whole` for the state of `model`. peft runs any prompt encoder, to save its output."""
+    """`write_whole` for the state of `model`, with whole weights in any prompt encoder."""
 
     def write_with_whole_encoder(whole: dict[str, Any]) -> None:
         with Patch() as patch:
             for name, weight in list(model.named_parameters()):
-                if name.startswith("prompt_encoder.") and name in whole:
+                if is_within(name, PROMPT_ENCODER) and name in whole:
                     path, _, key = name.rpartition(".")
                     plain = nn.Parameter(whole[name].to(weight.device), weight.requires_grad)
                     patch.set(model.get_submodule(path), key, plain, parameter_table)
@@ -94,7 +93,8 @@ def write_whole(state: Any, folder: Path, write: Write, is_writer: bool) -> None
 
     A writer keeps them in temporary files in `folder`, so they need not fit in its memory.
     """
-    groups = _groups_in(state) or [None]
+    meshes = _meshes_in(state)
+    groups: Sequence[AnyGroup] = groups_of(meshes) if meshes else [None]
     for group in groups:  # If only some ranks have called, the error has these words.
         all_gather_values(None, group, "a save of a sharded model, which every rank must call")
 
@@ -125,10 +125,8 @@ def _as_checkpoint_error(folder: Path) -> Callable[..., Exception]:
     return merge
 
 
-def _groups_in(state: Any) -> list[AnyGroup]:
-    leaves: Iterable[object] = pytree.tree_leaves(state)
-    meshes = dict.fromkeys(one.device_mesh for one in leaves if isinstance(one, DTensor))
-    return list(dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups()))
+def _meshes_in(state: Any) -> list[DeviceMesh]:
+    return [one.device_mesh for one in pytree.tree_leaves(state) if isinstance(one, DTensor)]
 
 
 def _spilled(tensor: torch.Tensor, folder: Path) -> torch.Tensor:

@@ -18,6 +18,7 @@ from shardwise._nn.buffers import RecomputingBuffers
 from shardwise._nn.changes import Change, Patch
 from shardwise._nn.missing import MissingLayer, as_unsplit
 from shardwise._nn.paths import is_within
+from shardwise._nn.saving import save_whole
 from shardwise._parallelize.model_stage import ModelStage
 
 
@@ -77,6 +78,7 @@ def split(
             model, {path: _missing(model, parts.meta_model, path, kept) for path in foreign}
         )
         patch.mix_in(model, _SplitModel)
+        save_whole(model, patch)  # It refuses, where transformers would write only this stage.
         for owner in model.modules():
             if hasattr(type(owner), INITIALISER):
                 patch.set(owner, INITIALISER, functools.partial(_initialise_unsplit, owner))

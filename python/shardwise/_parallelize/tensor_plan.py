@@ -7,6 +7,7 @@ from shardwise import _C
 from shardwise._models.description import Description, Linear
 from shardwise._models.families import INPUT_PROJECTION, INTERLEAVED_QKV
 from shardwise._nn.paths import is_within
+from shardwise._nn.saving import PROMPT_ENCODER
 from shardwise._tensor_parallel.styles import (
     ColwiseParallel,
     ParallelStyle,
@@ -40,7 +41,8 @@ def derive_plan(
         if linear.outputs >= 2 * ranks and not linear.is_router:
             is_head = path == outside[-1][0] and linear.outputs > linear.inputs
             plan[path] = ColwiseParallel(output_layouts=None if is_head else _C.Replicate())
-    return {path: plan[path] for path in model.classes if path in plan}
+    paths = (path for path in model.classes if not is_within(path, PROMPT_ENCODER))
+    return {path: plan[path] for path in paths if path in plan}
 
 
 def _styles_for(
