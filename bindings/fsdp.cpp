@@ -121,6 +121,8 @@ void bind_fsdp(py::module_& module) {
           "refresh", [](Unit& self) { self.weights().refresh(); }, WithoutGil())
       .def_property("name", &Unit::name, &Unit::rename)
       .def_property_readonly("is_pooled", [](Unit& self) { return self.weights().is_pooled(); })
+      .def_property_readonly("is_unsharded",
+                             [](Unit& self) { return self.weights().is_installed(); })
       .def_property_readonly("owes_reduction",
                              [](Unit& self) { return self.gradients().owes_reduction(); })
       .def_readwrite("reshard_after_forward", &Unit::reshard_after_forward)

@@ -215,6 +215,7 @@ class FsdpParameter:
 class FsdpUnit:
     name: str
     is_pooled: bool
+    is_unsharded: bool
     owes_reduction: bool
     reshard_after_forward: bool
     gradient_divisor: float

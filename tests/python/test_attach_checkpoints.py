@@ -163,8 +163,10 @@ def check_refusals(folder):
             sw.attach(scripts.bert())
 
         trainer = trainer_for(functools.partial(scripts.classifier, kind=OwnLogging), folder, {})
+        sharded = trainer_for(scripts.classifier, folder)
+        sw.fully_shard(sharded.model)
         with pytest.raises(sw.InputError, match="sharded already"):
-            sw.attach(trainer)
+            sw.attach(sharded)
         with pytest.raises(sw.InputError, match="hyperparameter_search"):
             trainer.hyperparameter_search()
         with pytest.raises(ValueError, match="budget"):

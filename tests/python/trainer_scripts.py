@@ -105,6 +105,17 @@ def prompted(arguments):
     return causal(arguments, adapters=config)
 
 
+def with_prefix(arguments):
+    options = {"num_virtual_tokens": 3, "prefix_projection": True}
+    return causal(arguments, adapters=peft.PrefixTuningConfig(task_type="CAUSAL_LM", **options))
+
+
+def injected(arguments):
+    """It has no wrapper of peft's, so the frozen weights are saved too."""
+    config = peft.LoraConfig(r=2, target_modules=["query"])
+    return classifier(arguments, peft.inject_adapter_in_model(config, bert()))
+
+
 def plain_trainer(model, arguments, make):
     return transformers.Trainer(model, transformers.TrainingArguments(**arguments), **data(make))
 
@@ -180,7 +191,7 @@ def of_trl(name, make, arguments, model=None, lora=False, **options):
     if lora:
         options["peft_config"] = peft.LoraConfig(r=3, target_modules="all-linear")
     elif name in ("DPO", "KTO"):
-        options["ref_model"] = language_model(initializer_range=0.05)
+        options.setdefault("ref_model", language_model(initializer_range=0.05))
     return getattr(trl, f"{name}Trainer")(
         model=model or language_model(),
         args=getattr(trl, f"{name}Config")(**arguments),

@@ -1,7 +1,6 @@
 """Lays out the models that a trainer has."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +9,13 @@ from torch import nn
 
 from shardwise import _C
 from shardwise._attach import trl_head
+from shardwise._attach.calls import allow_calls
 from shardwise._attach.settings import Settings
 from shardwise._checkpoint.naming import unwrapped
-from shardwise._compat import pytree, unprepare
-from shardwise._dtensor.tensor import DTensor
-from shardwise._fsdp.generation import can_generate
+from shardwise._compat import unprepare
 from shardwise._models.description import Description
 from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch, changes_of, undo
-from shardwise._nn.lazy import LazyTensor
 from shardwise._nn.paths import is_within, parent_of
 from shardwise._parallelize.compilation import compile_blocks
 from shardwise._parallelize.fsdp import Sharding
@@ -58,19 +55,21 @@ def lay_out(model: Any, accelerator: Any, settings: Settings) -> Layout | None:
         if recompute:
             recompute_blocks(model)
     with Patch() as patch:
-        if settings.tensor > 1:
-            patch.hook(model, _with_whole_outputs)
-        if layout is not None and can_generate(model):
-            generate = functools.partial(_under_autocast, accelerator, model.generate)
-            patch.set(model, "generate", generate)
-        if layout is not None and hasattr(model, "merge_and_unload"):
-            patch.set(model, "merge_and_unload", functools.partial(_merge_when_whole, model))
+        if layout is not None:
+            allow_calls(model, patch, has_split_outputs=settings.tensor > 1)
+        patch.on_undo(model, unprepare)
         patch.keep(model, _ATTACHED)
     if (compiler := accelerator.state.dynamo_plugin).backend != DynamoBackend.NO:
         compile_blocks(model, **compiler.to_kwargs())
     if accelerator.device.type == "cpu":
         _C.cache_cpu_memory()
     return layout
+
+
+def undo_earlier_attach(model: nn.Module) -> None:
+    """A script may give one model to several trainers, as for SFT and then DPO."""
+    if (earlier := next(filter(is_laid_out, model.modules()), None)) is not None:
+        undo(earlier)
 
 
 def is_laid_out(model: nn.Module) -> bool:
@@ -96,14 +95,29 @@ def _distribute(model: nn.Module, accelerator: Any, settings: Settings, recomput
 
 
 def freeze(model: nn.Module, accelerator: Any, may_narrow: bool) -> None:
-    """Weights that never change can be stored as autocast would make them."""
-    model.requires_grad_(False)
-    if may_narrow and (dtype := _DTYPES.get(accelerator.mixed_precision)):
+    """Weights that never change are stored as autocast would make them, if that loses nothing."""
+    dtype = _DTYPES.get(accelerator.mixed_precision)
+    narrowed = []
+    if may_narrow and dtype is not None:
         found = describe(model)
         exact = {*_left_alone_by_autocast(model, found), *found.float32_weights}
         for name, weight in model.named_parameters():
-            if name not in exact and weight.dtype == torch.float32:
-                weight.data = weight.data.to(dtype)
+            is_cast = name not in exact and weight.dtype == torch.float32
+            if is_cast and torch.equal(narrow := weight.data.to(dtype), weight):
+                weight.data = narrow
+                narrowed.append(name)
+    trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    model.requires_grad_(False)
+    with Patch() as patch:
+        patch.on_undo(model, functools.partial(_thaw, narrowed, trainable))
+        patch.keep(model, Change("freezing", f"{len(narrowed)} weights narrowed"))
+
+
+def _thaw(narrowed: list[str], trainable: list[str], model: nn.Module) -> None:
+    for weight in map(model.get_parameter, narrowed):
+        weight.data = weight.data.float()
+    for weight in map(model.get_parameter, trainable):
+        weight.requires_grad_()
 
 
 def _left_alone_by_autocast(model: nn.Module, found: Description) -> list[str]:
@@ -125,25 +139,3 @@ def _optional_blocks(model: Any, found: Description) -> list[str]:
     if not language or getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         return []
     return [block for block in found.blocks if parent_of(block) not in language]
-
-
-def _merge_when_whole(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    undo(model)
-    return model.merge_and_unload(*args, **kwargs)
-
-
-def _under_autocast(
-    accelerator: Any, generate: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """accelerate wraps only the outermost forward, which an encoder or peft's `generate` skips."""
-    with accelerator.autocast():
-        return generate(*args, **kwargs)
-
-
-def _with_whole_outputs(_model: nn.Module, _args: object, output: Any) -> Any:
-    """Metrics and losses expect plain tensors. Lazy logits stay, since they may never be read."""
-
-    def whole(tensor: DTensor) -> torch.Tensor:
-        return tensor if isinstance(tensor, LazyTensor) else tensor.full_tensor()
-
-    return pytree.tree_map_only(DTensor, whole, output)

@@ -138,8 +138,8 @@ def _problems_with_models(models: list[nn.Module]) -> Iterator[str]:
     trained = set(models[0].parameters())
     for model in models:
         name = type(model).__name__
-        if is_laid_out(model) or any(map(is_dtensor, model.parameters())):
-            yield f"the {name} is attached or sharded already; call sw.undo on it first"
+        if any(map(is_dtensor, model.parameters())) and not any(map(is_laid_out, model.modules())):
+            yield f"the {name} is sharded already; call sw.undo on it first"
         if len(devices := set(getattr(model, "hf_device_map", {}).values())) > 1:
             yield f"the {name} has a device_map over {len(devices)} devices; load it without one"
         if model is not models[0] and not trained.isdisjoint(model.parameters()):

@@ -32,6 +32,8 @@ def attach_to(trainer: Any, keywords: dict[str, Any]) -> None:
     models.drop_compiled_wrappers(trainer)
     model, *frozen = models.models_of(trainer)
     names = {parameter: name for name, parameter in model.named_parameters()}
+    for one in (model, *frozen):
+        models.undo_earlier_attach(one)
     layout = models.lay_out(model, accelerator, settings)
     _mix_in(accelerator, AttachedAccelerator)
     if layout is not None:
@@ -52,5 +54,7 @@ def attach_to(trainer: Any, keywords: dict[str, Any]) -> None:
 
 def _mix_in(instance: object, mixin: type) -> None:
     own: type = type(instance)
+    if mixin in own.__mro__:  # A trainer may be attached again.
+        return
     bases: tuple[type, ...] = (mixin,) if issubclass(mixin, own) else (mixin, own)
     instance.__class__ = subclass_of(own, bases)

@@ -33,8 +33,15 @@ def adapt(model: nn.Module, may_fuse: bool) -> None:
             scope[TRL_SKIPS_UNLABELLED] = lambda _device: True
         with Patch() as patch:
             adapted = copy_of(forward, scope, forward.__closure__)
-            patch.set(module, "forward", MethodType(adapted, module))
+            patch.on_undo(module, functools.partial(_restore, forward, adapted))
+            module.forward = MethodType(adapted, module)
             patch.keep(module, Change("fused linear_log_probs" if is_fused else "a whole head"))
+
+
+def _restore(original: Any, adapted: Any, module: nn.Module) -> None:
+    """A later trainer may have set another forward, with its own temperature and outputs."""
+    if getattr(module.forward, "__func__", None) is adapted:
+        module.forward = MethodType(original, module)
 
 
 def _on_plain_tensors(chunks: Callable[..., Any], *arguments: Any) -> Any:

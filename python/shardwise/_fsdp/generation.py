@@ -1,6 +1,7 @@
 """`generate` on a sharded model of transformers."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,27 +13,30 @@ from shardwise._nn.changes import Patch, changes_of
 
 
 class GeneratingUnit(nn.Module):
-    @torch.no_grad()
-    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """Collective. It runs within the unit, since it may call an encoder outside of forward."""
-        generate = super().generate  # type: ignore[misc]
-        units = [module._fsdp for module in self.modules() if isinstance(module, FSDPModule)]
-        if not all(one.unit.is_pooled for one in units) or _has_other_parallelism(self):
-            # Each token takes collectives, so a rank that has finished keeps the others company.
-            return self._fsdp.run(self, generate, args, kwargs)
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return generate_in_unit(self, super().generate, args, kwargs)  # type: ignore[misc]
+
+
+@torch.no_grad()
+def generate_in_unit(model: Any, generate: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Collective. It runs within the unit, since it may call an encoder outside of forward."""
+    units = [module._fsdp for module in model.modules() if isinstance(module, FSDPModule)]
+    if not all(one.unit.is_pooled for one in units) or _has_other_parallelism(model):
+        # Each token takes collectives, so a rank that has finished keeps the others company.
+        return model._fsdp.run(model, generate, args, kwargs)
+
+    def at_own_pace(*args: Any, **kwargs: Any) -> Any:
         kwargs.pop("synced_gpus", None)
+        with Patch() as patch, contextlib.ExitStack() as entered:
+            for module in model.modules():
+                if GENERATES_IN_STEP in vars(module):
+                    patch.set(module, GENERATES_IN_STEP, False)
+            for one in units:  # Then weights are cast once, and not for each token.
+                one.unit.enter()
+                entered.callback(one.unit.leave, [], one.index)
+            return generate(*args, **kwargs)
 
-        def at_own_pace(*args: Any, **kwargs: Any) -> Any:
-            with Patch() as patch, contextlib.ExitStack() as entered:
-                for module in self.modules():
-                    if GENERATES_IN_STEP in vars(module):
-                        patch.set(module, GENERATES_IN_STEP, False)
-                for one in units:  # Then weights are cast once, and not for each token.
-                    one.unit.enter()
-                    entered.callback(one.unit.leave, [], one.index)
-                return generate(*args, **kwargs)
-
-        return self._fsdp.run(self, at_own_pace, args, kwargs)
+    return model._fsdp.run(model, at_own_pace, args, kwargs)
 
 
 def can_generate(module: nn.Module) -> bool:

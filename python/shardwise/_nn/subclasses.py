@@ -9,8 +9,18 @@ from typing import Any
 @functools.cache
 def subclass_of(cls: type, bases: tuple[type, ...]) -> type:
     """Makes a class of `bases` with the name of `cls`, since transformers looks up much by that."""
-    namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    return type(cls.__name__, bases, namespace | {"_shardwise_original": original_class(cls)})
+    original = original_class(cls)
+
+    @functools.wraps(original.__init__)
+    def initialise(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        # `type(model)(config)` makes a new module, which has had none of the changes.
+        self.__class__ = original_class(type(self))
+        original.__init__(self, *args, **kwargs)
+
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return type(
+        cls.__name__, bases, names | {"__init__": initialise, "_shardwise_original": original}
+    )
 
 
 def original_class(cls: type) -> Any:
