@@ -109,6 +109,16 @@ def with_own_loss(arguments):
     return trainer
 
 
+def with_own_step(arguments):
+    class OwnStep(transformers.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = model(**inputs).loss / self.args.gradient_accumulation_steps
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    return scripts.classifier(arguments, kind=OwnStep)
+
+
 def with_stream(arguments):
     rows = scripts.records(lambda: {"input_ids": [9, *scripts.ids(9)], "label": 1}, 32)
     stream = Dataset.from_list(rows).to_iterable_dataset()
@@ -121,6 +131,7 @@ def with_stream(arguments):
         (with_own_optimizer, {}),
         (with_model_init, {}),
         (with_own_loss, {}),
+        (with_own_step, {}),
         (with_stream, {}),
         (scripts.causal, {"optim": "adafactor", "learning_rate": 1e-3}),
         (scripts.causal, {"optim": "adagrad", "max_grad_norm": 0, "label_smoothing_factor": 0.1}),

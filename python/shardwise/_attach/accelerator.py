@@ -66,6 +66,9 @@ class AttachedAccelerator(Accelerator):  # type: ignore[misc]
                 waiting.callback(model.set_requires_gradient_sync, True)
             yield
 
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        super().backward(self.round.weight * loss, **kwargs)
+
     def clip_grad_norm_(
         self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
     ) -> torch.Tensor:

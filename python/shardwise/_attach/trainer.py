@@ -87,13 +87,12 @@ class AttachedTrainer(ShardedCheckpoints):
         )
         self.accelerator.round = last_round if inputs is last else WHOLE_ROUND
         with self._within_budget():
-            return super().training_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
+            loss = super().training_step(model, inputs, *args, **kwargs)  # type: ignore[misc]
+        return self.accelerator.round.weight * loss
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         result = super().compute_loss(*args, **kwargs)  # type: ignore[misc]
         loss = full_tensor(result[0] if isinstance(result, tuple) else result)
-        if self.model.training and (weight := self.accelerator.round.weight) != 1:
-            loss = weight * loss
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
