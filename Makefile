@@ -29,11 +29,13 @@ CXX_FILES := $(shell find src bindings bench examples tests -name '*.cpp' -o -na
 BUILD_INPUTS := $(shell find src bindings cmake) $(shell find python -name __init__.py) CMakeLists.txt
 BUILD_INPUTS += $(wildcard build_support/*.py $(VENV)/lib/*/site-packages/torch/version.py)
 
-.PHONY: build demo lint format wheel sdist payload clean
+.PHONY: build environment demo lint format wheel sdist payload clean
 .PHONY: test test-suite rehearsal gpu-report gpu-wheels test-install test-fine-tuning opinfo families learning-rates cpp-tests cpp-example sanitize
 .PHONY: bench bench-attach bench-checkpoint bench-collectives bench-dtensor bench-experts bench-fine-tuning bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-quantized bench-scaling bench-start bench-step
 
 build: $(VENV)/.built
+
+environment: build $(VENV)/.test-group $(VENV)/.bench-group $(VENV)/.lint-group
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -75,7 +77,7 @@ families: build $(VENV)/.test-group
 learning-rates: build $(VENV)/.bench-group
 	$(BIN)/python bench/learning_rates.py
 
-lint: build $(VENV)/.test-group $(VENV)/.bench-group $(VENV)/.lint-group
+lint: environment
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check

@@ -15,9 +15,10 @@ from shardwise._train.recipe_file import load_recipe
 from training import RECIPE, TORCHRUN, assert_matches_plain_pytorch, command, metrics_of
 
 SCRIPT = """
-import sys
+import signal, sys
 import shardwise as sw
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 print("the script begins", flush=True)
 show = lambda event: print(event.kind, event.step, "seen")
 result = sw.train(sys.argv[1], nproc=2, callbacks=[show])
