@@ -205,9 +205,8 @@ def unprepare(model: nn.Module) -> None:
 
 def saves_only_adapters(model: nn.Module) -> bool:
     """A model into which peft has only injected adapters has a `peft_config`, but saves it all."""
-    return hasattr(type(model), "get_base_model") or vars(model).get(
-        "_hf_peft_config_loaded", False
-    )
+    is_wrapper = hasattr(type(model), "get_base_model")
+    return is_wrapper or bool(vars(model).get("_hf_peft_config_loaded"))
 
 
 class CheckpointAwareTrainer:

@@ -18,9 +18,8 @@ def subclass_of(cls: type, bases: tuple[type, ...]) -> type:
         original.__init__(self, *args, **kwargs)
 
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    return type(
-        cls.__name__, bases, names | {"__init__": initialise, "_shardwise_original": original}
-    )
+    members = {"__init__": initialise, "_shardwise_original": original}
+    return type(cls.__name__, bases, names | members)
 
 
 def original_class(cls: type) -> Any:
