@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -109,6 +110,21 @@ def test_a_second_trainer_takes_the_model_of_the_first(ranks, tmp_path, size, fa
     run(functools.partial(script, None), tmp_path / "stock")
     ranks.run(size, run, functools.partial(script, keywords), tmp_path / "ours", keywords)
     assert_same_weights(tmp_path / "ours", tmp_path / "stock")
+
+
+def check_copied_layer(folder):
+    def dpo(arguments):
+        config = peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["norm"])
+        return scripts.dpo(arguments, model=peft.get_peft_model(model, config))
+
+    with launched():
+        model = trainer_for(scripts.sft, folder, {}).model
+        with pytest.raises(sw.InputError, match=r"call sw\.undo on it before you change it"):
+            trainer_for(dpo, folder, {})
+
+
+def test_a_second_trainer_that_has_copied_a_sharded_layer_is_refused(ranks, tmp_path):
+    ranks.run(2, check_copied_layer, tmp_path)
 
 
 def check_second_head(folder, is_attached, is_undone):

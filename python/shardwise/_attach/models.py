@@ -21,6 +21,7 @@ from shardwise._parallelize.compilation import compile_blocks
 from shardwise._parallelize.fsdp import Sharding
 from shardwise._parallelize.fusion.fuse import fuse
 from shardwise._parallelize.layout import Layout, apply_layout, recompute_blocks
+from shardwise.errors import InputError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _ATTACHED = Change("attach")
@@ -68,8 +69,16 @@ def lay_out(model: Any, accelerator: Any, settings: Settings) -> Layout | None:
 
 def undo_earlier_attach(model: nn.Module) -> None:
     """A script may give one model to several trainers, as for SFT and then DPO."""
-    if (earlier := next(filter(is_laid_out, model.modules()), None)) is not None:
+    if (earlier := next(filter(is_laid_out, model.modules()), None)) is None:
+        return
+    try:
         undo(earlier)
+    except ValueError as error:
+        raise InputError(
+            f"the {type(earlier).__name__} has been changed since an earlier trainer was attached, "
+            "as by peft's modules_to_save; call sw.undo on it before you change it or make this "
+            "trainer"
+        ) from error
 
 
 def is_laid_out(model: nn.Module) -> bool:
