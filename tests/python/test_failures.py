@@ -270,7 +270,7 @@ def end_with_calls_in_flight(store, rank, host):
     dist.irecv(torch.ones(1 << 14), 1 - rank)
     sys.exit()
 
-for run in range(12):
+for run in range(24):
     for rank in range(2):
         if os.fork() == 0:  # Each finalises its interpreter, but need not import torch anew.
             end_with_calls_in_flight(f"{sys.argv[1]}/{run}", rank, "ab"[rank * (run % 4 == 0)])
@@ -282,4 +282,4 @@ def test_a_script_may_end_with_calls_in_flight(tmp_path):
     result = subprocess.run(
         [sys.executable, "-c", IN_FLIGHT, tmp_path], capture_output=True, text=True
     )
-    assert (result.stdout, result.stderr) == ("0 0\n" * 12, "")
+    assert (result.stdout, result.stderr) == ("0 0\n" * 24, "")
