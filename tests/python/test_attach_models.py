@@ -19,7 +19,6 @@ IDS = torch.tensor([[7, 8, 9, 10]])
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
 
 
-@torch.no_grad()
 def uses_of_the_base(folder, keywords, bf16):
     """TRL wraps the script's own variable in a model of peft's."""
     with launched():
@@ -27,8 +26,7 @@ def uses_of_the_base(folder, keywords, bf16):
             functools.partial(scripts.sft, lora=True), folder, keywords, bf16=bf16, max_steps=2
         )
         base = trainer.model.get_base_model()
-        with torch.enable_grad():
-            trainer.train()
+        trainer.train()
     base.eval().save_pretrained(folder / "base")
     values = [
         base(IDS).logits + 0,
@@ -38,7 +36,7 @@ def uses_of_the_base(folder, keywords, bf16):
     ]
     tokens = [base.generate(IDS, **GREEDY), trainer.model.generate(IDS, **GREEDY)]
     values.append(trainer.model.unload()(IDS).logits)
-    return [one.numpy() for one in values + ([] if bf16 else tokens)]
+    return [one.detach().numpy() for one in values + ([] if bf16 else tokens)]
 
 
 @pytest.mark.parametrize(("keywords", "bf16"), [({}, False), ({"tensor": 2}, False), ({}, True)])

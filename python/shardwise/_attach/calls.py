@@ -25,7 +25,7 @@ Call = Callable[..., Any]
 
 def allow_calls(model: nn.Module, patch: Patch, has_split_outputs: bool) -> None:
     if has_split_outputs:
-        patch.hook(model, _with_whole_outputs)
+        patch.hook(model, lambda _model, _args, output: _with_whole_tensors(output))
     modules: list[Any] = list(dict.fromkeys(own_modules(model)))
     run = functools.partial(_run_submodule, model)
     for module in modules:
@@ -61,11 +61,11 @@ def _generate(model: Any, generate: Call, /, *args: Any, **kwargs: Any) -> Any:
 def _like_forward(model: Any, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     dtype, device = model._fsdp.precision.param_dtype, next(model.parameters()).device
     with torch.autocast(device.type, dtype) if dtype else contextlib.nullcontext():
-        output = _with_whole_outputs(model, args, call(*args, **kwargs))
+        output = _with_whole_tensors(call(*args, **kwargs))
     return convert_to_fp32(output) if dtype else output
 
 
-def _with_whole_outputs(_model: nn.Module, _args: object, output: Any) -> Any:
+def _with_whole_tensors(output: Any) -> Any:
     """Metrics and losses expect plain tensors. Lazy logits stay, since they may never be read."""
 
     def whole(tensor: DTensor) -> torch.Tensor:
