@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -46,6 +47,36 @@ def test_a_run_resumes_on_other_ranks(ranks, tmp_path, script, before, after):
     start = str(tmp_path / "first" / "checkpoint-4")
     ranks.run(after[0], run, script, tmp_path / "second", after[1], {}, start)
     assert_same_weights(tmp_path / "second", tmp_path / "stock")
+
+
+def with_injected_adapter(script, arguments):
+    trainer = script(arguments)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=2, target_modules=["q_proj"]), trainer.model)
+    trainer.model.requires_grad_()
+    return trainer
+
+
+def with_added_adapter(arguments):
+    trainer = scripts.causal(arguments)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    trainer.model.add_adapter(config, "named")
+    return trainer
+
+
+@pytest.mark.parametrize(
+    ("size", "script"),
+    [
+        (1, functools.partial(with_injected_adapter, scripts.some_pictures)),
+        (2, functools.partial(with_injected_adapter, EXPERTS)),
+        (2, with_added_adapter),
+    ],
+    ids=["stored under other names", "experts", "add_adapter"],
+)
+def test_adapters_without_a_wrapper_resume(ranks, tmp_path, size, script):
+    run(script, tmp_path / "stock", None, SAVING)
+    start = str(tmp_path / "stock" / "checkpoint-4")
+    ranks.run(size, run, script, tmp_path / "ours", {}, {}, start)
+    assert_same_weights(tmp_path / "ours", tmp_path / "stock")
 
 
 def with_dropout(arguments):

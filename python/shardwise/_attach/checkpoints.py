@@ -12,9 +12,10 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_N
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from shardwise._attach.optimizer import load_whole
-from shardwise._compat import CheckpointAwareTrainer
+from shardwise._compat import CheckpointAwareTrainer, saves_only_adapters
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
-from shardwise._models.loading.pretrained import load_pretrained
+from shardwise._models.files.adapter_names import PEFT_PREFIX
+from shardwise._models.loading.pretrained import load_weights
 from shardwise._nn.changes import Patch
 from shardwise._nn.saving import state_to_save, write_model, write_whole
 
@@ -55,12 +56,14 @@ class ShardedCheckpoints(CheckpointAwareTrainer):
             save()
 
     def _around_loading_model(self, load: Callable[[], None], folder: str) -> None:
-        """The Trainer would miss weights that are stored under other names, as experts are."""
-        if isinstance(self.model, PreTrainedModel) and not hasattr(self.model, "peft_config"):
-            load_pretrained(folder, self.model)
-        else:
+        if not isinstance(self.model, PreTrainedModel):
             with on_every_rank(Exception):
                 load()
+        elif saves_only_adapters(self.model):
+            with on_every_rank(Exception):
+                _load_added_adapter(self.model, folder)
+        else:  # The Trainer would miss weights that are stored under other names, as experts are.
+            load_weights(folder, self.model, with_adapters=True)
 
     def _load_optimizer(self, folder: str) -> None:
         """The Trainer would read the whole state into each rank's memory."""
@@ -69,6 +72,15 @@ class ShardedCheckpoints(CheckpointAwareTrainer):
             if path.exists():  # With `save_only_model` there is none.
                 load_whole(self.optimizer, torch.load(path, map_location="cpu", mmap=True))
                 self.lr_scheduler.load_state_dict(torch.load(path.with_name(SCHEDULER_NAME)))
+
+
+def _load_added_adapter(model: Any, folder: str) -> None:
+    """The Trainer saves an adapter from transformers' `add_adapter`, but cannot load it."""
+    from peft import load_peft_weights, set_peft_model_state_dict
+
+    stored = load_peft_weights(folder, device="cpu")
+    state = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in stored.items()}
+    set_peft_model_state_dict(model, state, *model.active_adapters())
 
 
 def _resumable(wanted: Any, output: str) -> Any:

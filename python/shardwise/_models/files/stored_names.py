@@ -63,18 +63,27 @@ class Conversion:
 class StoredNames:
     """Sorts the keys in a model's files by the weights that they stand for.
 
+    The files are those of the model without adapters, unless they are `with_adapters`.
+
     Attributes:
+        of_key: The name of each weight that the files should have, by its key in the state dict.
         plain: For each weight that is stored as it is, its keys. The first one counts.
         conversions: How the other weights are made from stored tensors.
         unused: The keys that stand for no weight of the model.
     """
 
-    def __init__(self, model: PreTrainedModel, keys: Collection[str]) -> None:
+    def __init__(
+        self, model: PreTrainedModel, keys: Collection[str], with_adapters: bool = False
+    ) -> None:
         with as_unsplit(model):
             state = model.state_dict()
             transforms = get_model_conversion_mapping(model)
         self._model = model
-        self._names = {unwrapped_name(key): True for key in state if not is_adapter(key)}
+        if with_adapters:
+            self.of_key = {key: key for key in state}
+        else:
+            self.of_key = {key: unwrapped_name(key) for key in state if not is_adapter(key)}
+        self._names = dict.fromkeys(self.of_key.values(), True)
         self._renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
         self._converters = [one for one in transforms if isinstance(one, WeightConverter)]
         by_pattern = {pattern: one for one in self._converters for pattern in one.source_patterns}

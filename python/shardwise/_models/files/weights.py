@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from shardwise import _C
 from shardwise._compat import INITIALISER, buffer_table, optional_weights, parameter_table
 from shardwise._dtensor.tensor import DTensor
-from shardwise._models.files.adapter_names import is_adapter, unwrapped_name
+from shardwise._models.files.adapter_names import unwrapped_name
 from shardwise._models.files.stored_names import StoredNames
 from shardwise._models.files.stored_tensor import StoredTensor
 from shardwise._nn import quantized
@@ -25,10 +25,15 @@ from shardwise.errors import InputError
 class StoredWeights:
     """The tensors of a model's files, as weights of `model`."""
 
-    def __init__(self, model: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tensors: Mapping[str, StoredTensor],
+        with_adapters: bool = False,
+    ) -> None:
         self._model = model
         self._tensors = tensors
-        self.names = names = StoredNames(model, tensors)
+        self.names = names = StoredNames(model, tensors, with_adapters)
         # A conversion may make several weights, which are then asked for one after another. The
         # function must not hold `self`, or the files would stay mapped until a garbage collection.
         self._converted = functools.lru_cache(1)(
@@ -84,12 +89,12 @@ class StoredWeights:
         overrides: Mapping[str, StoredTensor] | None = None,
         advance: Callable[[int], object] = int,
     ) -> None:
-        """Fills the model. Adapters are left as they are, unless `overrides` has their keys.
+        """Fills the model. Adapters stay as they are, unless the files or `overrides` have them.
 
         `advance` is called with the number of elements of each tensor that has been filled.
         """
         state = self._model.state_dict(keep_vars=True)
-        targets = {unwrapped_name(key): state[key] for key in state if not is_adapter(key)}
+        targets = {name: state[key] for key, name in self.names.of_key.items() if key in state}
         filled = set()  # This has ids and not names, so that a tied weight is filled once.
 
         layers = _quantized_layers(self._model)

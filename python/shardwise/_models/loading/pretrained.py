@@ -66,6 +66,11 @@ def load_pretrained(name: str | os.PathLike[str], model: nn.Module) -> None:
     The model may be split and sharded in any way, and each rank reads only its own part. Call
     `to_empty` first if it is on the meta device. Adapters are left as they are.
     """
+    load_weights(name, model, with_adapters=False)
+
+
+def load_weights(name: str | os.PathLike[str], model: nn.Module, with_adapters: bool) -> None:
+    """The files are `with_adapters` if they were saved after peft had injected those."""
     with checkpoint_step():
         from shardwise._models.files.repository import Repository
         from shardwise._models.files.weight_files import open_weights
@@ -76,7 +81,7 @@ def load_pretrained(name: str | os.PathLike[str], model: nn.Module) -> None:
         base: Any = getattr(model, "get_base_model", lambda: model)()  # Without peft's wrapper.
         try:
             files = open_weights(Repository.open(os.fspath(name)), base.config)
-            weights = StoredWeights(base, files)
+            weights = StoredWeights(base, files, with_adapters)
             for target, source in weights.broken_ties().items():
                 raise CheckpointError(
                     f"{target} and {source} are tied here, but differ in {name}; build the model "
