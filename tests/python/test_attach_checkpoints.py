@@ -23,6 +23,11 @@ EXPERTS = functools.partial(scripts.causal, family="mixtral")
 LORA = functools.partial(scripts.sft, lora=True)
 
 
+def p_tuning(arguments):
+    config = peft.PromptEncoderConfig(task_type="SEQ_CLS", num_virtual_tokens=3)
+    return scripts.classifier(arguments, peft.get_peft_model(scripts.bert(), config))
+
+
 def checkpoints_in(folder):
     return sorted(path.name for path in folder.glob("checkpoint-*"))
 
@@ -35,10 +40,12 @@ def checkpoints_in(folder):
         (scripts.dpo, (2, {}), (1, None)),
         (scripts.sft, (1, None), (2, {})),
         (LORA, (2, {}), (4, {})),
-        (scripts.prompted, (2, {}), (2, {})),
+        (scripts.prompted, (1, None), (2, {})),
+        (scripts.with_prefix, (2, {}), (1, {})),
+        (p_tuning, (1, {}), (2, {})),
         (EXPERTS, (2, {"expert": 2}), (2, {})),
     ],
-    ids=["classifier", "translation", "to stock", "from stock", "lora", "prompt", "experts"],
+    ids=["bert", "t5", "to stock", "from stock", "lora", "prompt", "prefix", "p-tuning", "experts"],
 )
 def test_a_run_resumes_on_other_ranks(ranks, tmp_path, script, before, after):
     run(script, tmp_path / "stock")
@@ -104,7 +111,9 @@ def test_a_run_that_is_killed_within_a_save_resumes_with_the_same_bits(ranks, tm
     assert_same_weights(tmp_path / "killed", tmp_path / "unbroken", tolerance=0)
 
 
-@pytest.mark.parametrize("script", [scripts.classifier, LORA], ids=["classifier", "lora"])
+@pytest.mark.parametrize(
+    "script", [scripts.classifier, LORA, p_tuning], ids=["classifier", "lora", "p-tuning"]
+)
 def test_the_best_model_is_kept_and_loaded_at_the_end(ranks, tmp_path, script):
     best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
     best |= {"metric_for_best_model": "epoch", "greater_is_better": False, "save_total_limit": 1}

@@ -17,7 +17,9 @@ from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._models.files.adapter_names import PEFT_PREFIX
 from shardwise._models.loading.pretrained import load_weights
 from shardwise._nn.changes import Patch
-from shardwise._nn.saving import state_to_save, write_model, write_whole
+from shardwise._nn.saving import PROMPT_ENCODER, state_to_save, write_model, write_whole
+
+_TRAINED_WEIGHTS_NAME = "trained_weights.pt"
 
 
 class ShardedCheckpoints(CheckpointAwareTrainer):
@@ -36,6 +38,8 @@ class ShardedCheckpoints(CheckpointAwareTrainer):
         folder = Path(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
         if self.args.should_save:
             (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
+        if hasattr(self.model, PROMPT_ENCODER):
+            _save_trained_weights(self.model, folder, self.args.should_save)
         save()
         all_gather_values(None, stage="the end of a checkpoint")
 
@@ -56,14 +60,18 @@ class ShardedCheckpoints(CheckpointAwareTrainer):
             save()
 
     def _around_loading_model(self, load: Callable[[], None], folder: str) -> None:
-        if not isinstance(self.model, PreTrainedModel):
-            with on_every_rank(Exception):
+        model, trained = self.model, Path(folder, _TRAINED_WEIGHTS_NAME)
+        if isinstance(model, PreTrainedModel) and not saves_only_adapters(model):
+            # The Trainer would miss weights that are stored under other names, as experts are.
+            load_weights(folder, model, with_adapters=True)
+            return
+        with on_every_rank(Exception):
+            if isinstance(model, PreTrainedModel):
+                _load_added_adapter(model, folder)
+            elif hasattr(model, PROMPT_ENCODER) and trained.exists():
+                model.load_state_dict(torch.load(trained, map_location="cpu"), strict=False)
+            else:
                 load()
-        elif saves_only_adapters(self.model):
-            with on_every_rank(Exception):
-                _load_added_adapter(self.model, folder)
-        else:  # The Trainer would miss weights that are stored under other names, as experts are.
-            load_weights(folder, self.model, with_adapters=True)
 
     def _load_optimizer(self, folder: str) -> None:
         """The Trainer would read the whole state into each rank's memory."""
@@ -72,6 +80,17 @@ class ShardedCheckpoints(CheckpointAwareTrainer):
             if path.exists():  # With `save_only_model` there is none.
                 load_whole(self.optimizer, torch.load(path, map_location="cpu", mmap=True))
                 self.lr_scheduler.load_state_dict(torch.load(path.with_name(SCHEDULER_NAME)))
+
+
+def _save_trained_weights(model: Any, folder: Path, is_writer: bool) -> None:
+    """peft saves only the output of a prompt encoder, from which training cannot go on."""
+
+    def write(whole: dict[str, Any]) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        torch.save(whole, folder / _TRAINED_WEIGHTS_NAME)
+
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    write_whole(trained, folder, write, is_writer)
 
 
 def _load_added_adapter(model: Any, folder: str) -> None:
