@@ -193,6 +193,14 @@ TRAINER_LOOP = {"train", "_inner_training_loop", "_prepare_for_training", "_run_
 TRL_HEAD, TRL_SKIPS_UNLABELLED = "_ChunkedLogProbFunction", "_use_triton"
 
 
+def share_gradient_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
+    """Gives a parameter the hooks of the one that it replaces. Their handles still remove them."""
+    if old._backward_hooks:
+        new._backward_hooks = old._backward_hooks
+    if old._post_accumulate_grad_hooks:
+        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+
+
 def unprepare(model: nn.Module) -> None:
     """Takes back accelerate's autocast. Its own way would take TRL's forward off as well."""
     vars(model).pop("_is_accelerate_prepared", None)

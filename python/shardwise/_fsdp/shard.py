@@ -20,7 +20,13 @@ from shardwise._checks.first_steps import OnFirstCalls
 from shardwise._checks.hooks import watch
 from shardwise._checks.models import check_weights, note_slot
 from shardwise._checks.optimizers import note_parameters
-from shardwise._compat import GENERATES_IN_STEP, buffer_table, parameter_table, wrap
+from shardwise._compat import (
+    GENERATES_IN_STEP,
+    buffer_table,
+    parameter_table,
+    share_gradient_hooks,
+    wrap,
+)
 from shardwise._distributed.mesh import AnyMesh, DeviceMesh, mesh_or_world
 from shardwise._fsdp.generation import GeneratingUnit, can_generate
 from shardwise._fsdp.module import (
@@ -221,6 +227,7 @@ def _sharded(weight: torch.Tensor, mesh: _C.DeviceMesh, offload: bool) -> _C.Fsd
         return known
     parameter = _C.FsdpParameter(weight, mesh, offload)
     vars(parameter.tensor).update(vars(weight))
+    share_gradient_hooks(weight, parameter.tensor)
     _already_sharded[weight] = _already_sharded[parameter.tensor] = weakref.ref(parameter)
     return parameter
 

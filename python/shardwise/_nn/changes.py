@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from shardwise._compat import child_table, parameter_table
+from shardwise._compat import child_table, parameter_table, share_gradient_hooks
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor
 from shardwise._nn.subclasses import is_built_upon, subclass_of
@@ -168,4 +168,6 @@ def undo(model: nn.Module) -> None:
 def _gathered(weight: Any) -> nn.Parameter:
     weight.grad = None  # An optimizer that still has this weight is refused by that sign.
     whole = weight.to(weight.device_mesh.device_type).full_tensor()
-    return nn.Parameter(whole.clone(), weight.requires_grad)
+    parameter = nn.Parameter(whole.clone(), weight.requires_grad)
+    share_gradient_hooks(weight, parameter)
+    return parameter

@@ -8,6 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardwise import _C
 from shardwise._checks.hooks import forward_check, watch
 from shardwise._checks.optimizers import note_parameters
+from shardwise._compat import share_gradient_hooks
 from shardwise._distributed.mesh import AnyMesh, DeviceMesh, mesh_1d
 from shardwise._dtensor.tensor import is_dtensor
 from shardwise._models.description import Description
@@ -84,4 +85,5 @@ def _distributed(mesh: DeviceMesh, weight: nn.Parameter) -> nn.Parameter:
     shards = _C.distribute_tensor(weight, mesh._native, [_C.Shard(0)], 0)
     parameter = nn.Parameter(shards.detach(), weight.requires_grad)
     vars(parameter).update(vars(weight))
+    share_gradient_hooks(weight, parameter)
     return parameter

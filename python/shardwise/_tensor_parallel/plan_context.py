@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
-from shardwise._compat import parameter_table, version_of
+from shardwise._compat import parameter_table, share_gradient_hooks, version_of
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor, Placement
 from shardwise._dtensor.tracing import with_known_sizes
@@ -138,6 +138,7 @@ class PlanContext:
             )
             parameter = nn.Parameter(spread.detach(), weight.requires_grad)
             vars(parameter).update(vars(weight))
+            share_gradient_hooks(weight, parameter)
             _C.match_gradient_layout(parameter)
             _already_sharded[weight] = weakref.ref(parameter)
         for holder, key in self._places.pop(id(weight)):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardwise import _C
-from shardwise._compat import buffer_table, parameter_table
+from shardwise._compat import buffer_table, parameter_table, share_gradient_hooks
 from shardwise._distributed.agreement import all_gather_values
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import is_dtensor
@@ -25,9 +25,10 @@ def _replica(tensor: torch.Tensor, mesh: DeviceMesh, source: int | None) -> torc
     if values.device == tensor.device:
         tensor.data = values
         return tensor
-    return (
-        nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
-    )
+    if isinstance(tensor, nn.Parameter):
+        values = nn.Parameter(values, tensor.requires_grad)
+        share_gradient_hooks(tensor, values)
+    return values
 
 
 def replicate_the_rest(model: nn.Module, mesh: DeviceMesh, source: int | None) -> None:
