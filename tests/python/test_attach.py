@@ -84,6 +84,46 @@ def test_a_last_step_of_several_rounds(ranks, tmp_path, size, script, count):
     assert_as_stock(ranks, size, script, tmp_path, {}, include_num_input_tokens_seen="all")
 
 
+def with_equal_rows(count, arguments):
+    trainer = scripts.causal(arguments)
+    trainer.train_dataset = scripts.records(lambda: {"input_ids": scripts.ids(9)}, count)
+    return trainer
+
+
+@pytest.mark.parametrize("count", [2, 6])
+def test_ranks_that_count_only_their_own_tokens(ranks, tmp_path, count):
+    """With rows of one length, the mean of two ranks' means is that of the step."""
+    script = partial(with_equal_rows, count)
+    assert_as_stock(ranks, 2, script, tmp_path, {}, average_tokens_across_devices=False)
+
+
+def with_gradient_hooks(family, arguments):
+    """They keep some elements of each weight fixed, as when only new tokens are trained."""
+
+    def freeze_first_row(gradient):
+        gradient = gradient.clone()
+        gradient[:1] = 0
+        return gradient
+
+    def drop_gradient(weight):
+        weight.grad.zero_()
+
+    trainer = scripts.causal(arguments, family)
+    for weight in trainer.model.parameters():
+        weight.register_hook((torch.arange(weight.numel()).view_as(weight) % 3 > 0).mul)
+        weight.register_hook(freeze_first_row)
+    trainer.model.model.norm.weight.register_post_accumulate_grad_hook(drop_gradient)
+    return trainer
+
+
+@pytest.mark.parametrize(
+    ("family", "keywords"),
+    [("llama", {}), ("llama", {"tensor": 2, "sequence": True}), ("mixtral", {"expert": 2})],
+)
+def test_hooks_on_gradients_outlast_sharding(ranks, tmp_path, family, keywords):
+    assert_as_stock(ranks, 2, partial(with_gradient_hooks, family), tmp_path, keywords)
+
+
 def with_own_optimizer(arguments):
     model = scripts.bert()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
@@ -119,6 +159,17 @@ def with_own_step(arguments):
     return scripts.classifier(arguments, kind=OwnStep)
 
 
+def with_own_evaluation(arguments):
+    class Evaluating(transformers.TrainerCallback):
+        def on_step_end(self, *_args, **_kwargs):
+            for batch in trainer.get_eval_dataloader():
+                trainer.prediction_step(trainer.model, batch, prediction_loss_only=True)
+
+    trainer = scripts.causal(arguments)
+    trainer.add_callback(Evaluating)
+    return trainer
+
+
 def with_stream(arguments):
     rows = scripts.records(lambda: {"input_ids": [9, *scripts.ids(9)], "label": 1}, 32)
     stream = Dataset.from_list(rows).to_iterable_dataset()
@@ -132,6 +183,7 @@ def with_stream(arguments):
         (with_model_init, {}),
         (with_own_loss, {}),
         (with_own_step, {}),
+        (with_own_evaluation, {}),
         (with_stream, {}),
         (scripts.causal, {"optim": "adafactor", "learning_rate": 1e-3}),
         (scripts.causal, {"optim": "adagrad", "max_grad_norm": 0, "label_smoothing_factor": 0.1}),

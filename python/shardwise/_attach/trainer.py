@@ -64,6 +64,7 @@ class AttachedTrainer(ShardedCheckpoints):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
         count = super().get_batch_samples  # type: ignore[misc]
+        self.accelerator.round = WHOLE_ROUND  # A callback may have run `prediction_step`.
         own = list(itertools.islice(epoch_iterator, num_batches))
         own = batches.from_first_rank(own, self.accelerator.tensor_mesh, device)
         samples, labels = count(iter(own), num_batches, device)
@@ -72,12 +73,16 @@ class AttachedTrainer(ShardedCheckpoints):
             loader.remainder = 0  # Or else accelerate would cut the metrics of each microbatch.
         last_round = last_round or WHOLE_ROUND
         self._shardwise_step = _Step(len(samples), samples[-1] if samples else None, last_round)
-        if labels is not None and last_round.batches < last_round.ranks:
-            if last_round.has_filler:
-                keys = own[-1].keys() & {"labels", "shift_labels"}
-                own[-1] = {**own[-1], **{k: torch.full_like(own[-1][k], IGNORED) for k in keys}}
-            _, labels = count(iter(own), num_batches, device)
-        return samples, labels
+        if labels is None or last_round.batches == last_round.ranks:
+            return samples, labels
+        if not self.args.average_tokens_across_devices:
+            # Each rank takes its own mean, in which the last batch has only the round's weight.
+            _, last_labels = count(iter(own[-1:]), 1, device)
+            return samples, labels - (1 - last_round.weight) * last_labels
+        if last_round.has_filler:
+            keys = own[-1].keys() & {"labels", "shift_labels"}
+            own[-1] = {**own[-1], **{k: torch.full_like(own[-1][k], IGNORED) for k in keys}}
+        return samples, count(iter(own), num_batches, device)[1]
 
     def training_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         rounds, last, last_round = self._shardwise_step
