@@ -202,17 +202,6 @@ def test_it_is_torchs_muon_and_resumes_from_its_state(settings, ns_dtype):
         assert_close(ours.state[q], theirs.state[p])
 
 
-def test_no_product_has_a_transposed_result():
-    """In bf16, oneDNN has only its reference loop for those."""
-    parameters = [nn.Parameter(torch.zeros(shape)) for shape in [(40, 16), (16, 40)]]
-    for p in parameters:
-        p.grad = torch.randn_like(p)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        sw.optim.Muon(parameters, ns_dtype=torch.bfloat16).step()
-    products = [event for event in profile.events() if event.name == "aten::baddbmm_"]
-    assert {event.structured_input_strides[0][-1] for event in products} == {1}
-
-
 def count_work(shape, placements, count, settings):
     """The matrices that this rank orthogonalises in a step, and the collectives that move data."""
     mesh = sw.init_device_mesh("cpu", (2, 2))

@@ -108,6 +108,17 @@ def test_a_product_in_place_on_each_route(route, beta, alpha):
         assert total._version > 0
 
 
+def test_aten_never_gets_a_transposed_result():
+    """In bf16, oneDNN has only its reference loop for those. Muon's tall matrices are such."""
+    left, right = torch.randn(2, 16, 7).bfloat16(), torch.randn(2, 7, 40).bfloat16()
+    total = torch.zeros(2, 40, 16).bfloat16().mT
+    with torch.profiler.profile(record_shapes=True) as profile:
+        ops.add_product_(total, left, right, route="aten")
+    [product] = [event for event in profile.events() if event.name == "aten::baddbmm_"]
+    assert product.structured_input_strides[0][-1] == 1
+    torch.testing.assert_close(total, left @ right)
+
+
 def test_large_products_in_bf16_are_tiled_and_rounded_once():
     left, right = (torch.randint(-8, 9, shape).bfloat16() for shape in [(130, 2000), (2000, 70)])
     assert torch.equal(
