@@ -58,7 +58,7 @@ def write_records(method: str, folder: Path) -> Path:
 @dataclass
 class Race:
     method: str
-    recompute: bool
+    flags: list[str]  # All ways have these.
     data: Path
     outcomes: dict[str, list[commands.Outcome]] = field(default_factory=dict)
 
@@ -67,7 +67,7 @@ class Race:
         launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=localhost"]
         start = [*launcher, f"--nproc-per-node={way.ranks}"] if way.ranks > 1 else []
         rows = METHODS[self.method][2] // 2  # So that all ways have the same microbatches.
-        options = [*way.options, f"--rows={rows}", *["--recompute"] * self.recompute]
+        options = [*way.options, f"--rows={rows}", *self.flags]
         variables = {"OMP_NUM_THREADS": str(max(CORES // way.ranks, 1)), "GLOO_SOCKET_IFNAME": "lo"}
         variables |= {"GLIBC_TUNABLES": TUNED_MALLOC} if way.has_tuned_malloc else {}
         outcome = commands.run(
@@ -95,7 +95,7 @@ class Race:
 
     def report(self, peers: list[str]) -> bool:
         """Prints the figures, and returns whether the targets are met."""
-        print(f"\n{self.method.upper()}, {'with' if self.recompute else 'without'} recomputation")
+        print(f"\n{self.method.upper()}", *self.flags)
         print(f"  {'':24}{'tokens/s':>9}{'runs':>14}{'GiB':>6}{'mean loss':>11}")
         for name, outcomes in self.outcomes.items():
             runs = " ".join(f"{speed:.0f}" for speed in self.speeds(name))
@@ -113,11 +113,12 @@ class Race:
         return is_fast and memory <= MOST_MEMORY
 
 
-def main(methods: list[str], peers: list[str], rounds: int, recompute: bool) -> int:
+def main(methods: list[str], peers: list[str], rounds: int, recompute: bool, fp32: bool) -> int:
+    flags = ["--recompute"] * recompute + ["--fp32"] * fp32
     results = []
     for method in methods:
         with tempfile.TemporaryDirectory() as folder:
-            race = Race(method, recompute, write_records(method, Path(folder)))
+            race = Race(method, flags, write_records(method, Path(folder)))
             for name in (*peers, *(name for name in WAYS if name not in PEERS)):
                 race.run(name)
             for name in [max(peers, key=race.speed), OURS] * (rounds - 1):
@@ -134,4 +135,5 @@ if __name__ == "__main__":
     parser.add_argument(
         "--recompute", action=argparse.BooleanOptionalAction, default=True, help="TRL's default"
     )
+    parser.add_argument("--fp32", action="store_true", help="for a CPU that emulates bf16")
     sys.exit(main(**vars(parser.parse_args())))

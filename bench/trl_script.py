@@ -35,28 +35,27 @@ class Timer(TrainerCallback):
         self._start = now
 
 
-def main(
-    method: str, data: str, output: Path, attach: bool, compile: bool, recompute: bool, rows: int
-) -> None:
-    trainer_class, config_class, records = METHODS[method]
+def main(options: argparse.Namespace) -> None:
+    trainer_class, config_class, records = METHODS[options.method]
     share = records // int(os.environ.get("WORLD_SIZE", 1))
     config = config_class(
-        output_dir=str(output),
+        output_dir=str(options.output),
         model_init_kwargs={"dtype": "float32"},
-        per_device_train_batch_size=rows,
-        gradient_accumulation_steps=share // rows,
+        per_device_train_batch_size=options.rows,
+        gradient_accumulation_steps=share // options.rows,
         max_steps=STEPS,
-        activation_checkpointing=recompute,
-        torch_compile=compile,
+        activation_checkpointing=options.recompute,
+        bf16=not options.fp32,
+        torch_compile=options.compile,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
         use_cpu=True,
     )
-    dataset = load_dataset("json", data_files=data, split="train", keep_in_memory=True)
-    timer = Timer(output / "metrics.jsonl")
+    dataset = load_dataset("json", data_files=options.data, split="train", keep_in_memory=True)
+    timer = Timer(options.output / "metrics.jsonl")
     trainer = trainer_class(MODEL, args=config, train_dataset=dataset, callbacks=[timer])
-    if attach:
+    if options.attach:
         import shardwise as sw
 
         sw.attach(trainer)
@@ -69,6 +68,6 @@ if __name__ == "__main__":
     parser.add_argument("data")
     parser.add_argument("output", type=Path)
     parser.add_argument("--rows", type=int, required=True, help="records in a microbatch")
-    for flag in ("--attach", "--compile", "--recompute"):
+    for flag in ("--attach", "--compile", "--recompute", "--fp32"):
         parser.add_argument(flag, action="store_true")
-    main(**vars(parser.parse_args()))
+    main(parser.parse_args())
