@@ -94,6 +94,15 @@ load_state_dict_hooks: Callable[[optimizer.Optimizer], tuple[Any, Any]] = attrge
 # torch's optimizers and clipping use foreach and fused ops only on the types in these lists.
 FOREACH_TYPES = optimizer._foreach_supported_types, _foreach_utils._foreach_supported_types
 
+
+def share_gradient_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
+    """Gives a parameter the hooks of the one that it replaces. Their handles still remove them."""
+    if old._backward_hooks:
+        new._backward_hooks = old._backward_hooks
+    if old._post_accumulate_grad_hooks:
+        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+
+
 # PyTorch's DTensor and process groups.
 local_tensor_of: Callable[[Any], torch.Tensor] = attrgetter("_local_tensor")
 spec_of: Callable[[Any], Any] = attrgetter("_spec")
@@ -191,14 +200,6 @@ DEVICE_SETUP = "_setup_devices"  # The cached property of the arguments that sta
 TRAINER_LOOP = {"train", "_inner_training_loop", "_prepare_for_training", "_run_epoch"}
 # Globals of the forward that TRL gives a model. Where the second is true, it drops unlabelled rows.
 TRL_HEAD, TRL_SKIPS_UNLABELLED = "_ChunkedLogProbFunction", "_use_triton"
-
-
-def share_gradient_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
-    """Gives a parameter the hooks of the one that it replaces. Their handles still remove them."""
-    if old._backward_hooks:
-        new._backward_hooks = old._backward_hooks
-    if old._post_accumulate_grad_hooks:
-        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
 
 
 def unprepare(model: nn.Module) -> None:

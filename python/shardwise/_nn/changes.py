@@ -168,6 +168,11 @@ def undo(model: nn.Module) -> None:
 def _gathered(weight: Any) -> nn.Parameter:
     weight.grad = None  # An optimizer that still has this weight is refused by that sign.
     whole = weight.to(weight.device_mesh.device_type).full_tensor()
-    parameter = nn.Parameter(whole.clone(), weight.requires_grad)
+    return replacement_for(weight, whole.clone())
+
+
+def replacement_for(weight: torch.Tensor, values: torch.Tensor) -> nn.Parameter:
+    """A parameter of `values` that is trained as `weight` was, with the same gradient hooks."""
+    parameter = nn.Parameter(values, weight.requires_grad)
     share_gradient_hooks(weight, parameter)
     return parameter

@@ -8,13 +8,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from shardwise import _C
 from shardwise._checks.hooks import forward_check, watch
 from shardwise._checks.optimizers import note_parameters
-from shardwise._compat import share_gradient_hooks
 from shardwise._distributed.mesh import AnyMesh, DeviceMesh, mesh_1d
 from shardwise._dtensor.tensor import is_dtensor
 from shardwise._models.description import Description
 from shardwise._models.families import DOWN, GATE_UP
 from shardwise._models.structure import describe
-from shardwise._nn.changes import Change, Patch
+from shardwise._nn.changes import Change, Patch, replacement_for
 from shardwise._nn.layers import base_of
 from shardwise._nn.missing import present
 from shardwise._nn.saving import save_whole
@@ -83,7 +82,6 @@ def _problem_with(layer: nn.Module) -> str | None:
 
 def _distributed(mesh: DeviceMesh, weight: nn.Parameter) -> nn.Parameter:
     shards = _C.distribute_tensor(weight, mesh._native, [_C.Shard(0)], 0)
-    parameter = nn.Parameter(shards.detach(), weight.requires_grad)
+    parameter = replacement_for(weight, shards.detach())
     vars(parameter).update(vars(weight))
-    share_gradient_hooks(weight, parameter)
     return parameter

@@ -10,11 +10,11 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _C
-from shardwise._compat import parameter_table, share_gradient_hooks, version_of
+from shardwise._compat import parameter_table, version_of
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import DTensor, Placement
 from shardwise._dtensor.tracing import with_known_sizes
-from shardwise._nn.changes import Patch
+from shardwise._nn.changes import Patch, replacement_for
 from shardwise._nn.lazy_logits import LazyDTensorLogits
 
 # This maps a weight to its sharded form, since a later call may meet a tied weight again.
@@ -136,9 +136,8 @@ class PlanContext:
                     weight, mesh, dim, parts or [weight.shape[dim]], groups, self._source
                 )
             )
-            parameter = nn.Parameter(spread.detach(), weight.requires_grad)
+            parameter = replacement_for(weight, spread.detach())
             vars(parameter).update(vars(weight))
-            share_gradient_hooks(weight, parameter)
             _C.match_gradient_layout(parameter)
             _already_sharded[weight] = weakref.ref(parameter)
         for holder, key in self._places.pop(id(weight)):

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from shardwise import _C
-from shardwise._compat import buffer_table, parameter_table, share_gradient_hooks
+from shardwise._compat import buffer_table, parameter_table
 from shardwise._distributed.agreement import all_gather_values
 from shardwise._distributed.mesh import DeviceMesh
 from shardwise._dtensor.tensor import is_dtensor
-from shardwise._nn.changes import Patch
+from shardwise._nn.changes import Patch, replacement_for
 
 _RATE_OF_NOISE = re.compile("drop|jitter|noise|^p$")
 
@@ -25,10 +25,7 @@ def _replica(tensor: torch.Tensor, mesh: DeviceMesh, source: int | None) -> torc
     if values.device == tensor.device:
         tensor.data = values
         return tensor
-    if isinstance(tensor, nn.Parameter):
-        values = nn.Parameter(values, tensor.requires_grad)
-        share_gradient_hooks(tensor, values)
-    return values
+    return replacement_for(tensor, values) if isinstance(tensor, nn.Parameter) else values
 
 
 def replicate_the_rest(model: nn.Module, mesh: DeviceMesh, source: int | None) -> None:
