@@ -124,6 +124,20 @@ def test_hooks_on_gradients_outlast_sharding(ranks, tmp_path, family, keywords):
     assert_as_stock(ranks, 2, partial(with_gradient_hooks, family), tmp_path, keywords)
 
 
+def hook_calls_after_undo():
+    model, calls = torch.nn.Linear(3, 5), []
+    handle = model.weight.register_hook(calls.append)
+    sw.undo(sw.fully_shard(model))
+    model(torch.ones(3)).sum().backward()
+    handle.remove()
+    model(torch.ones(3)).sum().backward()
+    return len(calls)
+
+
+def test_a_hook_outlasts_undo_and_its_handle_removes_it(ranks):
+    assert ranks.run(2, hook_calls_after_undo) == [1, 1]
+
+
 def with_own_optimizer(arguments):
     model = scripts.bert()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)

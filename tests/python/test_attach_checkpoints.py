@@ -40,12 +40,24 @@ def checkpoints_in(folder):
         (scripts.dpo, (2, {}), (1, None)),
         (scripts.sft, (1, None), (2, {})),
         (LORA, (2, {}), (4, {})),
+        (scripts.prompted, (2, {}), (2, {})),
         (scripts.prompted, (1, None), (2, {})),
         (scripts.with_prefix, (2, {}), (1, {})),
         (p_tuning, (1, {}), (2, {})),
         (EXPERTS, (2, {"expert": 2}), (2, {})),
     ],
-    ids=["bert", "t5", "to stock", "from stock", "lora", "prompt", "prefix", "p-tuning", "experts"],
+    ids=[
+        "bert",
+        "t5",
+        "to stock",
+        "from stock",
+        "lora",
+        "prompt",
+        "prompt from stock",
+        "prefix",
+        "p-tuning",
+        "experts",
+    ],
 )
 def test_a_run_resumes_on_other_ranks(ranks, tmp_path, script, before, after):
     run(script, tmp_path / "stock")
