@@ -194,6 +194,6 @@ $(VENV)/.%-group: pyproject.toml | $(VENV)/.created
 	touch $@
 
 $(VENV)/.built: $(VENV)/.build-group $(BUILD_INPUTS)
-	$(BIN)/pip install --no-build-isolation -Cbuild-dir=$(CMAKE_DIR) --editable '.[plot,train]' --verbose \
+	$(BIN)/pip install --no-build-isolation -Cbuild-dir=$(CMAKE_DIR) --editable '.[plot,train,vision]' --verbose \
 	  2>&1 | grep -v 'Requirement already satisfied'
 	touch $@

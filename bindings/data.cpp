@@ -51,15 +51,15 @@ void bind_batching(py::module_& module) {
       .value("PADDED", Batching::kPadded)
       .value("UNPADDED", Batching::kUnpadded);
 
-  module.def(
-      "microbatches_for_rank", [](const at::Tensor& batch, Batching batching, std::size_t length,
-                                  const py::int_& size, std::size_t rank, std::size_t ranks) {
-        std::vector<at::Tensor> microbatches;
-        std::ranges::transform(
-            microbatches_for_rank(rows_in(batch), batching, length, saturated(size), rank, ranks),
-            std::back_inserter(microbatches), matrix_of);
-        return microbatches;
-      });
+  module.def("microbatches_for_rank", [](const at::Tensor& batch, Batching batching,
+                                         std::size_t length, const py::int_& size, std::size_t rank,
+                                         std::size_t ranks, double picture_cost) {
+    std::vector<at::Tensor> microbatches;
+    std::ranges::transform(microbatches_for_rank(rows_in(batch), batching, length, saturated(size),
+                                                 rank, ranks, picture_cost),
+                           std::back_inserter(microbatches), matrix_of);
+    return microbatches;
+  });
   module.def("count_microbatches", [](std::size_t rows, const py::int_& size, std::size_t ranks) {
     return packing::count_microbatches(rows, saturated(size), ranks);
   });
@@ -103,6 +103,7 @@ void bind_data(py::module_& module) {
       .def("at", &RateSchedule::at);
   module.attr("LABELLED") = packing::kLabelled;
   module.attr("DOCUMENT_START") = packing::kDocumentStart;
+  module.attr("PICTURE") = packing::kPicture;
   module.attr("ID_BITS") = packing::kIdBits;
   // The same bits, as an int32 tensor holds them.
   module.attr("PADDING") = static_cast<std::int32_t>(packing::kPadding);

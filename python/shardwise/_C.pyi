@@ -410,6 +410,7 @@ class CheckpointReader:
 LABELLED: int
 DOCUMENT_START: int
 ID_BITS: int
+PICTURE: int
 PADDING: int
 
 class Packer:
@@ -453,7 +454,13 @@ class Batching:
 def count_microbatches(rows: int, size: int, ranks: int) -> int: ...
 def documents_in(rows: torch.Tensor) -> list[torch.Tensor]: ...
 def microbatches_for_rank(
-    batch: torch.Tensor, batching: Batching, length: int, size: int, rank: int, ranks: int
+    batch: torch.Tensor,
+    batching: Batching,
+    length: int,
+    size: int,
+    rank: int,
+    ranks: int,
+    picture_cost: float,
 ) -> list[torch.Tensor]: ...
 def split_linears(
     layers: Sequence[tuple[object, object, bool, bool]], ranks: int

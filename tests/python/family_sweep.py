@@ -1,13 +1,15 @@
-"""Runs `shardwise train` on tiny models of every causal family, against stock transformers.
+"""Runs `shardwise train` on tiny models of every family, against stock transformers.
 
-    make families [FAMILIES="llama phi3"] [OPTIONS="--ranks=2 --parallel.pipeline=2"]
+    make families [FAMILIES="llama llava+pictures"] [OPTIONS="--ranks=2 --parallel.pipeline=2"]
 
+An image-and-text family trains on chats with pictures, and with its vision encoder unfrozen.
 Stock transformers sees each document alone. Compared are the loss and the gradient's norm of one
 step, the `eval_loss` after it, and the same loss of the reopened export.
 """
 
 import argparse
 import collections
+import fnmatch
 import json
 import multiprocessing
 import os
@@ -26,16 +28,20 @@ import torch.nn.functional as F
 import transformers
 import yaml
 
+import picture_chats
 import shardwise._cli.launch
 import shardwise._train.run  # noqa: F401
 from shardwise._cli.main import main as shardwise_main
 from shardwise._utils.input_errors import first_line
 from tiny_models import CAUSAL_FAMILIES, tiny_config, tiny_model
+from vision_models import VISION_FAMILIES
 
 SEQ_LEN = 48
 # On both sides of the tiny models' thresholds, and of a row's length.
 LENGTHS = {"train": [5, 41, 9, 27, 11, 61, 4, 19, 7], "eval": [6, 33, 10, 55, 21, 3]}
-LR = 2e-3
+LR = picture_chats.LR
+WITH_PICTURES = "+pictures"
+ALL_FAMILIES = [*CAUSAL_FAMILIES, *(family + WITH_PICTURES for family in VISION_FAMILIES)]
 VERDICTS = "right", "refused", "wrong", "crashed", "unbuilt"
 _TOLERANCES = {"float32": 2e-5, "bfloat16": 1e-2}
 _LETTERS = string.ascii_letters  # The tokens from 1 on. Token 0 ends a document.
@@ -80,7 +86,13 @@ def write_project(folder, family, dtype="float32", **changes):
     return folder / "recipe.yaml"
 
 
-def mean_loss(model, split):
+def has_pictures(folder):
+    return (folder / "pictures").exists()
+
+
+def mean_loss(model, folder, split):
+    if has_pictures(folder):
+        return picture_chats.mean_loss(model, folder, split)
     losses = []
     for prompt, completion in documents_of(split):
         ids = torch.tensor([*prompt, *completion, 0])
@@ -89,24 +101,26 @@ def mean_loss(model, split):
     return torch.cat(losses).mean()
 
 
-def reopened(folder, dtype):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+def reopened(folder, name, dtype):
+    if has_pictures(folder):
+        return picture_chats.reopened(folder / name, dtype)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder / name, dtype=dtype)
 
 
-def stock_metrics(folder, dtype="float32"):
-    model = reopened(folder / "model", dtype).train()
+def stock_metrics(folder, dtype="float32", is_frozen=lambda _name: False):
+    model = reopened(folder, "model", dtype).train()
     # Loading thaws what a family has frozen, such as a table of sinusoids.
     with torch.device("meta"):
         built = type(model)(model.config)
     for name, weight in built.named_parameters():
-        model.get_parameter(name).requires_grad_(weight.requires_grad)
-    loss = mean_loss(model, "train")
+        model.get_parameter(name).requires_grad_(weight.requires_grad and not is_frozen(name))
+    loss = mean_loss(model, folder, "train")
     loss.backward()
     gradients = [weight.grad.float() for weight in model.parameters() if weight.grad is not None]
     metrics = {"loss": loss.item(), "grad_norm": torch.nn.utils.get_total_norm(gradients).item()}
     torch.optim.AdamW(model.parameters(), LR, weight_decay=0).step()
     with torch.no_grad():
-        return metrics | {"eval_loss": mean_loss(model.eval(), "eval").item()}
+        return metrics | {"eval_loss": mean_loss(model.eval(), folder, "eval").item()}
 
 
 @torch.no_grad()
@@ -114,7 +128,7 @@ def differences(folder, expected, dtype="float32"):
     """Between a finished run and stock transformers."""
     [line] = map(json.loads, (folder / "out/metrics.jsonl").read_text().splitlines())
     found = {key: line[key] for key in expected}
-    found["export"] = mean_loss(reopened(folder / "out/model", dtype), "eval").item()
+    found["export"] = mean_loss(reopened(folder, "out/model", dtype), folder, "eval").item()
     expected = expected | {"export": expected["eval_loss"]}
     # The update divides by gradients, and so magnifies the rounding in the smallest.
     tolerances = dict.fromkeys(found, 5 * _TOLERANCES[dtype]) | {"loss": _TOLERANCES[dtype]}
@@ -153,7 +167,11 @@ def _run_command(folder, ranks, overrides):
 
 def try_family(family, folder, ranks, dtype, overrides):
     try:
-        write_project(folder, family, dtype)
+        if family.endswith(WITH_PICTURES):
+            picture_chats.write_project(folder, family.removesuffix(WITH_PICTURES), dtype)
+            overrides = ["--model.freeze=[]", *overrides]
+        else:
+            write_project(folder, family, dtype)
         expected = stock_metrics(folder, dtype)
     except Exception as error:
         return Result("unbuilt", first_line(error))
@@ -176,13 +194,18 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="Other options go to the command.", allow_abbrev=False
     )
-    parser.add_argument("families", nargs="*", help="(default: all)")
+    parser.add_argument("families", nargs="*", help="names or globs (default: all)")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--dtype", choices=_TOLERANCES, default="float32")
     parser.add_argument("--keep", type=Path, help="a new folder to leave the runs and logs in")
     arguments, overrides = parser.parse_known_args()
-    if unknown := set(arguments.families) - set(CAUSAL_FAMILIES):
-        parser.error(f"transformers has no causal family {', '.join(sorted(unknown))}")
+    families = [
+        one
+        for name in arguments.families or ["*"]
+        for one in fnmatch.filter(ALL_FAMILIES, name) or [name]
+    ]
+    if unknown := set(families) - set(ALL_FAMILIES):
+        parser.error(f"transformers has no family {', '.join(sorted(unknown))}")
 
     # A process with a pool of threads cannot be forked.
     torch.set_num_threads(1)
@@ -191,13 +214,13 @@ def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     counts = collections.Counter()
-    for family in arguments.families or CAUSAL_FAMILIES:
+    for family in families:
         with tempfile.TemporaryDirectory() as scratch:
             folder = (arguments.keep or Path(scratch)) / family
             folder.mkdir(parents=True)
             result = try_family(family, folder, arguments.ranks, arguments.dtype, overrides)
         counts[result.verdict] += 1
-        print(f"{family:26}{result.verdict:9}{result.detail}".rstrip(), flush=True)
+        print(f"{family:34}{result.verdict:9}{result.detail}".rstrip(), flush=True)
     summary = ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS)
     print(summary.replace("unbuilt", "could not be built by stock transformers"))
     return 1 if counts["wrong"] or counts["crashed"] else 0

@@ -152,7 +152,7 @@ def check_weights_in_float32(recipe, expected):
 )
 def test_weights_that_a_family_keeps_in_float32_stay_so(ranks, tmp_path, family, options):
     recipe = load_recipe(write_project(tmp_path, family, "bfloat16"), options)
-    stock = reopened(tmp_path / "model", "bfloat16")
+    stock = reopened(tmp_path, "model", "bfloat16")
     dtypes = {name: w.dtype for name, w in stock.named_parameters(remove_duplicate=False)}
     ranks.run(2, check_weights_in_float32, recipe, dtypes)
     assert differences(tmp_path, stock_metrics(tmp_path, "bfloat16"), "bfloat16") == []
@@ -178,7 +178,7 @@ def test_every_document_is_dealt_once_and_no_row_is_padded_to_a_long_one(batchin
             row[: len(marks)] = torch.tensor([next(ids) | mark for mark in marks])
 
         shares = [
-            microbatches_for_rank(batch, batching, seq_len, size, rank, ranks)
+            microbatches_for_rank(batch, batching, seq_len, size, rank, ranks, 0.0)
             for rank in range(ranks)
         ]
         assert len({len(share) for share in shares}) == 1

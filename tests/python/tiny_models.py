@@ -170,10 +170,15 @@ def tiny_model(family, **changes):
     model = transformers.AutoModelForCausalLM.from_config(
         tiny_config(family, **changes), dtype=torch.float32
     )
-    with torch.no_grad():  # Zero biases and unit norms would hide mistakes.
-        for weight in model.parameters():
-            if weight.is_floating_point():
-                weight.add_(torch.randn_like(weight), alpha=0.1)
+    return with_noise(model)
+
+
+@torch.no_grad()
+def with_noise(model):
+    """Zero biases and unit norms would hide mistakes."""
+    for weight in model.parameters():
+        if weight.is_floating_point():
+            weight.add_(torch.randn_like(weight), alpha=0.1)
     return model
 
 

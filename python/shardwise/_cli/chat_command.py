@@ -5,11 +5,16 @@ import datetime
 import importlib
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import torch
+from PIL import Image
+
+from shardwise._data import picture_files
 from shardwise._data.errors import located
-from shardwise._data.messages import Message
+from shardwise._data.messages import MARK, Message
 from shardwise._data.template import Template
 from shardwise._data.tokenizing import special_tokens_around
 from shardwise._data.values import as_text
@@ -18,6 +23,7 @@ from shardwise._models.files import remote_code
 from shardwise._models.generation import Generator
 from shardwise._models.loading.source import Source, silence_transformers
 from shardwise._train import output
+from shardwise._utils.input_errors import explained
 from shardwise._utils.text import printable
 from shardwise.errors import InputError
 
@@ -28,18 +34,38 @@ class Sampling:
     temperature: float | None  # By default the model's generation config decides.
 
 
+class _Pictures(NamedTuple):
+    processor: Any
+    images: list[Image.Image]
+
+
 def run(
-    name: str, prompt: str | None, system: str | None, sampling: Sampling, trusts_code: bool
+    name: str,
+    prompt: str | None,
+    system: str | None,
+    pictures: list[str],
+    sampling: Sampling,
+    trusts_code: bool,
 ) -> None:
     silence_transformers()
     with located("--system"):
         as_text(system or "", "text")
+    with located("--image"):
+        files = [picture_files.picture_in(one, Path()) for one in pictures]
+        images = [
+            picture_files.decoded(picture_files.contents_of(one), picture_files.name_of(one))
+            for one in files
+        ]
     try:
         with contextlib.redirect_stdout(sys.stderr):  # The standard output has the answers alone.
             source = Source.open(_model_in(name), trusts_code=trusts_code)
             if system is not None and not source.tokenizer.chat_template:
                 raise InputError(f"'{name}' has no chat template; leave --system out")
-            chat = _Chat(Generator(source, default_device_type()), system, sampling)
+            if images and source.image_token is None:
+                raise InputError(f"'{name}' takes only text; leave --image out")
+            shown = _Pictures(source.open_processor({}), images) if images else None
+            source = replace(source, is_for_pictures=True) if images else source
+            chat = _Chat(Generator(source, default_device_type()), system, shown, sampling)
     except InputError as error:
         raise InputError(str(error).replace(remote_code.RECIPE_KEY, remote_code.OPTION)) from error
     if prompt is not None:
@@ -88,8 +114,14 @@ def _lines() -> Iterator[str]:
 class _Chat:
     """A model with no chat template continues each text that it is given, and remembers none."""
 
-    def __init__(self, generator: Generator, system: str | None, sampling: Sampling) -> None:
-        self._generator, self._sampling = generator, sampling
+    def __init__(
+        self,
+        generator: Generator,
+        system: str | None,
+        pictures: _Pictures | None,
+        sampling: Sampling,
+    ) -> None:
+        self._generator, self._pictures, self._sampling = generator, pictures, sampling
         self._template = Template(generator.tokenizer, generator.stop_ids, datetime.date.today())
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[Message] = []
@@ -100,8 +132,8 @@ class _Chat:
     def answer(self, question: str) -> None:
         asked = {"role": "user", "content": question}
         with located("the prompt"):
-            ids = self._fitting_prompt(asked)
-        room = (self._generator.context or sys.maxsize) - len(ids)
+            inputs = self._fitting_prompt(asked)
+        room = (self._generator.context or sys.maxsize) - inputs["input_ids"].numel()
         pieces: list[str] = []
 
         def show(piece: str) -> None:
@@ -110,7 +142,7 @@ class _Chat:
 
         try:
             self._generator.stream(
-                ids,
+                inputs,
                 show,
                 {*self._generator.stop_ids, *self._template.stop_ids},
                 min(self._sampling.most_tokens, room),
@@ -120,19 +152,33 @@ class _Chat:
             print(flush=True)
             self._turns += [asked, {"role": "assistant", "content": "".join(pieces)}]
 
-    def _fitting_prompt(self, asked: Message) -> list[int]:
+    def _fitting_prompt(self, asked: Message) -> dict[str, torch.Tensor]:
         """Forgets the oldest turns, as far as that leaves room for the answer."""
         context = self._generator.context or sys.maxsize
         wanted = context - min(self._sampling.most_tokens, context // 2)
-        while len(ids := self._prompt(asked)) > wanted and self._turns:
+        while (inputs := self._prompt(asked))["input_ids"].numel() > wanted and self._turns:
             del self._turns[:2]
-        if not 0 < len(ids) < context:
-            raise InputError(f"the prompt has {len(ids):,} tokens; give 1 to {context - 1:,}")
-        return ids
+        if not 0 < (length := inputs["input_ids"].numel()) < context:
+            raise InputError(f"the prompt has {length:,} tokens; give 1 to {context - 1:,}")
+        return inputs
 
-    def _prompt(self, asked: Message) -> list[int]:
+    def _prompt(self, asked: Message) -> dict[str, torch.Tensor]:
         tokenizer, text = self._generator.tokenizer, as_text(asked["content"], "text")
+        if self._pictures is not None:
+            return self._prompt_with(self._pictures, *self._turns, asked)
         opening = [] if tokenizer.chat_template else special_tokens_around(tokenizer)[0]
         if tokenizer.chat_template:
             text = self._template.render([*self._system, *self._turns, asked], {}, is_prompt=True)
-        return [*opening, *tokenizer.encode(text, add_special_tokens=False, verbose=False)]
+        ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return {"input_ids": torch.tensor([[*opening, *ids]])}
+
+    def _prompt_with(
+        self, pictures: _Pictures, first: Message, *rest: Message
+    ) -> dict[str, torch.Tensor]:
+        """The pictures go with the oldest question that is remembered."""
+        processor, images = pictures
+        first = first | {"content": MARK * len(images) + first["content"]}
+        text = self._template.render([*self._system, first, *rest], {}, is_prompt=True)
+        with explained("the model's processor refuses the prompt"):
+            options = {"add_special_tokens": False, "return_tensors": "pt"}
+            return dict(processor(text=[text], images=[images], **options))

@@ -54,6 +54,13 @@ def _parser() -> argparse.ArgumentParser:
     chat = commands.add_parser("chat", help="talk to the result of a run, or to any model")
     chat.add_argument("output", help="a run's output, a model's folder, or a name on the hub")
     chat.add_argument("--prompt", metavar="TEXT", help="answer this, and exit")
+    chat.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a picture that goes before the first question; give it once for each",
+    )
     chat.add_argument("--system", metavar="TEXT", help="the system message")
     chat.add_argument(
         "--max-new-tokens", type=_at_least(1, int), default=512, metavar="N", help="(default: 512)"
@@ -134,5 +141,10 @@ def _chat(arguments: argparse.Namespace) -> None:
 
     sampling = chat_command.Sampling(arguments.max_new_tokens, arguments.temperature)
     chat_command.run(
-        arguments.output, arguments.prompt, arguments.system, sampling, arguments.trust_remote_code
+        arguments.output,
+        arguments.prompt,
+        arguments.system,
+        arguments.image,
+        sampling,
+        arguments.trust_remote_code,
     )

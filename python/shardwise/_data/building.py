@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import itertools
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import BinaryIO, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -15,7 +15,10 @@ from shardwise._data.columns import Columns
 from shardwise._data.corpus import SourceCounts, Summary
 from shardwise._data.documents import DocumentReader
 from shardwise._data.errors import located
+from shardwise._data.expanding import Expander
 from shardwise._data.files import DataSource, names_of
+from shardwise._data.picture_table import TableWriter
+from shardwise._data.processor import ProcessorSource
 from shardwise._data.segments import Document
 from shardwise._data.settings import Data
 from shardwise._data.template import Template
@@ -33,6 +36,7 @@ class Tokenization:
     stop_ids: tuple[int, ...]  # The model's generation config stops at these.
     today: datetime.date
     vocabulary: int  # The model has this many tokens.
+    processor: ProcessorSource | None = None  # A model that takes only text has none.
 
     def template(self) -> Template:
         return Template(self.tokenizer, self.stop_ids, self.today, self.settings.special_tokens)
@@ -52,6 +56,7 @@ def weights_of(origins: list[DataSource]) -> list[float] | None:
 def write(
     files: list[BinaryIO],
     scratch: BinaryIO,
+    table: TableWriter,
     origins: list[DataSource],
     reading: Tokenization,
     holdout: Holdout | None,
@@ -59,21 +64,37 @@ def write(
 ) -> None:
     """Writes the corpus to the first of `files`, and what `holdout` draws to the second."""
     settings, max_len = reading.settings, int(reading.settings.max_len)
-    encoder = Encoder(reading.tokenizer, max_len, settings.overlong)
+    processor = reading.processor
+    encoder = Encoder(
+        reading.tokenizer, max_len, settings.overlong, processor.token if processor else None
+    )
     sources = [SourceCounts() for _ in origins]
     with contextlib.closing(_documents(origins, reading, sources)) as read:
-        spool = packing.Spool(encoder.chunks_of(read), scratch)
+        if processor is None:
+            spool = packing.Spool(encoder.chunks_of(read), scratch)
+        else:
+            expander = Expander(processor, reading.tokenizer, table)
+            with contextlib.closing(expander.expanded(read)) as expanded:
+                spool = packing.Spool(encoder.chunks_of(expanded), scratch)
+            expander.check_no_picture_is_missing()
+    pictures = table.finish()
     seq_len = spool.fitting_length(max_len) if settings.seq_len == "auto" else settings.seq_len
     counts = encoder.counts
     summary = Summary(
-        inputs, seq_len, sources, counts.dropped, counts.truncated, sorted(counts.stop_ids)
+        inputs,
+        seq_len,
+        sources,
+        counts.dropped,
+        counts.truncated,
+        sorted(counts.stop_ids),
+        pictures,
     )
 
     trained: Iterable[Chunk] = spool
     if holdout is not None:
         is_held_out = _held_out(spool, holdout, origins)
         held_out = (chunk for index, chunk in spool.numbered() if is_held_out[index])
-        of_part = Summary(inputs, seq_len, [SourceCounts() for _ in origins])
+        of_part = Summary(inputs, seq_len, [SourceCounts() for _ in origins], pictures=pictures)
         corpus.write(files[1], _rows(held_out, of_part, is_weighted=False), of_part)
         trained = (chunk for index, chunk in spool.numbered() if not is_held_out[index])
     corpus.write(files[0], _rows(trained, summary, weights_of(origins) is not None), summary)
@@ -86,7 +107,8 @@ def _documents(
     shared = Columns(settings.columns)  # Each of these has to be in only one of the sources.
     for index, (origin, counts) in enumerate(zip(origins, sources, strict=True)):
         columns = shared if origin.columns is None else Columns(origin.columns)
-        reader = DocumentReader(columns, template, reading.vocabulary, int(settings.max_len))
+        limits = reading.vocabulary, int(settings.max_len)
+        reader = DocumentReader(columns, template, *limits, reading.processor is not None)
         count = 0
         with contextlib.closing(_documents_in(origin, reader, settings.encoding)) as documents:
             for document in itertools.islice(documents, settings.limit):
@@ -107,11 +129,14 @@ def _documents_in(
     unit = "B" if origin.files else " records"
     title = f"tokenising {origin.path}"
     with ProgressBar(desc=title, total=size or None, unit=unit, unit_scale=True) as bar:
-        for location, record in records.of(origin, encoding, reader.names, bar.update):
-            with located(location):
-                document = reader.read(location, record)
-            if document is not None:
-                yield document
+        for files in [[file] for file in origin.files] or [[]]:
+            reader = replace(reader, folder=files[0].parent if files else None)
+            part = origin._replace(files=files)
+            for location, record in records.of(part, encoding, reader.names, bar.update):
+                with located(location):
+                    document = reader.read(location, record)
+                if document is not None:
+                    yield document
 
 
 def _check_columns(columns: Columns, origins: list[DataSource]) -> None:

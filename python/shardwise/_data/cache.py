@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import sqlite3
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,13 +13,14 @@ from filelock import FileLock
 
 from shardwise._data import building
 from shardwise._data.building import Holdout, Tokenization
-from shardwise._data.corpus import Corpus
+from shardwise._data.corpus import Corpus, table_beside
 from shardwise._data.files import DataSource, names_of
+from shardwise._data.picture_table import TableWriter
 from shardwise._data.template import shows_date
 from shardwise._utils import disk
 from shardwise.errors import InputError
 
-_VERSION = 3  # Raise it when the file's layout changes, or how records become rows.
+_VERSION = 4  # Raise it when the file's layout changes, or how records become rows.
 
 
 def open_corpora(
@@ -40,24 +42,34 @@ def open_corpora(
     try:
         cache.mkdir(0o700, parents=True, exist_ok=True)  # The text can be read from its tokens.
         with _locked(files[0]):
-            with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            with contextlib.suppress(OSError, ValueError, TypeError, KeyError, sqlite3.Error):
                 found = list(map(Corpus, files))
-                if all(corpus.summary.inputs == inputs for corpus in found):
+                if _are_current(found, inputs):
                     return found
             _write(files, origins, reading, holdout, inputs)
             made = list(map(Corpus, files))
             # A run that resumes asks for the length that was chosen here.
-            for alias, file in zip(files_for(made[0].summary.seq_len), files, strict=True):
+            aliases = files_for(made[0].summary.seq_len)
+            links = dict(zip(aliases, files, strict=True))
+            for alias, file in (links | {table_beside(aliases[0]): table_beside(files[0])}).items():
                 with contextlib.suppress(OSError):
                     if alias != file:
                         alias.unlink(missing_ok=True)
                         alias.hardlink_to(file)
             return made
-    except OSError as error:
+    except (OSError, sqlite3.OperationalError) as error:
         raise InputError(
-            f"cannot keep the tokens of {names_of(origins)} in {cache}: {error.strerror}; set "
-            "XDG_CACHE_HOME to another folder"
+            f"cannot keep the tokens of {names_of(origins)} in {cache}: "
+            f"{getattr(error, 'strerror', error)}; set XDG_CACHE_HOME to another folder"
         ) from error
+
+
+def _are_current(corpora: list[Corpus], inputs: str) -> bool:
+    table = corpora[0].pictures
+    made_from = {(corpus.summary.inputs, corpus.summary.pictures) for corpus in corpora}
+    if made_from != {(inputs, table.fingerprint if table else "")}:
+        return False
+    return table is None or table.is_current()
 
 
 def _key(
@@ -71,6 +83,7 @@ def _key(
         reading.settings.model_dump(exclude={"path", "eval_path", "eval_fraction", "seq_len"}),
         (type(tokenizer).__name__, rules, tokenizer.special_tokens_map, reading.stop_ids),
         (tokenizer.chat_template, shows_date(tokenizer) and reading.today),
+        reading.processor and (reading.processor.token, reading.processor.identity),
     )
 
 
@@ -113,7 +126,13 @@ def _write(
         for staging in stagings:
             cleanup.callback(staging.unlink, missing_ok=True)
             opened.append(cleanup.enter_context(open(staging, "wb", opener=_private)))
-        building.write(opened, scratch, origins, reading, holdout, inputs)
+        staged_table = disk.staging_path(table_beside(files[0]))
+        cleanup.callback(staged_table.unlink, missing_ok=True)
+        open(staged_table, "wb", opener=_private).close()
+        with contextlib.closing(TableWriter(staged_table)) as table:
+            building.write(opened, scratch, table, origins, reading, holdout, inputs)
+        if not table.is_empty:
+            disk.publish(staged_table, table_beside(files[0]))
         for out, staging, file in zip(opened, stagings, files, strict=True):
             out.close()
             disk.publish(staging, file)

@@ -12,7 +12,9 @@ _AFTER_TEXT = ("conversations", "instruction", "output", "input_ids")
 _CONTENT = ("text", "prompt", "completion", "messages", *_AFTER_TEXT)
 _FOR_TEMPLATE = ("system", "tools", "chat_template_kwargs")
 MASKS = ("completion_mask", "assistant_masks")  # TRL's names for which tokens are learnt.
-READ = (*_CONTENT, "input", "history", "labels", "attention_mask", *MASKS, *_FOR_TEMPLATE)
+_BESIDE_CONTENT = ("input", "history", "images", "labels", "attention_mask")
+READ = (*_CONTENT, *_BESIDE_CONTENT, *MASKS, *_FOR_TEMPLATE)
+PICTURES = ("images", "image", "image_path", "image_url")
 
 _EXAMPLE = '{"text": "..."}'
 _SYNONYMS = {"system_prompt": "system", "system_message": "system", "conversation": "conversations"}
@@ -109,14 +111,20 @@ class Columns:
         self.passed_over.update(name for name in _AFTER_TEXT if is_filled(values.get(name)))
 
 
-def check_is_text_to_imitate(values: dict[str, Any]) -> None:
+def check_is_to_imitate(values: dict[str, Any]) -> None:
     for name, value in values.items():
-        if name in MEDIA and is_filled(value):
-            raise unread(name, "the trainer takes only text")
+        if name in MEDIA and name not in PICTURES and is_filled(value):
+            raise unread(name, "the trainer takes only text and pictures")
         if name in _PREFERENCES and is_filled(value):
             raise unread(name, "the trainer does not learn from preferences")
         if name in ("weight", "train") and truth_of(value) is False:
             raise unread(name, f"{value!r} says that it must not be learnt; remove the record")
+
+
+def check_has_no_pictures(values: dict[str, Any], reason: str) -> None:
+    for name in PICTURES:
+        if is_filled(values.get(name)):
+            raise unread(name, reason)
 
 
 def check_text_stands_alone(values: dict[str, Any], text: str) -> None:

@@ -19,10 +19,12 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from shardwise._C import ID_BITS, LABELLED, PADDING
+from shardwise._C import ID_BITS, LABELLED, PADDING, PICTURE
+from shardwise._data.picture_table import PictureTable
 from shardwise.errors import InputError
 
 _OFFSET_BYTES = 8
+_PICTURE_ROWS = 8
 
 
 @dataclass
@@ -42,13 +44,16 @@ class Summary:
     dropped: int = 0  # This and the next count records over `data.max_len`.
     truncated: int = 0
     stop_ids: list[int] = field(default_factory=list)  # The tokens that end what is learnt.
-    fingerprint: str = ""  # A digest of the rows.
+    pictures: str = ""  # A digest of the pictures, if there are any.
+    fingerprint: str = ""  # A digest of the rows and the pictures.
     rows: int = 0
     long_rows: int = 0  # Those that hold one record of more than `seq_len` tokens.
     longest: int = 0
     tokens: int = 0
     labels: int = 0
     largest_id: int = 0
+    picture_tokens: int = 0
+    picture_rows: list[int] = field(default_factory=list)  # The first few that have a picture.
 
     @property
     def documents(self) -> int:
@@ -66,6 +71,7 @@ class Corpus:
         values["sources"] = [SourceCounts(**source) for source in values["sources"]]
         self.summary = Summary(**values)
         self._offsets = end - length - _OFFSET_BYTES * (self.summary.rows + 1)
+        self.pictures = PictureTable(table_beside(file)) if self.summary.pictures else None
 
     def __len__(self) -> int:
         return self.summary.rows
@@ -84,19 +90,28 @@ class Corpus:
         return torch.frombuffer(bytearray(data[:-4]), dtype=torch.int32)
 
 
+def table_beside(file: Path) -> Path:
+    """Where the pictures of a corpus are. Its held-out part shares them."""
+    return file.with_suffix(".pictures")
+
+
 def write(out: BinaryIO, rows: Iterable[bytes], summary: Summary) -> None:
     """Completes `summary` from the rows."""
-    offsets, digest = array.array("Q", [0]), hashlib.sha256()
+    offsets, digest = array.array("Q", [0]), hashlib.sha256(summary.pictures.encode())
     for data in rows:
         row = np.frombuffer(data, np.int32)
         offsets.append(offsets[-1] + out.write(data + _crc(data)))
         digest.update(data)
+        is_picture = row & PICTURE != 0
+        if is_picture.any() and len(summary.picture_rows) < _PICTURE_ROWS:
+            summary.picture_rows.append(summary.rows)
+        summary.picture_tokens += int(is_picture.sum())
         summary.rows += 1
         summary.long_rows += len(row) > summary.seq_len
         summary.longest = max(summary.longest, len(row))
         summary.tokens += int(np.count_nonzero(row >= 0))
         summary.labels += int(np.count_nonzero(row & LABELLED))
-        summary.largest_id = max(summary.largest_id, int((row & ID_BITS).max()))
+        summary.largest_id = max(summary.largest_id, int((row[~is_picture] & ID_BITS).max()))
     summary.fingerprint = digest.hexdigest()
     text = json.dumps(asdict(summary)).encode()
     out.write(offsets.tobytes() + text + len(text).to_bytes(4, "little"))

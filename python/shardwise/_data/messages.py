@@ -12,6 +12,11 @@ from shardwise._data.errors import RecordError
 from shardwise._data.values import as_container, as_text
 
 MOST_MESSAGES = 2000  # The time to render a chat grows with the square of this.
+# This stands for a picture in a message's text. No record can spell it, since half a character is
+# refused, and it looks like a tag, so that no sentinel is put within it.
+MARK = "<\ud800>"
+# A message whose content came in parts has under this key what each of its pictures names, or None.
+PARTS = "\ud800"
 
 _EXAMPLE = '[{"role": "user", "content": "..."}]'
 _CHAT_IN_JSON = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
@@ -23,6 +28,8 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys((*_OTHER_NAMES_OF_ASSISTANT, "bard", "bing"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
+_PICTURE_PARTS = ("image", "image_url", "input_image")
+_PICTURE_KEYS = ("image", "path", "url", "image_url")
 _SWITCHES = ("weight", "train", "training", "loss", "loss_mask")
 
 Message = dict[str, Any]
@@ -112,7 +119,10 @@ def turns_of(
             _check_role(message["role"])
             for key in MEDIA:
                 if is_filled(message.get(key)):
-                    raise RecordError(f'"{key}" is filled, but the trainer takes only text')
+                    raise RecordError(
+                        f'"{key}" is filled, but is not read; pictures go in the record\'s "images"'
+                    )
+            message = {key: item for key, item in message.items() if key != PARTS}
             turns.append(
                 Turn(_with_calls(message, tools), _is_learnt(message) and index >= len(prompt))
             )
@@ -149,25 +159,42 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
 def _with_text(content: Any, role: str) -> Message:
     """The keys of a message that has this content, which may be a list of parts."""
     is_parts = isinstance(content, list) and all(
-        isinstance(part, dict) and part.keys() & {"type", "text"} for part in content
+        isinstance(part, dict) and part.keys() & {"type", "text", "image"} for part in content
     )
-    is_text = isinstance(content, str) or (is_parts and any("text" in part for part in content))
-    if role == "tool" and not is_text:
+    is_content = is_parts and any("text" in part or _is_picture(part) for part in content)
+    if role == "tool" and not (is_content or isinstance(content, str)):
         return {"content": json.dumps(content, ensure_ascii=False, default=str)}
     if not is_parts:
         return {"content": as_text(content, "content")}
-    texts = {"content": ""}
+    texts: Message = {"content": "", PARTS: []}
     for part in content:
+        if _is_picture(part):
+            texts["content"] += MARK
+            texts[PARTS].append(next(filter(is_filled, map(part.get, _PICTURE_KEYS)), None))
+            continue
         kind = part.get("type") or "text"
         is_thought = kind in ("thinking", "reasoning")
         if (text := part.get("text", part.get(kind) if is_thought else None)) is None:
             raise RecordError(
-                f"a message has a part of type {kind!r:.60}, but the trainer takes only text; "
-                "remove that part"
+                f"a message has a part of type {kind!r:.60}, but the trainer takes only text and "
+                "pictures; remove that part"
             )
         key = "reasoning_content" if is_thought else "content"
         texts[key] = texts.get(key, "") + as_text(text, "text")
     return texts
+
+
+def _is_picture(part: dict[str, Any]) -> bool:
+    return part["type"] in _PICTURE_PARTS if part.get("type") else is_filled(part.get("image"))
+
+
+def with_parts(message: Message) -> Message:
+    """Gives a message the content that the templates of vision-language models take."""
+    first, *rest = message["content"].split(MARK)
+    parts = [{"type": "text", "text": first}] if first or not rest else []
+    for text in rest:
+        parts += [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]
+    return message | {"content": parts}
 
 
 def _check_role(role: str) -> None:

@@ -1,8 +1,10 @@
 """Documents, and the segments of text in them that the model either reads or learns."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+from shardwise._data.picture_files import Picture
 
 _PART = 1 << 15  # Characters. A tokenizer takes a hundred times its input in memory.
 _BETWEEN_WORDS = re.compile(r"(?<=\w)\s")
@@ -17,12 +19,21 @@ class Segment(NamedTuple):
     ids: list[int] | None = None  # A record that is tokenised already has these, and no text.
 
 
+class Run(NamedTuple):
+    """Consecutive image tokens, for which a document's text has a single one."""
+
+    picture: int  # Its number in the corpus.
+    length: int
+
+
 class Document(NamedTuple):
     location: str  # Error messages name it.
     segments: Iterable[Segment]  # They may be made as they are read, and raise a `RecordError`.
     has_prompt: bool = False
     has_special_tokens: bool = False  # Whether they are in it already, as a template puts them.
     source: int = 0  # This is its index among the sources of the corpus.
+    pictures: Sequence[Picture] = ()  # The text has a placeholder for each, until it is expanded.
+    runs: Sequence[Run] = ()  # Then it has these.
 
 
 def in_parts(blocks: Iterable[str]) -> Iterator[str]:

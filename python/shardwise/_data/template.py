@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 from shardwise._data.errors import RecordError
-from shardwise._data.messages import Message
+from shardwise._data.messages import MARK, Message, with_parts
 from shardwise._utils.input_errors import first_line
 
 if TYPE_CHECKING:
@@ -52,7 +52,12 @@ class Template:
         known = [added[n].content for n in (tokenizer.eos_token_id, *stop_ids) if n in added]
         self.eos = str(tokenizer.eos_token or next(iter(known), ""))
         self.needs_own_stop = tokenizer.eos_token is None  # Tokenising then adds no stop token.
+        self._needs_parts = False
         exchange, prompt = self._plain_exchange()
+        if not _has_all_words(exchange):  # LLaVA's template prints only content that is in parts.
+            self._needs_parts = True
+            self._needs_parts = _has_all_words(self._plain_exchange()[0])
+            exchange, prompt = self._plain_exchange()
         stops = {*known, *self._end_of_turn(set(known), exchange, exchange == prompt)}
         self._stop = _any_of(stops)
         self._stops_by_id = {n: one.content for n, one in added.items() if one.content in stops}
@@ -70,6 +75,10 @@ class Template:
                 "the model's tokenizer has no chat template for messages; set model.chat_template "
                 'to a Jinja file, or give "prompt" and "completion"'
             )
+        messages = [
+            with_parts(one) if self._needs_parts or MARK in one["content"] else one
+            for one in messages
+        ]
         try:
             source = self._tokenizer.get_chat_template(tools=variables.get("tools"))
             text = self._tokenizer.apply_chat_template(
@@ -150,6 +159,10 @@ class Template:
             if tokens := [unit for unit in self._unit.findall(ending) if unit in self._added]:
                 return set() if stops & set(tokens) else {tokens[0 if always_prompts else -1]}
         return set()
+
+
+def _has_all_words(exchange: str) -> bool:
+    return all(word in exchange for word in _EXCHANGE)
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED
+from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED, PICTURE
 from shardwise._data.errors import located
 from shardwise._data.segments import Document, Segment, in_parts
 from shardwise._data.settings import Overlong
@@ -52,9 +52,14 @@ class Encoder:
     """`overlong` says what becomes of a record with a prompt and more than `max_len` tokens."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, max_len: int, overlong: Overlong
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_len: int,
+        overlong: Overlong,
+        image_token: int | None,
     ) -> None:
         self._tokenizer = tokenizer
+        self._image_token = image_token
         self._max_len = max_len
         self._overlong = overlong
         self._opening, self._closing = special_tokens_around(tokenizer)
@@ -65,6 +70,8 @@ class Encoder:
         encoded = itertools.chain.from_iterable(map(self._encode, batches))
         for (_, document), group in itertools.groupby(encoded, lambda pair: pair[0][:2]):
             parts = self._flagged(document, group)
+            if document.runs:
+                parts = iter([self._with_pictures(document, np.concatenate(list(parts)))])
             if not document.has_prompt:
                 yield from (Chunk(tokens, False, document.source) for tokens in parts)
             elif (tokens := self._within_limit(document, parts)) is not None:
@@ -90,6 +97,20 @@ class Encoder:
             if not ((eos := self._tokenizer.eos_token) and tail.rstrip().endswith(str(eos))):
                 yield _labelled(self._closing)
 
+    def _with_pictures(self, document: Document, tokens: Tokens) -> Tokens:
+        """Makes each image token a whole run, which has the number of its picture."""
+        is_run = tokens & ID_BITS == self._image_token
+        if is_run.sum() != len(document.runs):
+            raise InputError(
+                f"{document.location}: the record's text spells the model's image token; remove it"
+            )
+        repeats = np.ones(len(tokens), np.int64)
+        numbers, repeats[is_run] = np.array(document.runs).T
+        tokens[is_run] = numbers | PICTURE
+        tokens = tokens.repeat(repeats)
+        tokens[0] |= DOCUMENT_START
+        return tokens
+
     def _within_limit(self, document: Document, parts: Iterator[Tokens]) -> Tokens | None:
         kept, count = [], 0
         for tokens in parts:
@@ -99,19 +120,24 @@ class Encoder:
         else:
             return np.concatenate(kept)
 
+        of_pictures = sum(run.length for run in document.runs)
         if self._overlong == "refuse":
             raise InputError(
                 f"{document.location}: the record has more than {self._max_len:,} tokens "
                 "(data.max_len); shorten it, raise data.max_len if the model's context allows, or "
                 "set data.overlong to drop or truncate"
+                + f". Its pictures take {of_pictures:,}, which model.processor can lower"
+                * (of_pictures > 0)
             )
-        if self._overlong == "drop":
+        tokens = np.concatenate(kept)
+        labels = np.flatnonzero(tokens[: self._max_len] & LABELLED)
+        # An answer cannot be learnt without the pictures that it is about.
+        if self._overlong == "drop" or (of_pictures and len(labels) == 0):
             self.counts.dropped += 1
             return None
         self.counts.truncated += 1
-        tokens = np.concatenate(kept)
-        if (tokens[: self._max_len] & LABELLED).any():
-            return tokens[: self._max_len]
+        if len(labels) > 0:  # No label is within a picture, so a cut after one leaves all whole.
+            return tokens[: labels[-1] + 1 if of_pictures else self._max_len]
         # The prompt alone is too long, so its start goes and the answer stays.
         return np.concatenate([tokens, *parts])[-self._max_len :]
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from shardwise._models.families import Family
+from shardwise._models.vision import Vision
 from shardwise._nn.changes import Change
 from shardwise._nn.paths import generalised
 from shardwise._utils.text import table
@@ -77,6 +78,7 @@ class Description:
         blocks: The repeated layers.
         stacks: The lists that hold the blocks. The `decoder` is the language model's, and any
             others are encoders.
+        vision: The parts through which it sees pictures, if it does.
         adapters: For each adapted linear layer, whether that adds scale * up(down(dropout(x))).
         norms, mlps: What each computes, or None if no kernel does the same.
         gelus: For each activation module so named, its `approximate`, or None if it is no GELU.
@@ -101,6 +103,7 @@ class Description:
     blocks: list[str]
     stacks: list[str]
     decoder: str | None
+    vision: Vision | None
     linears: dict[str, Linear]
     adapters: dict[str, bool]
     attention: dict[str, Attention]
@@ -137,6 +140,11 @@ class Description:
         return {path: experts for path, experts in self.experts.items() if experts.is_routed}
 
     @property
+    def vision_blocks(self) -> list[str]:
+        """The blocks that run only for pictures."""
+        return [path for path in self.blocks if self.vision and self.vision.has(path)]
+
+    @property
     def quantization_obstacle(self) -> str | None:
         """Why its frozen weights cannot be quantised, as the end of a sentence."""
         if not self.adapters:
@@ -165,6 +173,7 @@ class Description:
 
         yield from (row("embedding", path) for path in self.embeddings)
         yield from (row("encoder", s) for s in self.stacks if self.decoder not in (None, s))
+        yield from (row("projector", p) for p in (self.vision.projectors if self.vision else ()))
         yield from (row("block", path) for path in self.blocks)
         for path, (heads, size, rotates, *_) in self.attention.items():
             sizes = heads and f"{heads} heads", size and f"head size {size}"

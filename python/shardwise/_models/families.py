@@ -43,6 +43,8 @@ HEAD = re.compile(r"(^|[._])(heads?|classifier|cls|score|pred|qa_outputs)$")
 EMBEDDING = re.compile(r"embed|token|^(wpe|wte|pos|pos_emb)$")
 ROUTER = re.compile(r"(^|[._])(gate|router)$")
 EXPERTS = "experts"
+PROJECTOR = re.compile("project|connector|merger|adapter|aligner|resampler")
+AUDIO = re.compile("audio|speech|sound")
 # Shapes cannot tell these from a layer that ends a sublayer, if they are square.
 INPUT_PROJECTION = re.compile(r"(^|_)(w?[qkv]|query|key|value|gate|up)(_|$)")
 # Under Megatron's name for it, a fused weight has each head's query, key and value together.
@@ -64,6 +66,7 @@ MASK_FUNCTIONS = (
     "create_sliding_window_causal_mask",
 )
 BALANCING_LOSS = "load_balancing_loss_func"
+ROPE_INDEX = "get_rope_index"
 
 # Names of attributes, of attention modules and of configs. The first that is there counts.
 HEAD_SIZE = ("v_head_dim", "head_dim", "head_size", "attention_head_size")
@@ -71,7 +74,10 @@ HEAD_COUNT = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 CONTEXT_LENGTH = ("max_position_embeddings", "max_seq_len")
 SOFTCAP = "attn_logit_softcapping"
 LAYER_DROP = ("layerdrop", "decoder_layerdrop")
+DEEPSTACK = "deepstack_visual_indexes"
 
+# Names of a forward's arguments that make a model run its vision encoder.
+PIXELS = re.compile("pixel_values|_patches$")
 
 # Names of tensors that a model may pass its attention. Any other would change the scores in an
 # unknown way, so fused attention leaves such a call alone, and context parallelism refuses it.

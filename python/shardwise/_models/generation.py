@@ -1,6 +1,6 @@
 """Generates text with a model's folder, a few words at a time."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ class Generator:
         options = {"revision": source.repository.revision, "trust_remote_code": source.trusts_code}
         problem = f"cannot load the model '{source.name}'"
         with remote_code.loading(problem, source.name, source.trusts_code, remote_code.OPTION):
-            model: Any = transformers.AutoModelForCausalLM.from_pretrained(source.name, **options)
+            model: Any = source.auto_class.from_pretrained(source.name, **options)
             # transformers loads adapters itself only if they lie in the model's folder.
             if source.adapter and (adapters := source.adapter.repository) != source.repository:
                 from peft import PeftModel
@@ -37,23 +37,28 @@ class Generator:
 
     def stream(
         self,
-        prompt: list[int],
+        prompt: Mapping[str, torch.Tensor],
         show: Callable[[str], None],
         stop_ids: Collection[int],
         most_tokens: int,
         temperature: float | None,
     ) -> None:
-        """Calls `show` with each new piece of text. By default it samples as the model says."""
+        """Calls `show` with each new piece of text. By default it samples as the model says.
+
+        The `prompt` has `input_ids`, and what a processor has made of any pictures.
+        """
         options: dict[str, Any] = {"max_new_tokens": most_tokens, "num_beams": 1}
         if temperature is not None:
             is_sampled = temperature >= _LEAST_TEMPERATURE
             options |= {"do_sample": is_sampled, "temperature": temperature if is_sampled else 1.0}
         if stop_ids:
             options |= {"eos_token_id": list(stop_ids), "pad_token_id": min(stop_ids)}
-        ids = torch.tensor([prompt], device=self._model.device)
-        streamer = _Streamer(self.tokenizer, show, stop_ids)
+        inputs = (
+            transformers.BatchFeature(dict(prompt)).to(self._model.dtype).to(self._model.device)
+        )
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         self._model.generate(
-            input_ids=ids, attention_mask=torch.ones_like(ids), streamer=streamer, **options
+            **inputs, streamer=_Streamer(self.tokenizer, show, stop_ids), **options
         )
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from shardwise import _C
 from shardwise._compat import buffer_table, child_table, parameter_table
 from shardwise._models.description import Description
 from shardwise._models.files.adapter_names import unwrapped_name
@@ -32,9 +33,10 @@ class Parts:
     Attributes:
         meta_model: A copy of the model on the meta device.
         blocks: The paths of the blocks, in order.
-        prologue: The parts that run before the first block, such as the embedding.
+        prologue: The parts that run before the first block, such as the embedding, and
+            those for pictures.
         epilogue: All others, such as the head.
-        prologue_feeds_all: Whether blocks get more from the prologue than the first one's input.
+        fed: How many of the first blocks get something from the prologue.
     """
 
     description: Description
@@ -42,7 +44,7 @@ class Parts:
     blocks: list[str]
     prologue: list[str]
     epilogue: list[str]
-    prologue_feeds_all: bool
+    fed: int
 
     @classmethod
     def of(cls, model: nn.Module) -> "Parts":
@@ -66,19 +68,40 @@ class Parts:
                 f"a {name} cannot be split, since its forward does not reach the first block "
                 f"without its weights ({error}); make a Stage of each part yourself"
             ) from error
+        vision = description.vision
+        called.update(filter(vision.has, parts) if vision else ())
+        fed = len(blocks) if feeds_all else 1 + (vision.deepstack if vision else 0)
         prologue, epilogue = ([p for p in parts if (p in called) == side] for side in (True, False))
-        return cls(description, meta_model, blocks, prologue, epilogue, feeds_all)
+        return cls(description, meta_model, blocks, prologue, epilogue, fed)
 
-    def costs(self) -> list[float]:
-        """Estimates each block's cost. The first includes the prologue, the last the epilogue."""
+    def costs(self, vision_share: float | None = None) -> list[float]:
+        """Estimates each block's cost. The first includes the prologue, the last the epilogue.
+
+        Args:
+            vision_share: The work for pictures, over that of all blocks. By default each weight
+                for pictures counts once for each token.
+        """
         costs = [_BLOCK_COST * self._cost_of(block) for block in self.blocks]
-        costs[0] += sum(map(self._cost_of, self.prologue))
+        prologue, vision = self.prologue, self.description.vision
+        if vision is not None and vision_share is not None:
+            costs[0] += vision_share * sum(costs)
+            prologue = [path for path in prologue if not vision.has(path)]
+        costs[0] += sum(map(self._cost_of, prologue))
         costs[-1] += sum(map(self._cost_of, self.epilogue))
         return costs
 
+    def even_stages(
+        self, placement: Sequence[int], vision_share: float | None = None
+    ) -> list[range]:
+        """The fed blocks stay together if they can, or a second stage would run the prologue."""
+        costs = self.costs(vision_share)
+        spare = self.fed - 1 if len(costs) - self.fed + 1 >= len(placement) else 0
+        ranges = _C.stage_ranges([sum(costs[: spare + 1]), *costs[spare + 1 :]], placement, None)
+        return _C.stage_ranges(costs, placement, [one.start + spare for one in ranges[1:]])
+
     def paths_of(self, blocks: range) -> list[str]:
         """The modules of a stage that has these blocks."""
-        prologue = self.prologue if blocks.start == 0 or self.prologue_feeds_all else []
+        prologue = self.prologue if blocks.start < self.fed else []
         epilogue = self.epilogue if blocks.stop == len(self.blocks) else []
         return [*prologue, *self.blocks[blocks.start : blocks.stop], *epilogue]
 
@@ -114,6 +137,12 @@ def _parts_of(module: nn.Module, path: str, blocks: list[str]) -> Iterator[str]:
             yield inner
 
 
+class _OnCpu(nn.Module):
+    """A model of transformers would name the device of its first weight, which is meta."""
+
+    device = _CPU
+
+
 class _Reached(BaseException):
     """Ends the probe's forward."""
 
@@ -146,6 +175,9 @@ def _probe(meta_model: nn.Module, blocks: list[str], parts: list[str]) -> tuple[
         part = meta_model.get_submodule(path)
         stubs[path] = Stub(part, functools.partial(run_part, path, part))
     with Patch() as patch, contextlib.suppress(_Reached), _CPU:
+        for module in meta_model.modules():
+            if isinstance(getattr(type(module), "device", None), property):
+                patch.mix_in(module, _OnCpu)
         patch.replace(meta_model.eval(), stubs)
         meta_model(input_ids=torch.full((1, 4), 2), use_cache=False)
         raise ValueError("it calls none")

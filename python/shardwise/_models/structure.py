@@ -14,6 +14,7 @@ from shardwise import _compat
 from shardwise._models import families, trials
 from shardwise._models.description import Attention, Description, Experts, Linear, Mlp
 from shardwise._models.files.adapter_names import unwrapped_name
+from shardwise._models.vision import find_vision
 from shardwise._nn.changes import changes_of
 from shardwise._nn.layers import LinearShape, SelfShardingLayer, base_of, has_linear_forward
 from shardwise._nn.missing import as_unsplit
@@ -53,13 +54,16 @@ def _describe(model: nn.Module) -> Description:
     stacks = list(dict.fromkeys(map(parent_of, blocks)))
     # `named_modules` has left out the second path of a shared module.
     modules |= {path: model.get_submodule(path) for path in (*stacks, *blocks)}
-    depth = getattr(config, "num_hidden_layers", None)
-    decoders = [path for path in stacks if len(stacks) == 1 or len(modules[path]) == depth]
+    tokens = paths.get(_named_by(outermost, "get_input_embeddings"))
+    head = paths.get(_named_by(outermost, "get_output_embeddings"))
+    decoder = _decoder_among(stacks, modules, config, tokens)
+    vision = find_vision(modules, pretrained, decoder, head)
 
     tried = trials.Memo()
     linears = _linears_among(layers, pretrained, tried)
     inner = {path for b in blocks or [""] for path, _ in modules[b].named_modules(prefix=b)}
-    width = statistics.mode([one.inputs for path, one in linears.items() if path in inner] or [0])
+    of_text = {path for path in inner if not (vision and vision.has(path))}
+    width = statistics.mode([one.inputs for path, one in linears.items() if path in of_text] or [0])
     attention, mlps = _sublayers_among(layers, linears, tried)
     flags = {getattr(layers[path], "is_causal", None) for path in attention} - {None}
     norms = (path for path, one in layers.items() if families.NORM.search(type(one).__name__))
@@ -75,7 +79,8 @@ def _describe(model: nn.Module) -> Description:
         backbone=holders[-1] if holders else "",
         blocks=blocks,
         stacks=stacks,
-        decoder=decoders[0] if len(decoders) == 1 else None,
+        decoder=decoder,
+        vision=vision,
         linears=linears,
         adapters={path: tried(trials.is_plain_lora, modules[path]) for path in adapted},
         attention=attention,
@@ -84,9 +89,9 @@ def _describe(model: nn.Module) -> Description:
         gelus={path: tried(trials.gelu_of, layers[path]) for path in gelus},
         experts={path: found for path, found in experts.items() if found},
         embeddings=[path for path in tables if not path.endswith(".base_layer")],
-        token_embedding=paths.get(_named_by(outermost, "get_input_embeddings")),
+        token_embedding=tokens,
         heads=[paths[head] for head in dict.fromkeys(_heads_of(model)) if head in paths],
-        head=paths.get(_named_by(outermost, "get_output_embeddings")),
+        head=head,
         tied=tied,
         float32_weights=_float32_weights_of(model),
         quantizable=[
@@ -102,6 +107,17 @@ def _describe(model: nn.Module) -> Description:
         changes=[(path, change) for path in modules for change in changes_of(modules[path])],
         **settings,
     )
+
+
+def _decoder_among(
+    stacks: list[str], modules: Modules, config: Any, token_embedding: str | None
+) -> str | None:
+    """The language model's stack is as deep as its config says, and lies beside its embedding."""
+    depth = getattr(config, "num_hidden_layers", None)
+    found = [path for path in stacks if len(stacks) == 1 or len(modules[path]) == depth]
+    if len(found) > 1 and not getattr(config, "is_encoder_decoder", False):
+        found = [path for path in found if is_within(token_embedding or "", parent_of(path))]
+    return found[0] if len(found) == 1 else None
 
 
 def _settings_in(config: Any) -> dict[str, Any]:

@@ -15,9 +15,14 @@ from shardwise._utils.input_errors import first_line
 
 
 def compile_blocks(model: nn.Module, **options: Any) -> None:
-    """Blocks of one kind share a graph, which is compiled when the first of them runs."""
+    """Blocks of one kind share a graph, which is compiled when the first of them runs.
+
+    Those of a vision encoder are left out, since their shapes change with each microbatch.
+    """
+    found = describe(model)
+    paths = [path for path in found.blocks if path not in found.vision_blocks]
     with Patch() as patch:
-        for block in present(model, describe(model).blocks).values():
+        for block in present(model, paths).values():
             patch.set(block, COMPILED_CALL, None)  # So that `undo` restores it.
             block.compile(**options)
         patch.keep(model, Change("compilation"))

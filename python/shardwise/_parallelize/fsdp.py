@@ -32,7 +32,7 @@ class Sharding(NamedTuple):
     optional_blocks: Collection[str] = ()
 
 
-FOR_RECIPES = Sharding()  # This is what `shardwise train` asks for.
+FOR_TEXT = Sharding()  # This is what `shardwise train` asks for if the data has no pictures.
 
 
 def shard(
@@ -40,7 +40,7 @@ def shard(
     mesh: DeviceMesh,
     dtype: torch.dtype | None,
     may_pool: bool = True,
-    sharding: Sharding = FOR_RECIPES,
+    sharding: Sharding = FOR_TEXT,
 ) -> None:
     """Makes each block a unit, and the rest one more. They compute in `dtype`, if there is one."""
     found = describe(model)

@@ -1,7 +1,7 @@
 """Applies a layout to a model. `apply_layout` has the order of the steps."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,7 +15,7 @@ from shardwise._nn.changes import Change, Patch
 from shardwise._parallelize.context import context_parallel
 from shardwise._parallelize.expert_adapters import connect_adapters, expert_parallel_with_adapters
 from shardwise._parallelize.experts import check_experts
-from shardwise._parallelize.fsdp import FOR_RECIPES, Sharding, shard
+from shardwise._parallelize.fsdp import FOR_TEXT, Sharding, shard
 from shardwise._parallelize.fusion.fuse import fuse
 from shardwise._parallelize.pipeline import split
 from shardwise._parallelize.settings import Parallel
@@ -38,7 +38,8 @@ def apply_layout(
     recompute: bool = False,
     *,
     is_fused: bool = True,
-    sharding: Sharding = FOR_RECIPES,
+    sharding: Sharding = FOR_TEXT,
+    boundaries: Sequence[int] | None = None,
 ) -> Layout:
     """Each step works on what the earlier ones have left, as FSDP shards the shards of others."""
     mesh = _mesh_for(parallel, device_type)
@@ -49,7 +50,7 @@ def apply_layout(
     if recompute:
         recompute_blocks(model)
     if parallel.pipeline > 1:
-        stages = split(model, mesh["pipeline"], parallel.schedule)
+        stages = split(model, mesh["pipeline"], parallel.schedule, boundaries=boundaries)
     if parallel.expert > 1:
         adapted_experts = expert_parallel_with_adapters(model, _expert_mesh(mesh, parallel))
     if parallel.tensor > 1:
@@ -61,8 +62,14 @@ def apply_layout(
     return Layout(data_mesh, stages, mesh["tensor"] if parallel.tensor > 1 else None)
 
 
-def check_layout(model: nn.Module, parallel: Parallel, ranks: int, recompute: bool) -> list[range]:
-    """Refuses what `apply_layout` would, without ranks. Returns the blocks of each stage."""
+def check_layout(
+    model: nn.Module, parallel: Parallel, ranks: int, recompute: bool, vision_share: float
+) -> list[range]:
+    """Refuses what `apply_layout` would, without ranks. Returns the blocks of each stage.
+
+    Args:
+        vision_share: The work for the data's pictures, over that of the language model.
+    """
     for key, rate in describe(model).layer_drop.items() if ranks > 1 else ():
         raise InputError(
             f"the model's {key} is {rate}, so ranks would skip different layers; set it to 0 in "
@@ -73,7 +80,7 @@ def check_layout(model: nn.Module, parallel: Parallel, ranks: int, recompute: bo
         return []
     try:
         placement = _C.stage_placement(parallel.schedule, parallel.pipeline, None)
-        return _C.stage_ranges(Parts.of(model).costs(), placement, None)
+        return Parts.of(model).even_stages(placement, vision_share)
     except (TypeError, ValueError) as error:
         raise InputError(f"parallel.pipeline cannot be {parallel.pipeline}: {error}") from error
 
@@ -106,8 +113,11 @@ def _expert_mesh(mesh: DeviceMesh, parallel: Parallel) -> DeviceMesh:
     return DeviceMesh(mesh.device_type, ranks, mesh_dim_names=names)["expert"]
 
 
-def recompute_blocks(model: nn.Module) -> None:
+def recompute_blocks(model: Any) -> None:
     with Patch() as patch:
         recomputation_switch(model, "enable")({"use_reentrant": False})
+        if describe(model).vision is not None:
+            # Only the reentrant kind needs those, and they would give a frozen encoder a backward.
+            model.disable_input_require_grads()
         patch.on_undo(model, lambda owner: recomputation_switch(owner, "disable")())
         patch.keep(model, Change("recomputation"))

@@ -12,10 +12,12 @@ import torch
 from torch import nn
 
 from shardwise._distributed.mesh import DeviceMesh
+from shardwise._models.families import PIXELS
 from shardwise._models.pipeline_parts import Parts
 from shardwise._models.stubs import Stub, placeholders_like, refuse_placeholders, shapes_from
 from shardwise._nn.changes import Patch
 from shardwise._pipeline.stage import Arguments, Stage, Values, as_values
+from shardwise._utils.containers import tensors_in
 from shardwise.errors import Error
 
 
@@ -24,6 +26,7 @@ class ModelStage(Stage):
 
     Attributes:
         blocks: The indices of its blocks.
+        takes_pixels: Whether it has the vision encoder, if the model has one.
     """
 
     _is_language_model = True
@@ -39,6 +42,7 @@ class ModelStage(Stage):
     ) -> None:
         super().__init__(model, index, mesh, tied=tied)
         self.blocks = blocks
+        self.takes_pixels = blocks.start < parts.fed
         self._parts = parts
         self._paths = parts.paths_of(blocks)
         self._backbone = model.get_submodule(parts.description.backbone)
@@ -63,7 +67,10 @@ class ModelStage(Stage):
 
     def _forward(self, received: Values, arguments: Arguments) -> Any:
         args, kwargs = arguments
-        forward = _Forward(self, received)
+        if not self.takes_pixels:
+            kwargs = {name: value for name, value in kwargs.items() if not PIXELS.search(name)}
+        has_pixels = any(PIXELS.search(name) and kwargs[name] is not None for name in kwargs)
+        forward = _Forward(self, received, has_pixels)
         own = {path: self.module.get_submodule(path) for path in self._paths}
         with Patch() as patch:
             if not self._has_run:
@@ -95,8 +102,9 @@ class _Forward:
     follows them, and another ends a block's output if that is a tuple.
     """
 
-    def __init__(self, stage: ModelStage, received: Values) -> None:
+    def __init__(self, stage: ModelStage, received: Values, has_pixels: bool) -> None:
         self._stage = stage
+        self._has_pixels = has_pixels
         self._device = stage._mesh._native.device
         gap = next((at for at, value in enumerate(received) if value is None), 0)
         self._router_logits, rest = tuple(received[:gap]), tuple(received[gap + 1 :])
@@ -110,6 +118,8 @@ class _Forward:
         behaviours: dict[str, Any] = dict.fromkeys(
             parts.blocks, lambda *_, **__: self._placeholders
         )
+        for path in parts.blocks[max(stage.blocks.stop, parts.fed) :] if self._has_pixels else ():
+            behaviours[path] = functools.partial(self._skip_unfed, path)
         for path in parts.prologue:
             behaviours[path] = functools.partial(
                 self._skip_prologue, parts.meta_model.get_submodule(path)
@@ -134,6 +144,15 @@ class _Forward:
             raise _Ended(*router_logits, None, *self._output)
         if router_logits:
             output["router_logits"] = router_logits
+
+    def _skip_unfed(self, path: str, hidden_states: Any = None, *_: object, **__: object) -> Any:
+        """The stage that has this block gets no pixels, so none may reach it here."""
+        if all(hidden_states is not one for one in tensors_in(self._placeholders)):
+            raise Error(
+                f"the model adds the features of pictures again before {path}, so split cannot cut "
+                "it; use tensor parallelism or fully_shard"
+            )
+        return self._placeholders
 
     def _skip_prologue(self, on_meta: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return placeholders_like(shapes_from(on_meta, args, kwargs), self._device, self._dtype)

@@ -54,7 +54,10 @@ def split(
             "expert_parallel, parallelize_module and fully_shard"
         )
     parts = Parts.of(model)
-    ranges = _C.stage_ranges(parts.costs(), placement, boundaries)
+    if boundaries is None:
+        ranges = parts.even_stages(placement)
+    else:
+        ranges = _C.stage_ranges(parts.costs(), placement, boundaries)
 
     own = mesh.get_local_rank()
     holders: dict[str, set[int]] = {}

@@ -57,7 +57,9 @@ class Checkpoints:
         if device.type != "cpu" and hasattr(torch.get_device_module(device), "get_rng_state"):
             self._generators.append(torch.get_device_module(device))
         self._identity = run_record.identity_of(inputs, start)
-        self._tokenizer = export.files_of(inputs.source.tokenizer) if dist.get_rank() == 0 else {}
+        own = inputs.processor.own if inputs.processor else None
+        savers = [own, own.image_processor] if own else [inputs.source.tokenizer]
+        self._tokenizer = export.files_of(*savers) if dist.get_rank() == 0 else {}
         self._pending: tuple[PendingSave, Event] | None = None
         self._eval_data_since = 0
 

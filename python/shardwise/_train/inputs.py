@@ -13,13 +13,16 @@ import torch.distributed as dist
 from shardwise import _C
 from shardwise._checkpoint.manifest_file import Base
 from shardwise._data import format_1
+from shardwise._data.batches import text_ids_in
 from shardwise._data.building import Holdout, Tokenization, weights_of
 from shardwise._data.cache import open_corpora
 from shardwise._data.corpus import Corpus
 from shardwise._data.files import DataSource, Origins, names_of
+from shardwise._data.processor import Processor, ProcessorSource
 from shardwise._data.settings import Data
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._distributed.devices import fastest_dtype
+from shardwise._models import freezing
 from shardwise._models.adapters import lora
 from shardwise._models.description import Description
 from shardwise._models.loading import initial_state
@@ -32,6 +35,8 @@ from shardwise._train.console import print_once
 from shardwise._train.expert_load import balancing_coefficient
 from shardwise._train.progress import sampler_for
 from shardwise._train.recipe import Recipe
+from shardwise._train.utilization import UsefulWork
+from shardwise._train.vision import processor_source
 from shardwise._utils.input_errors import explained
 from shardwise._utils.text import listed
 from shardwise.errors import InputError
@@ -45,7 +50,7 @@ _RATE_FOR_ALL_WEIGHTS, _RATE_FOR_ADAPTERS = 1e-4, 1e-3
 
 @dataclass(frozen=True)
 class Inputs:
-    recipe: Recipe  # Numbers have replaced "auto" in the lengths, `micro_batch` and `lr`.
+    recipe: Recipe  # It has no "auto" in the lengths, `micro_batch`, `lr` and `freeze`.
     source: Source
     model: Any  # It is on the meta device until its weights are loaded.
     dtype: torch.dtype  # The model computes in this dtype.
@@ -53,6 +58,8 @@ class Inputs:
     reading: Tokenization
     corpus: Corpus
     eval_corpus: Corpus | None
+    processor: Processor | None  # Only data with pictures needs one.
+    work: UsefulWork
     sampler: _C.Sampler
     stages: list[range]  # These are the blocks of each stage, if there is a pipeline.
     base: Base | None  # What checkpoints say in place of the frozen weights under adapters.
@@ -88,7 +95,10 @@ class Inputs:
 
         origins = recipe.origins()
         stop_ids = tuple(stop_ids_of(model))
-        reading = Tokenization(recipe.data, source.tokenizer, stop_ids, today, vocabulary)
+        of_pictures = processor_source(source, recipe.model.processor)
+        reading = Tokenization(
+            recipe.data, source.tokenizer, stop_ids, today, vocabulary, of_pictures
+        )
         fraction = recipe.data.eval_fraction
         holdout = None if fraction is None else Holdout(fraction, recipe.train.seed)
         corpus, *held_out = _checked_corpora(origins.training, reading, holdout)
@@ -97,15 +107,23 @@ class Inputs:
         if origins.evaluation:
             held_out = _checked_corpora(origins.evaluation, reading)
         sampler = _sampler(recipe, origins.training, corpus)
+        processor = _processor_for(recipe, of_pictures, [corpus, *held_out])
+        if processor is not None and found.vision is None:
+            source = replace(source, is_for_pictures=True)
+            found = _described_with_vision(model := source.build_on_meta(dtype))
         stop_also_at(model, corpus.summary.stop_ids)
+        recipe = _with_freeze(recipe, found)
+        frozen = freezing.frozen_by(list(recipe.model.freeze), model, found)
 
         special = functools.partial(_special_tokens_in, corpus, source.tokenizer)
-        settings = recipe.model.lora, resumed, special if reads_weights else None
+        settings = recipe.model.lora, frozen, resumed, special if reads_weights else None
         if tokens := initial_state.prepare_structure(model, source, *settings):
             names = listed(source.tokenizer.convert_ids_to_tokens(tokens))
             print_once(
                 f"note    the model has never learnt {names}, so LoRA trains those embeddings too"
             )
+        freezing.check_something_learns(model, found, corpus.summary.picture_tokens > 0)
+        work = UsefulWork.of(model, processor.values_per_token if processor else 0)
         if recipe.train.micro_batch == "auto":
             rows = _micro_batch(recipe, found, lora.has_adapters(model), ranks, device_type)
             recipe = recipe.with_values({"train.micro_batch": rows})
@@ -115,7 +133,8 @@ class Inputs:
         # A run that began with its frozen weights in its checkpoints goes on so.
         if reads_weights and lora.has_adapters(model) and (resumed is None or earlier):
             base = _reference_to_base(model, source, recipe, earlier)
-        stages = check_layout(model, recipe.parallel, ranks, recipe.memory.recompute)
+        vision_share = work.picture_cost * corpus.summary.picture_tokens / corpus.summary.tokens
+        stages = check_layout(model, recipe.parallel, ranks, recipe.memory.recompute, vision_share)
         if stages:
             _check_microbatches(recipe, ranks)
         balancing_coefficient(found, recipe.train.balancing_loss)
@@ -128,6 +147,8 @@ class Inputs:
             reading,
             corpus,
             held_out[0] if held_out else None,
+            processor,
+            work,
             sampler,
             stages,
             base,
@@ -165,6 +186,34 @@ def _with_quantization(recipe: Recipe, source: Source) -> Recipe:
     if source.is_nf4 and wanted == "int8":
         raise InputError(f"'{source.name}' is stored in nf4; leave model.quantize out")
     return recipe.with_values({"model.quantize": "nf4"}) if source.is_nf4 else recipe
+
+
+def _processor_for(
+    recipe: Recipe, source: ProcessorSource | None, corpora: list[Corpus]
+) -> Processor | None:
+    if source is not None and any(corpus.pictures for corpus in corpora):
+        return source.open()
+    if recipe.model.processor:
+        raise InputError("model.processor is for pictures, and the data has none; remove it")
+    return None
+
+
+def _described_with_vision(model: Any) -> Description:
+    if (found := describe(model)).vision is None:
+        raise InputError(
+            f"the data has pictures, but the parts of a {found.name} that see them cannot be told "
+            "from its language model; choose another model"
+        )
+    return found
+
+
+def _with_freeze(recipe: Recipe, model: Description) -> Recipe:
+    """An encoder with random weights has to learn too."""
+    if recipe.model.freeze != "auto":
+        return recipe
+    has_encoder = model.vision is not None and bool(model.vision.encoders)
+    is_frozen = has_encoder and recipe.model.init == "pretrained"
+    return recipe.with_values({"model.freeze": ["vision"] if is_frozen else []})
 
 
 def _reference_to_base(model: Any, source: Source, recipe: Recipe, earlier: Base | None) -> Base:
@@ -246,7 +295,7 @@ def _special_tokens_in(corpus: Corpus, tokenizer: Any) -> list[int]:
     found = set(corpus.summary.stop_ids)
     for start in range(0, len(corpus), _ROWS_AT_ONCE):
         rows = corpus.take(range(start, min(start + _ROWS_AT_ONCE, len(corpus))))
-        ids = rows[rows >= 0] & _C.ID_BITS
+        ids = text_ids_in(rows)
         found.update(ids[torch.isin(ids, special)].tolist())
     return sorted(found)
 

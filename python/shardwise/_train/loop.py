@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from signal import SIGHUP
 
 from shardwise import accelerator
+from shardwise._data.prefetching import Prefetcher
 from shardwise._distributed.agreement import all_gather_values
 from shardwise._train.checkpoints import Checkpoints
 from shardwise._train.events import Announcer, Event, Reply
@@ -31,6 +32,7 @@ class Loop:
     report: Report | None  # Only the first rank has one.
     stop: StopRequest
     announcer: Announcer
+    prefetcher: Prefetcher | None  # Only data with pictures has one.
     _has_listener: bool = False
     _lowest_loss: float = math.inf
 
@@ -46,6 +48,7 @@ class Loop:
         if (best := self.checkpoints.best()) is not None:
             self._lowest_loss = best[1]
         signal, reply = 0, Reply.GO_ON
+        self._prefetch(progress)
         while progress.step < self.steps and not (signal or reply):
             metrics = self._step(progress)
             metrics.peak_memory, signal, is_rate_due = self._largest_of_any_rank(
@@ -100,6 +103,7 @@ class Loop:
         batch = corpus.take(self.inputs.sampler.next_batch(progress.rows))
         progress.step += 1
         progress.rows += len(batch)
+        self._prefetch(progress)
         lr = self._schedule.at(progress.step, self.steps)
         outcome = self.trainer.step(batch, lr)
         seconds = time.perf_counter() - start
@@ -115,6 +119,12 @@ class Loop:
         if self.inputs.eval_corpus and self._is_due(progress.step, settings.eval_every):
             metrics.eval_loss = self.trainer.evaluate(self.inputs.eval_corpus)
         return metrics
+
+    def _prefetch(self, progress: Progress) -> None:
+        """Starts on the pictures of the step that follows `progress`."""
+        if self.prefetcher is not None and progress.step < self.steps:
+            batch = self.inputs.corpus.take(self.inputs.sampler.next_batch(progress.rows))
+            self.trainer.prefetch(batch, self.prefetcher)
 
     def _largest_of_any_rank(self, *values: int) -> list[int]:
         return [*map(max, zip(*all_gather_values(values, stage="a step"), strict=True))]

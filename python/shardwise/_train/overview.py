@@ -4,14 +4,18 @@ import itertools
 import json
 from collections.abc import Iterator
 
-from shardwise._C import ID_BITS, LABELLED, documents_in
+import torch
+
+from shardwise._C import ID_BITS, LABELLED, PICTURE, documents_in
 from shardwise._data.building import weights_of
 from shardwise._data.corpus import Corpus
 from shardwise._data.files import DataSource, names_of, skipped_files
+from shardwise._data.picture_files import SUFFIXES
+from shardwise._data.prefetching import pictures_in
 from shardwise._models.adapters import lora
 from shardwise._train.inputs import Inputs
 from shardwise._train.recipe import Optimizer
-from shardwise._utils.text import listed
+from shardwise._utils.text import listed, printable
 
 _SAMPLES = 3
 _SAMPLE_TOKENS = 2000
@@ -23,7 +27,9 @@ def summary(inputs: Inputs, ranks: int, device_type: str) -> str:
     if recipe.parallel.expert > 1:
         layout += f"; experts over {recipe.parallel.expert}"
     trained = model.num_parameters(only_trainable=True)
-    adapted = f"of which LoRA trains {trained:,}, " if lora.has_adapters(model) else ""
+    adapted = f"of which {trained:,} are trained, " if recipe.model.freeze else ""
+    if lora.has_adapters(model):
+        adapted = f"of which LoRA trains {trained:,}, "
     steps = inputs.sampler.last_step(0, 0)
     epochs = recipe.train.epochs or inputs.epochs_in(steps * recipe.train.global_batch)
     name, kind = inputs.source.name, f"{'random ' * inputs.source.is_random}parameters"
@@ -37,6 +43,7 @@ def summary(inputs: Inputs, ranks: int, device_type: str) -> str:
             if recipe.model.quantize
             else []
         ),
+        *([f"frozen  {listed(recipe.model.freeze)}"] if recipe.model.freeze else []),
         f"data    {_counts(corpus)}; {steps} steps are {epochs:.2f} epochs",
         *_shares(inputs, epochs),
         *([f"eval    {_counts(inputs.eval_corpus)}"] if inputs.eval_corpus else []),
@@ -59,9 +66,12 @@ def samples(inputs: Inputs) -> str:
     if weights_of(inputs.origins.training):
         *firsts, _ = itertools.accumulate((one.rows for one in corpus.summary.sources), initial=0)
         documents = [documents_in(corpus.take([first]))[0] for first in firsts]
+    if corpus.summary.picture_rows and not any(map(_has_picture, documents)):
+        of_row = documents_in(corpus.take(corpus.summary.picture_rows[:1]))
+        documents.append(next(filter(_has_picture, of_row)))
     lines = ["samples, with the loss on what is in «»"]
     for document in documents:
-        tokens = document.tolist()
+        tokens = _with_short_pictures(document, inputs)
         # A text is learnt whole, though nothing predicts its first token.
         if len(tokens) > 1 and all(token & LABELLED for token in tokens[1:]):
             tokens[0] |= LABELLED
@@ -71,14 +81,37 @@ def samples(inputs: Inputs) -> str:
             text += f"«{words}»" if is_label else str(words)
         more = " ..." if len(tokens) > _SAMPLE_TOKENS else ""
         lines.append(f"  {json.dumps(text, ensure_ascii=False)}{more}")
+        lines += _pictures_of(document, corpus)
     return "\n".join(lines)
+
+
+def _has_picture(document: torch.Tensor) -> bool:
+    return bool((document & PICTURE).any())
+
+
+def _with_short_pictures(document: torch.Tensor, inputs: Inputs) -> list[int]:
+    """One image token stands for each run of them."""
+    if inputs.processor is None:
+        return document.tolist()
+    is_picture = document & PICTURE != 0
+    is_repeat = is_picture & (document == document.roll(1))
+    return document.masked_fill(is_picture, inputs.processor.token)[~is_repeat].tolist()
+
+
+def _pictures_of(document: torch.Tensor, corpus: Corpus) -> Iterator[str]:
+    if (table := corpus.pictures) is not None:
+        for path, (width, height), tokens in map(table.entry, pictures_in(document, table)):
+            where = "in the record" if path is None else printable(str(path)).replace("\n", "\\n")
+            yield f"picture {where}: {width} x {height} pixels, {tokens} tokens"
 
 
 def _counts(corpus: Corpus) -> str:
     summary = corpus.summary
     longer = f" ({summary.long_rows:,} longer, up to {summary.longest:,})"
+    of_pictures = f", {summary.picture_tokens:,} of pictures" * (summary.picture_tokens > 0)
     return (
-        f"{summary.tokens:,} tokens ({summary.labels:,} labelled) of {summary.documents:,} "
+        f"{summary.tokens:,} tokens ({summary.labels:,} labelled{of_pictures}) of "
+        f"{summary.documents:,} "
         f"documents in {summary.rows:,} rows of {summary.seq_len}{longer * (summary.long_rows > 0)}"
     )
 
@@ -130,5 +163,6 @@ def _what_is_left_out(inputs: Inputs, origins: list[DataSource], corpus: Corpus)
                 f"note    training and evaluation share no file, so {path} is read without {names}"
             )
         others = skipped_files(path, inputs.recipe.is_written_by_run)
+        others = [f for f in others if not (corpus.pictures and f.suffix.lower() in SUFFIXES)]
         if names := listed(str(file.relative_to(path)) for file in others):
             yield f"warning files of no known kind in {path} are not read: {names}"

@@ -4,6 +4,7 @@ One text fills a row. Its logits there are compared with those of its prefixes a
 another row, and packed behind other documents. The rows have the run's length, because many
 models change past a threshold, and the model computes in fp32, because rounding to bf16 would
 hide such a change. In all, that takes about three rows' forwards, which the ranks share.
+If the data has pictures, a document with one is then compared in the same ways.
 """
 
 import contextlib
@@ -16,7 +17,9 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
-from shardwise._C import DOCUMENT_START, ID_BITS, PADDING, Batching
+from shardwise._C import DOCUMENT_START, PADDING, PICTURE, Batching, documents_in
+from shardwise._data.batches import text_ids_in
+from shardwise._data.corpus import Corpus
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._models.description import Description
 from shardwise._utils.input_errors import first_line
@@ -109,6 +112,28 @@ class Probe:
             return Batching.UNPADDED
         return Batching.PACKED if packed and agree(packed) else Batching.PADDED
 
+    def with_pictures(self, batching: Batching, corpus: Corpus) -> Batching:
+        """Returns `batching`, or a more careful one if pictures need that. Collective."""
+        documents = _with_pictures(corpus.take(corpus.summary.picture_rows))
+        text, other = documents[0], documents[-1]
+        near = min(len(text), len(self._text), _NEAR)
+
+        def trial(*rows: torch.Tensor, end: int) -> _Trial:
+            return _Trial(_stacked(*rows), [range(end - near, end)])
+
+        # Plain text opens the row, since a mask may look a picture up by position and not column.
+        packed = _row(self._text[: len(text) | 1], other, text)
+        ways = {
+            Batching.PACKED: trial(packed, end=len(packed)),
+            Batching.PADDED: trial(torch.cat([other, self._text[:1]]), text, end=len(text)),
+        }
+        alone, results = trial(text, end=len(text)), dict[_Trial, _Result]()
+        for way in list(ways)[list(ways).index(batching) :] if batching in ways else ():
+            results |= self._run([one for one in (alone, ways[way]) if one not in results])
+            if self._agrees(ways[way], results[ways[way]], results[alone]):
+                return way
+        return Batching.UNPADDED
+
     def _check_is_causal(self, whole: _Trial) -> None:
         """Compares the backbone's states of the tokens, not a stream that only feeds the head."""
         cut = self._cuts[0]
@@ -200,10 +225,17 @@ def _two_texts(rows: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Ten
     Tokens repeat as in real text, which gives a model that ranks them ties to break.
     """
     generator = torch.Generator().manual_seed(0)
-    ids = (rows[rows >= 0] & ID_BITS).unique()
+    ids = text_ids_in(rows).unique()
     ids = ids[torch.randperm(len(ids), generator=generator)][: max(length // 4, _SHORTEST)]
     choices = torch.randint(len(ids), (length,), generator=generator)
     return ids[choices], ids.roll(1)[choices]
+
+
+def _with_pictures(rows: torch.Tensor) -> list[torch.Tensor]:
+    """Takes the two shortest documents with pictures, each cut a few tokens behind its last."""
+    ends = ((one, (one & PICTURE).nonzero()) for one in documents_in(rows))
+    cut = [one[: int(found[-1]) + _NEAR] for one, found in ends if len(found) > 0]
+    return sorted(cut, key=len)[:2]
 
 
 def _row(*documents: torch.Tensor) -> torch.Tensor:

@@ -31,13 +31,20 @@ def _two_numbers(given: Any) -> Any:
     return given
 
 
+def _as_list(given: Any) -> Any:
+    if given is None or given == "none":
+        return []
+    return [given] if isinstance(given, str) and given != "auto" else given
+
+
+Name = Annotated[str, Field(min_length=1)]
 Duration = Annotated[Amount, Field(le=10**12), AfterValidator(_steps_or_fraction)]
 Beta = Annotated[Amount, Field(lt=1)]
 
 
 class Model(Section):
-    name: Annotated[str, Field(min_length=1)]
-    revision: Annotated[str, Field(min_length=1)] | None = None
+    name: Name
+    revision: Name | None = None
     trust_remote_code: bool = False
     init: Literal["pretrained", "random"] = "pretrained"
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], _unaliased] = "auto"
@@ -45,6 +52,8 @@ class Model(Section):
     quantize: Literal["int8", "nf4"] | None = None
     compile: bool | Literal["auto"] = "auto"
     chat_template: Path | None = None
+    freeze: Annotated[list[Name] | Literal["auto"], BeforeValidator(_as_list)] = "auto"
+    processor: dict[str, Any] | None = None
 
 
 class Train(Section):

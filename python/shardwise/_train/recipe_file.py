@@ -20,6 +20,7 @@ from shardwise.errors import InputError
 _DATA_KEYS = ("data.path", "data.eval_path")
 _PATH_KEYS = (*_DATA_KEYS, "model.chat_template", "model.name", "output")
 _COLUMNS = "data.columns"  # Its own keys are the user's to choose.
+_PROCESSOR = "model.processor."  # And these depend on the model.
 _ALTERNATIVES = [("train.epochs", "train.steps"), ("data.eval_path", "data.eval_fraction")]
 _ENTRY_KEYS = list(Entry.model_fields)
 
@@ -158,7 +159,7 @@ def _objection(key: str, value: Any) -> str | None:
     if key in _SECTIONS:
         example = next(known for known in _KEYS if known.startswith(f"{key}.")).rpartition(".")[2]
         return f"{key} must hold keys, as in `{key}: {{{example}: ...}}`, got {value!r}"
-    if key not in _KEYS and key.rpartition(".")[0] != _COLUMNS:
+    if key not in _KEYS and key.rpartition(".")[0] != _COLUMNS and not key.startswith(_PROCESSOR):
         nearest = _nearest(key)
         return f"unknown key {key}" + (f"; did you mean {nearest}?" if nearest else "")
     if key in _PATH_KEYS and value in ("", []):

@@ -15,8 +15,10 @@ from shardwise._models.export import passthrough
 from shardwise._models.loading import initial_state
 from shardwise._models.loading.base import narrow
 from shardwise._models.loading.source import silence_transformers
+from shardwise._models.structure import describe
 from shardwise._parallelize import compilation
-from shardwise._parallelize.layout import apply_layout
+from shardwise._parallelize.fsdp import Sharding
+from shardwise._parallelize.layout import Layout, apply_layout
 from shardwise._train import loss_curves, output, overview, probe, results, run_record
 from shardwise._train.checkpoints import Checkpoints
 from shardwise._train.console import print_once
@@ -28,7 +30,7 @@ from shardwise._train.recipe import Recipe
 from shardwise._train.report import Report
 from shardwise._train.signals import StoppedError, deferred_signals
 from shardwise._train.trainer import Trainer
-from shardwise._train.utilization import UsefulWork, Utilization
+from shardwise._train.utilization import Utilization
 from shardwise.errors import InputError
 
 
@@ -61,36 +63,34 @@ def train(recipe: Recipe, device: torch.device, listener: Listener | None = None
         print_once(overview.summary(inputs, ranks, device.type))
 
         is_compiled = _should_compile(inputs, device)
-        work = UsefulWork.of(inputs.model)
         if inputs.base is not None:
             with on_every_rank(InputError):
                 narrow(inputs.model, inputs.source, inputs.base["weights"], recipe.model.quantize)
-        layout = apply_layout(
-            inputs.model, recipe.parallel, inputs.dtype, device.type, recipe.memory.recompute
-        )
+        layout = _lay_out(inputs, device)
         inputs.model.to_empty(device=device)
-        trainer = Trainer(inputs.model, recipe, layout)
+        trainer = Trainer(inputs.model, recipe, layout, inputs.processor, inputs.work.picture_cost)
         checkpoints = Checkpoints(inputs, start, trainer.optimizer, device, announcer)
         cleanup.callback(checkpoints.close)
         progress = checkpoints.resume() or _start(recipe, inputs)
         _keep_passthrough(recipe, inputs, progress.step)
         checkpoints.prune()
-        trainer.probe(inputs.corpus.take(range(min(len(inputs.corpus), probe.ROWS))))
-        if note := probe.NOTES.get(trainer.batching):
-            print_once(f"note    {note}")
+        _probe(trainer, inputs)
         if progress.step == 0 and inputs.eval_corpus is not None:
             _evaluate_baseline(trainer, inputs.eval_corpus, progress, announcer)
         if is_compiled:  # No sooner, or those runs would use up the few graphs that a block gets.
             compilation.compile_blocks(inputs.model)
 
         steps = inputs.sampler.last_step(progress.step, progress.rows)
-        utilization = Utilization(work, inputs.dtype, device)
+        utilization = Utilization(inputs.work, inputs.dtype, device)
         stop = cleanup.enter_context(deferred_signals())
         report = None
         with on_every_rank(InputError):
             if rank == 0:
                 report = Report(recipe.output, progress.step, steps)
-        loop = Loop(inputs, steps, trainer, utilization, checkpoints, report, stop, announcer)
+        prefetcher = cleanup.enter_context(trainer.prefetcher_for(inputs.corpus))
+        loop = Loop(
+            inputs, steps, trainer, utilization, checkpoints, report, stop, announcer, prefetcher
+        )
         with contextlib.closing(report) if report else contextlib.nullcontext():
             ending_signal = loop.run(progress)
         accelerator.empty_cache()  # What follows then adds nothing to the peak.
@@ -112,6 +112,29 @@ def _should_compile(inputs: Inputs, device: torch.device) -> bool:
         raise InputError(f"model.compile is true, but {problem}; set it to false")
     print_once(f"note    {problem or 'the blocks are compiled, which makes the first steps slow'}")
     return problem is None
+
+
+def _lay_out(inputs: Inputs, device: torch.device) -> Layout:
+    recipe = inputs.recipe
+    # A rank whose microbatch has no picture skips the vision encoder.
+    optional_blocks = describe(inputs.model).vision_blocks if inputs.processor else ()
+    return apply_layout(
+        inputs.model,
+        recipe.parallel,
+        inputs.dtype,
+        device.type,
+        recipe.memory.recompute,
+        sharding=Sharding(optional_blocks=optional_blocks),
+        boundaries=[stage.start for stage in inputs.stages[1:]],
+    )
+
+
+def _probe(trainer: Trainer, inputs: Inputs) -> None:
+    corpora = filter(None, [inputs.corpus, inputs.eval_corpus])
+    with_pictures = next((one for one in corpora if one.summary.picture_rows), None)
+    trainer.probe(inputs.corpus.take(range(min(len(inputs.corpus), probe.ROWS))), with_pictures)
+    if note := probe.NOTES.get(trainer.batching):
+        print_once(f"note    {note}")
 
 
 def _start(recipe: Recipe, inputs: Inputs) -> Progress:

@@ -28,6 +28,8 @@ _FIXED = (
     "model.init",
     "model.lora",
     "model.quantize",
+    "model.freeze",
+    "model.processor",
     "data.seq_len",
     "train.global_batch",
     "train.seed",
@@ -56,6 +58,7 @@ _DEFAULTS_OF_FORMAT_1 = {
 # What a run did whose release had no such key.
 _BEFORE_THE_KEY = {
     "model.init": "pretrained",
+    "model.freeze": [],
     "optimizer.betas": [0.9, 0.999],
     "optimizer.eps": 1e-8,
     "optimizer.decay": 0.2,
@@ -95,6 +98,8 @@ def with_run_defaults(recipe: Recipe) -> tuple[Recipe, RunStart]:
     left_out = {key: value for key, value in start.defaults.items() if not is_given(key)}
     if any(map(is_given, _LENGTH)):
         left_out = {key: value for key, value in left_out.items() if key not in _LENGTH}
+    if saved is not None and recipe.model.freeze == "auto":
+        left_out["model.freeze"] = saved["recipe"]["model"].get("freeze", [])
     if saved is not None and recipe.data.seq_len == "auto":
         left_out["data.seq_len"] = saved["recipe"]["data"]["seq_len"]
     return recipe.with_values(left_out), start

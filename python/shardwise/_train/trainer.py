@@ -1,9 +1,12 @@
 """One step of training, and one pass of evaluation."""
 
+import collections
 import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -13,6 +16,8 @@ from torch import nn
 from shardwise import _C
 from shardwise._data.batches import Microbatch, count_labels
 from shardwise._data.corpus import Corpus
+from shardwise._data.prefetching import Prefetcher
+from shardwise._data.processor import Processor
 from shardwise._distributed.devices import download, upload
 from shardwise._distributed.groups import native_group
 from shardwise._dtensor.tensor import full_tensor
@@ -22,6 +27,7 @@ from shardwise._nn.lazy_logits import IGNORED
 from shardwise._optim.clip import clip_grad_norm_
 from shardwise._parallelize.fusion.head_loss import HeadLoss
 from shardwise._parallelize.layout import Layout
+from shardwise._parallelize.model_stage import ModelStage
 from shardwise._parallelize.precision import computing_in_float32
 from shardwise._pipeline.pipeline import Pipeline
 from shardwise._train.activation_budget import ActivationBudget
@@ -29,6 +35,7 @@ from shardwise._train.expert_load import LoadMeter, balancing_coefficient
 from shardwise._train.optimizer import create_optimizer
 from shardwise._train.probe import NOTES, Probe, refusing_failure, refusing_sharding_errors, seeded
 from shardwise._train.recipe import Recipe
+from shardwise._train.vision import VisionArguments, run_backward_without_pictures
 from shardwise._utils.progress_bar import ProgressBar
 
 
@@ -42,7 +49,15 @@ class StepResult(NamedTuple):
 class Trainer:
     """Losses are means over all labelled tokens of a batch, however it is split. All collective."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe, layout: Layout) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        layout: Layout,
+        processor: Processor | None = None,
+        picture_cost: float = 0.0,
+    ) -> None:
+        """The last two are for data with pictures. `UsefulWork` has the cost."""
         self._model = model
         self._description = describe(model)
         self._settings = recipe.train
@@ -58,6 +73,11 @@ class Trainer:
         self.batching = _C.Batching.UNPADDED  # This is safe until the probe allows more.
         self._has_stepped = False
         self._head_loss = HeadLoss(model, self._description)
+        self._processor, self._picture_cost = processor, picture_cost
+        self._vision = VisionArguments(model, self._description, processor)
+        self._prefetched: collections.deque[list[Microbatch]] = collections.deque()
+        if processor is not None:
+            run_backward_without_pictures(model, self._description)
 
         self._pipeline = None
         # Sums run over these groups, whose ranks have other tokens or other layers.
@@ -69,34 +89,50 @@ class Trainer:
             self._groups.append(self._pipeline.mesh.get_group())
         self._loads = LoadMeter(model, self._description, self.device)
 
-    def probe(self, rows: torch.Tensor) -> None:
+    def probe(self, rows: torch.Tensor, with_pictures: Corpus | None = None) -> None:
         """Tries the model on tokens from `rows`, once it has its weights and before any step."""
-        probe = Probe(
-            self._description,
-            self._outputs_at,
-            rows,
-            self._seq_len,
-            self._data_rank,
-            self._data_mesh.size(),
-        )
-        first = Microbatch.of(probe.short_row).to(self.device)
-        with (
-            self._mode(is_training=False),
-            seeded(self.device),
-            refusing_failure(self._description),
-        ):
-            self._run([first], lambda *_: None, labels=1)
-        with self._mode(is_training=False), computing_in_float32(self._model):
-            self.batching = probe.fastest_batching()
+        with self.prefetcher_for(with_pictures) as prefetcher:
+            probe = Probe(
+                self._description,
+                functools.partial(self._outputs_at, prefetcher),
+                rows,
+                self._seq_len,
+                self._data_rank,
+                self._data_mesh.size(),
+            )
+            first = Microbatch.of(probe.short_row).to(self.device)
+            with (
+                self._mode(is_training=False),
+                seeded(self.device),
+                refusing_failure(self._description),
+            ):
+                self._run([first], lambda *_: None, labels=1)
+            with self._mode(is_training=False), computing_in_float32(self._model):
+                self.batching = probe.fastest_batching()
+                if with_pictures is not None:
+                    self.batching = probe.with_pictures(self.batching, with_pictures)
         reason = NOTES.get(self.batching, "")
         record(self._model, Change("packed rows", reason, is_applied=not reason))
+
+    @contextlib.contextmanager
+    def prefetcher_for(self, corpus: Corpus | None) -> Iterator[Prefetcher | None]:
+        """A corpus without pictures needs none."""
+        if corpus is None or corpus.pictures is None or self._processor is None:
+            yield None
+            return
+        with contextlib.closing(Prefetcher(corpus.pictures, self._processor)) as prefetcher:
+            yield prefetcher
+
+    def prefetch(self, batch: torch.Tensor, prefetcher: Prefetcher) -> None:
+        """Starts on the pictures of a batch. The steps must then take the batches in this order."""
+        self._prefetched.append(self._microbatches_of(batch, prefetcher))
 
     def step(self, batch: torch.Tensor, lr: float) -> StepResult:
         """If the gradient's norm is not finite, which all ranks see alike, nothing is updated."""
         labels = max(count_labels(batch), 1)
         losses = torch.zeros(2, device=self.device)
         total, total_balancing = losses
-        share = self._microbatches_of(batch)
+        share = self._prefetched.popleft() if self._prefetched else self._microbatches_of(batch)
 
         def objective(microbatch: Microbatch, output: Any) -> torch.Tensor:
             loss = self._loss(microbatch, output, labels)
@@ -140,10 +176,16 @@ class Trainer:
         size = self._micro_batch * self._data_mesh.size()
         size *= 1 if self._pipeline is None else self._pipeline.plan.microbatches
         starts, is_hidden = range(0, len(corpus), size), dist.get_rank() > 0
-        for start in ProgressBar(starts, "evaluating", unit="batch", delay=1, disable=is_hidden):
-            rows = corpus.take(range(start, min(start + size, len(corpus))))
-            with self._mode(is_training=False):
-                self._run(self._microbatches_of(rows), add, corpus.summary.labels)
+        with self.prefetcher_for(corpus) as prefetcher:
+            batches = (corpus.take(range(at, min(at + size, len(corpus)))) for at in starts)
+            shares = (self._microbatches_of(rows, prefetcher) for rows in batches)
+            # Pairing makes each share, and so requests its pictures, while the one before it waits.
+            pairs = itertools.pairwise(itertools.chain(shares, [[]]))
+            for share, _ in ProgressBar(
+                pairs, "evaluating", total=len(starts), unit="batch", delay=1, disable=is_hidden
+            ):
+                with self._mode(is_training=False):
+                    self._run(share, add, corpus.summary.labels)
         return self._read(self._summed_over_ranks(total))[0].item()
 
     @contextlib.contextmanager
@@ -155,7 +197,11 @@ class Trainer:
             yield
 
     def _outputs_at(
-        self, rows: torch.Tensor, columns: torch.Tensor, of_backbone: bool
+        self,
+        prefetcher: Prefetcher | None,
+        rows: torch.Tensor,
+        columns: torch.Tensor,
+        of_backbone: bool,
     ) -> torch.Tensor | None:
         """Runs a forward for the probe. Where the model allows it, only `columns` get logits."""
         columns = columns.to(self.device)
@@ -171,7 +217,7 @@ class Trainer:
         backbone = self._model.get_submodule(self._description.backbone)
         with seeded(self.device), Patch() as patch:
             patch.hook(backbone, lambda _, __, output: states.append(output[0]))
-            self._run([Microbatch.of(rows).to(self.device)], keep, **options)
+            self._run([Microbatch.of(rows, False, prefetcher).to(self.device)], keep, **options)
         return found[0] if found else None
 
     def _run(
@@ -189,15 +235,18 @@ class Trainer:
         has_backward = torch.is_grad_enabled()
         within_budget = self._budget.keep if has_backward else contextlib.nullcontext
 
-        def arguments_for(microbatch: Microbatch) -> dict[str, Any]:
+        def arguments_for(microbatch: Microbatch, takes_pixels: bool = True) -> dict[str, Any]:
             self._head_loss.labels = microbatch.labels
-            return self._arguments_for(microbatch) | options
+            return self._arguments_for(microbatch, takes_pixels) | options
 
         def run_stages(pipeline: Pipeline, part: list[Microbatch]) -> None:
             with within_budget():
                 pipeline.run(
                     len(part),
-                    lambda _stage, index: ((), arguments_for(part[index])),
+                    lambda stage, index: (
+                        (),
+                        arguments_for(part[index], cast(ModelStage, stage).takes_pixels),
+                    ),
                     lambda index, output: loss_of(part[index], output),
                     has_backward=has_backward,
                 )
@@ -226,14 +275,16 @@ class Trainer:
         total = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
         return full_tensor(total) / labels
 
-    def _microbatches_of(self, batch: torch.Tensor) -> list[Microbatch]:
+    def _microbatches_of(
+        self, batch: torch.Tensor, prefetcher: Prefetcher | None = None
+    ) -> list[Microbatch]:
         size, ranks = self._micro_batch, self._data_mesh.size()
         share = _C.microbatches_for_rank(
-            batch, self.batching, self._seq_len, size, self._data_rank, ranks
+            batch, self.batching, self._seq_len, size, self._data_rank, ranks, self._picture_cost
         )
         # A model that makes its own positions waits for the device to learn that none start again.
         needs_positions = self.device.type != "cpu" and self.batching == _C.Batching.PACKED
-        return [Microbatch.of(rows, needs_positions).to(self.device) for rows in share]
+        return [Microbatch.of(rows, needs_positions, prefetcher).to(self.device) for rows in share]
 
     def _summed_over_ranks(self, total: torch.Tensor) -> torch.Tensor:
         for group in self._groups:
@@ -247,7 +298,7 @@ class Trainer:
             native_group(None).barrier()  # Unlike the device, this can name a rank that is late.
         return download(*figures)
 
-    def _arguments_for(self, microbatch: Microbatch) -> dict[str, Any]:
+    def _arguments_for(self, microbatch: Microbatch, takes_pixels: bool) -> dict[str, Any]:
         """Returns a forward's arguments. Call it right before, as it also sets the load meter."""
         self._loads.is_token = microbatch.is_token
         arguments: dict[str, Any] = {"input_ids": microbatch.inputs, "use_cache": False}
@@ -255,7 +306,7 @@ class Trainer:
             arguments["position_ids"] = microbatch.positions
         if self._description.has_router_logits:
             arguments["output_router_logits"] = self._model.training and self._coefficient > 0
-        return arguments
+        return arguments | self._vision.of(microbatch, takes_pixels)
 
     def _balancing(self, microbatch: Microbatch, output: Any) -> torch.Tensor:
         """Returns the routers' balancing loss over the tokens of all ranks."""

@@ -1,5 +1,6 @@
 """Model FLOPs utilisation: a step's useful work, as a share of the rate of one large product."""
 
+import collections
 import math
 import time
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from shardwise._C import PICTURE
 from shardwise._data.batches import Microbatch, count_labels
 from shardwise._distributed.agreement import all_gather_values
 from shardwise._distributed.groups import native_group
@@ -27,32 +29,52 @@ class UsefulWork:
     per_token: float
     per_label: float  # The head is needed only where there is one.
     per_pair: float  # Of a query and a key that it sees.
+    per_image_token: float = 0.0  # This is for the products of the vision encoder and projector.
 
     @classmethod
-    def of(cls, model: nn.Module) -> "UsefulWork":
-        """Takes the whole model, before any layout is applied."""
+    def of(cls, model: nn.Module, values_per_token: float = 0) -> "UsefulWork":
+        """Takes the whole model, before any layout is applied.
+
+        Args:
+            values_per_token: How many values of pixels make one image token.
+        """
         found = describe(model)
+        vision = found.vision
 
-        def cost(path: str, name: str, size: float) -> float:
+        def part_of(path: str) -> str:
+            return vision.part_of(path) if vision and vision.has(path) else "language"
+
+        trained = {part_of(name) for name, one in model.named_parameters() if one.requires_grad}
+        # Backward ends at the first part that is trained.
+        has_backward = {"language", *trained, *(["projector"] if "vision" in trained else [])}
+        work = collections.defaultdict[str, float](float)
+
+        def add(path: str, name: str, size: float) -> None:
             is_trained = base_of(model.get_submodule(path)).get_parameter(name).requires_grad
-            return (6 if is_trained else 4) * size
+            part = "head" if path == found.head else part_of(path)
+            work[part] += (6 if is_trained else 4 if part_of(path) in has_backward else 2) * size
 
-        linears = {
-            p: cost(p, "weight", one.inputs * one.outputs) for p, one in found.linears.items()
-        }
-        per_label = linears.pop(found.head or "", 0)
-        stacks = (
-            cost(path, name, (found.experts_per_token or shape[0]) * math.prod(shape[1:]))
-            for path, experts in found.experts.items()
-            for name, shape in experts.stacks.items()
-        )
-        adapters = (6 * one.numel() for name, one in model.named_parameters() if is_adapter(name))
+        for path, linear in found.linears.items():
+            add(path, "weight", linear.inputs * linear.outputs)
+        for path, experts in found.experts.items():
+            for name, shape in experts.stacks.items():
+                add(path, name, (found.experts_per_token or shape[0]) * math.prod(shape[1:]))
+        for name, weight in model.named_parameters():
+            work[part_of(name)] += 6 * weight.numel() * is_adapter(name)
         # The last layer of an attention module takes the values of all its heads.
         widths = (
             [0, *(one.inputs for inner, one in found.linears.items() if is_within(inner, path))][-1]
             for path in found.attention
+            if part_of(path) == "language"
         )
-        return cls(sum([*linears.values(), *stacks, *adapters]), per_label, 12 * sum(widths))
+        patches = values_per_token / vision.patch_values if vision and vision.patch_values else 1
+        per_image_token = patches * work["vision"] + work["projector"]
+        return cls(work["language"], work["head"], 12 * sum(widths), per_image_token)
+
+    @property
+    def picture_cost(self) -> float:
+        """How many tokens of text take the work that encoding one image token does."""
+        return self.per_image_token / max(self.per_token, 1)
 
     def in_batch(self, rows: torch.Tensor) -> float:
         batch = Microbatch.of(rows)
@@ -63,6 +85,7 @@ class UsefulWork:
             self.per_token * len(positions)
             + self.per_label * count_labels(rows)
             + self.per_pair * pairs
+            + self.per_image_token * int((rows & PICTURE).count_nonzero())
         )
 
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <iterator>
 #include <stdexcept>
 #include <utility>
 
@@ -9,6 +10,21 @@ namespace shardwise::packing {
 namespace {
 
 bool is_padding(Token token) { return (token & kPadding) != 0; }
+
+bool is_picture(Token token) { return (token & kPicture) != 0; }
+
+bool has_picture(const Row& row) { return std::ranges::any_of(row, is_picture); }
+
+double cost_of(const Row& row, double picture_cost) {
+  const auto pictures = static_cast<double>(std::ranges::count_if(row, is_picture));
+  return static_cast<double>(row.size()) + (picture_cost * pictures);
+}
+
+Rows padded_to_longest(Rows rows) {
+  const std::size_t longest = std::ranges::max_element(rows, {}, &Row::size)->size();
+  for (Row& row : rows) row.resize(longest, kPadding);
+  return rows;
+}
 
 Rows row_of_padding(const Rows& like) { return {Row(like.front().size(), kPadding)}; }
 
@@ -18,9 +34,36 @@ Rows microbatch_of(std::span<const Row> rows, std::size_t start, std::size_t cou
   rows = rows.subspan(start, std::min(count, rows.size() - start));
   Rows documents = batching == Batching::kPacked ? Rows() : split_documents(rows);
   if (documents.empty()) return {rows.begin(), rows.end()};
-  const std::size_t longest = std::ranges::max_element(documents, {}, &Row::size)->size();
-  for (Row& document : documents) document.resize(longest, kPadding);
-  return documents;
+  return padded_to_longest(std::move(documents));
+}
+
+// Fills `count` microbatches of up to `size` rows evenly: the costliest row that is left goes to
+// the cheapest one with room.
+std::vector<Rows> group_by_cost(Rows rows, Batching batching, std::size_t count, std::size_t size,
+                                double picture_cost) {
+  struct Group {
+    Rows rows;
+    double cost = 0;
+  };
+  for (Row& row : rows) std::erase_if(row, is_padding);
+  const auto cost = [&](const Row& row) { return cost_of(row, picture_cost); };
+  std::ranges::stable_sort(rows, std::greater(), cost);
+  std::vector<Group> groups(std::min(count, rows.size()));
+  for (Row& row : rows) {
+    Group& cheapest = *std::ranges::min_element(groups, {}, [&](const Group& group) {
+      return std::pair(group.rows.size() == size, group.cost);
+    });
+    cheapest.cost += cost(row);
+    cheapest.rows.push_back(std::move(row));
+  }
+  std::vector<Rows> microbatches;
+  microbatches.reserve(groups.size());
+  for (Group& group : groups) {
+    const bool is_packed = batching == Batching::kPacked;
+    microbatches.push_back(
+        padded_to_longest(is_packed ? std::move(group.rows) : split_documents(group.rows)));
+  }
+  return microbatches;
 }
 
 // Each rank takes consecutive rows, and the first ranks take one more than the others.
@@ -38,11 +81,15 @@ std::vector<Rows> take_consecutive(const Rows& rows, Batching batching, std::siz
   return microbatches;
 }
 
-// The ranks wait for each other in each microbatch, so those of like size run together.
-std::vector<Rows> take_round_robin(std::vector<Rows> all, std::size_t rank, std::size_t ranks) {
+// The ranks wait for each other in each microbatch, so those of like cost run together.
+std::vector<Rows> take_round_robin(std::vector<Rows> all, std::size_t rank, std::size_t ranks,
+                                   double picture_cost) {
   if (all.empty()) throw std::invalid_argument("a batch needs a document with a labelled token");
-  std::ranges::stable_sort(all, std::greater(),
-                           [](const Rows& rows) { return rows.size() * rows.front().size(); });
+  std::ranges::stable_sort(all, std::greater(), [&](const Rows& rows) {
+    double cost = 0;
+    for (const Row& row : rows) cost += cost_of(row, picture_cost);
+    return cost;
+  });
   all.resize(count_microbatches(all.size(), 1, ranks) * ranks, row_of_padding(all.back()));
   std::vector<Rows> own;
   for (std::size_t index = rank; index < all.size(); index += ranks) {
@@ -71,7 +118,8 @@ std::size_t count_microbatches(std::size_t rows, std::size_t size, std::size_t r
 }
 
 std::vector<Rows> microbatches_for_rank(const Rows& batch, Batching batching, std::size_t length,
-                                        std::size_t size, std::size_t rank, std::size_t ranks) {
+                                        std::size_t size, std::size_t rank, std::size_t ranks,
+                                        double picture_cost) {
   std::vector<Rows> microbatches;
   if (batching == Batching::kUnpadded) {
     for (Row& document : split_documents(batch)) {
@@ -80,7 +128,7 @@ std::vector<Rows> microbatches_for_rank(const Rows& batch, Batching batching, st
         microbatches.push_back({std::move(document)});
       }
     }
-    return take_round_robin(std::move(microbatches), rank, ranks);
+    return take_round_robin(std::move(microbatches), rank, ranks, picture_cost);
   }
 
   Rows ordinary;
@@ -94,13 +142,20 @@ std::vector<Rows> microbatches_for_rank(const Rows& batch, Batching batching, st
       microbatches.push_back({std::move(row)});
     }
   }
-  if (microbatches.empty() && !ordinary.empty()) {
+  if (std::ranges::any_of(batch, has_picture)) {
+    // The ordinary rows spread over the places that would otherwise get padding.
+    const std::size_t fewest = microbatches.size() + count_microbatches(ordinary.size(), size, 1);
+    const std::size_t places = (count_microbatches(fewest, 1, ranks) * ranks) - microbatches.size();
+    std::ranges::move(group_by_cost(std::move(ordinary), batching, places, size, picture_cost),
+                      std::back_inserter(microbatches));
+  } else if (microbatches.empty() && !ordinary.empty()) {
     return take_consecutive(ordinary, batching, size, rank, ranks);
+  } else {
+    for (std::size_t start = 0; start < ordinary.size(); start += size) {
+      microbatches.push_back(microbatch_of(ordinary, start, size, batching));
+    }
   }
-  for (std::size_t start = 0; start < ordinary.size(); start += size) {
-    microbatches.push_back(microbatch_of(ordinary, start, size, batching));
-  }
-  return take_round_robin(std::move(microbatches), rank, ranks);
+  return take_round_robin(std::move(microbatches), rank, ranks, picture_cost);
 }
 
 }  // namespace shardwise::packing

@@ -31,7 +31,11 @@ std::size_t count_microbatches(std::size_t rows, std::size_t size, std::size_t r
 // A row that is longer than `length` runs alone and without padding. All ranks must run the model
 // equally often, so one that runs out gets a row of padding. Dropout's masks follow this split and
 // these shapes, so stored runs depend on them.
+//
+// Encoding one token of a picture costs as much as `picture_cost` tokens of text. A batch with
+// pictures is dealt by cost, so that the microbatches that run together take about equally long.
 std::vector<Rows> microbatches_for_rank(const Rows& batch, Batching batching, std::size_t length,
-                                        std::size_t size, std::size_t rank, std::size_t ranks);
+                                        std::size_t size, std::size_t rank, std::size_t ranks,
+                                        double picture_cost);
 
 }  // namespace shardwise::packing

@@ -14,7 +14,7 @@ bool has_labels(std::span<const Token> tokens) {
 }
 
 // Nothing can predict the first token of a part that is cut off from what came before it.
-Token as_document_start(Token token) { return (token & kIdBits) | kDocumentStart; }
+Token as_document_start(Token token) { return (token & ~kLabelled) | kDocumentStart; }
 
 }  // namespace
 

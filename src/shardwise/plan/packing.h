@@ -14,7 +14,8 @@ using Row = std::vector<Token>;
 
 constexpr Token kLabelled = 0x2000'0000;       // The token is predicted, and so counts in the loss.
 constexpr Token kDocumentStart = 0x4000'0000;  // The token attends to nothing before it.
-constexpr Token kIdBits = kLabelled - 1;
+constexpr Token kPicture = 0x1000'0000;  // The id is the number of the picture that it is part of.
+constexpr Token kIdBits = kPicture - 1;
 constexpr Token kPadding = 0x8000'0000;
 
 // Each call returns the rows that are done, padded, and without those that have nothing to learn.

@@ -4,6 +4,7 @@ import json
 import math
 import warnings
 import zlib
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -15,15 +16,17 @@ from shardwise._models.adapters import lora_targets
 from shardwise._models.adapters.settings import Lora
 from shardwise._models.families import GATE_UP
 from shardwise._models.files.adapter_names import PEFT_PREFIX, unwrapped_name
+from shardwise._models.freezing import modules_among
 from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, record
 from shardwise._utils.input_errors import explained
 
 
-def config_for(model: PreTrainedModel, settings: Lora) -> Any:
+def config_for(model: PreTrainedModel, settings: Lora, frozen: Collection[str] = ()) -> Any:
+    """The layers of the `frozen` weights get no adapters."""
     from peft import LoraConfig
 
-    targets = lora_targets.resolve(describe(model), settings.targets)
+    targets = lora_targets.resolve(describe(model), settings.targets, modules_among(frozen))
     alpha = settings.alpha or 2 * settings.rank
     # Two matrices in one get the rank of two, as peft gives them.
     fused = {

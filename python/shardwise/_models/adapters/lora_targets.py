@@ -1,6 +1,7 @@
 """Which layers `model.lora.targets` means."""
 
 import difflib
+from collections.abc import Collection
 from typing import NamedTuple
 
 from shardwise._models.description import Description
@@ -17,14 +18,44 @@ class Targets(NamedTuple):
     parameters: list[str]
 
 
-def resolve(model: Description, names: list[str] | None) -> Targets:
-    """Finds the layers that `names` mean, by default all linear layers, experts and routers."""
+def resolve(model: Description, names: list[str] | None, frozen: Collection[str] = ()) -> Targets:
+    """Finds the layers that `names` mean, by default all linear layers, experts and routers.
+
+    It leaves out the `frozen` ones, which are paths of modules or of stacked weights.
+    """
+    targets = _named(model, names)
+    if not frozen:
+        return targets
+    weights = (f"{path}.weight" for path in frozen)
+    left_out = {*frozen, *weights}
+
+    def unfrozen(paths: list[str]) -> list[str]:
+        return [path for path in paths if path not in left_out]
+
+    for name in names or ():
+        if (paths := _matches(name, list(model.classes))) and not unfrozen(paths):
+            raise InputError(
+                f"model.lora.targets has {name}, but model.freeze covers all such layers; take it "
+                "out, or set model.freeze to []"
+            )
+    # A name stays short unless it also means a frozen layer.
+    modules = []
+    for name in targets.modules:
+        paths = [name] if names is None else _matches(name, list(model.classes))
+        modules += [name] if unfrozen(paths) == paths else unfrozen(paths)
+    if not (modules or unfrozen(targets.parameters)):
+        raise InputError("model.freeze leaves no layer for model.lora; take something out of it")
+    return Targets(modules, unfrozen(targets.parameters))
+
+
+def _named(model: Description, names: list[str] | None) -> Targets:
     stacks = [f"{path}.{name}" for path, one in model.experts.items() for name in one.stacks]
     # peft's usual adapter does not fit these, so it adapts their weights instead.
     unusual = list(dict.fromkeys(path for one in model.experts.values() for path in one.routers))
     unusual += [path for path, linear in model.linears.items() if not linear.has_usual_shapes]
     if names is None:
-        inner = (path for path in model.linears if any(is_within(path, b) for b in model.blocks))
+        owners = [*model.blocks, *(model.vision.projectors if model.vision else ())]
+        inner = (path for path in model.linears if any(is_within(path, one) for one in owners))
         called = (p for p in inner if p.rpartition(".")[2] not in model.family.bypassed_layers)
         weights = [f"{path}.weight" for path in unusual]
         return Targets([path for path in called if path not in unusual], stacks + weights)

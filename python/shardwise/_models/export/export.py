@@ -35,9 +35,11 @@ TOKENIZER = "tokenizer_files"  # Its key in a checkpoint's `extra`.
 Tensors = dict[str, torch.Tensor]
 
 
-def files_of(tokenizer: transformers.PreTrainedTokenizerBase) -> Tensors:
+def files_of(*savers: Any) -> Tensors:
+    """Takes a tokenizer, or a processor and any of its parts that have files of their own."""
     with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
+        for saver in savers:
+            saver.save_pretrained(folder)
         return {
             str(file.relative_to(folder)): tensor_of(data)
             for file in Path(folder).rglob("*")

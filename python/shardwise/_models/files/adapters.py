@@ -67,6 +67,10 @@ class StoredAdapter:
             )
         return str(name), self.settings.get("revision")
 
+    def is_for_language_model(self) -> bool:
+        """Whether they were made for a model that has the language model as one of its parts."""
+        return any(".language_model." in key for key in self.tensors)
+
     def config(self) -> Any:
         """Makes the `LoraConfig` for further training, and refuses any unknown setting."""
         from peft import LoraConfig

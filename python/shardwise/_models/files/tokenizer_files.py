@@ -48,6 +48,16 @@ def open_tokenizer(
     return tokenizer
 
 
+def use_processor_template(
+    tokenizer: transformers.PreTrainedTokenizerBase, model: Repository, adapter: Repository | None
+) -> None:
+    """An older processor has a template of its own, and the tokenizer's may know no pictures."""
+    owner = adapter if adapter is not None and template_in(adapter) else model
+    if (path := owner.find(PROCESSOR_TEMPLATE)) is not None:
+        with explained(f"cannot read {path}"):
+            tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
+
+
 def template_in(repository: Repository) -> Any:
     """Reads the chat template in a tokenizer's form: None, one text, or several by name."""
     names = {"default": TEMPLATE} | {

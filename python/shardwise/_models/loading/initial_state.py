@@ -4,7 +4,7 @@ Its ties and adapters depend on the stored weights, and are settled before it is
 are loaded afterwards.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import nn
@@ -17,6 +17,7 @@ from shardwise._models.adapters.settings import Lora
 from shardwise._models.files.adapter_names import TOKEN_ROWS, unwrapped_name
 from shardwise._models.files.stored_tensor import StoredTensor
 from shardwise._models.files.weights import StoredWeights
+from shardwise._models.freezing import freeze
 from shardwise._models.loading import random_weights
 from shardwise._models.loading.source import Source, embeddings_of, resize_vocabulary
 from shardwise._models.structure import describe
@@ -29,10 +30,11 @@ def prepare_structure(
     model: PreTrainedModel,
     source: Source,
     settings: Lora | None,
+    frozen: Collection[str],
     resumed: Manifest | None,
     special_tokens: Callable[[], list[int]] | None,
 ) -> list[int]:
-    """Unties weights and adds adapters, while the model is on the meta device.
+    """Unties and freezes weights and adds adapters, while the model is on the meta device.
 
     Returns the tokens whose embeddings the adapters must train too.
 
@@ -44,17 +46,18 @@ def prepare_structure(
     if resumed is not None and (resumed["transformers"] or {}).get("class") == type(model).__name__:
         config = _prepare_as_saved(model, source, resumed)
     else:
-        config = _adapter_config(model, source, settings)
+        config = _adapter_config(model, source, settings, frozen)
         if special_tokens is not None and not source.is_random:
             weights = StoredWeights(model, source.open_weights())
             _untie(model, list(weights.broken_ties()))
-            if config is not None:
+            if config is not None and f"{describe(model).head}.weight" not in frozen:
                 untrained = _add_untrained_rows(model, config, source, weights, special_tokens)
     if config is not None:
         if source.repository is not None and source.repository.is_pinned:
             config.revision = source.repository.commit
         lora.inject(model, config)
         lora.add_dropout(model, settings.dropout if settings else 0)
+    freeze(model, frozen)
     return untrained
 
 
@@ -78,9 +81,11 @@ def load(model: PreTrainedModel, source: Source, seed: int) -> None:
         weights.load(values, bar.update)
 
 
-def _adapter_config(model: PreTrainedModel, source: Source, settings: Lora | None) -> Any:
+def _adapter_config(
+    model: PreTrainedModel, source: Source, settings: Lora | None, frozen: Collection[str]
+) -> Any:
     if source.adapter is None:
-        return None if settings is None else lora.config_for(model, settings)
+        return None if settings is None else lora.config_for(model, settings, frozen)
     if settings is not None:
         name = source.adapter.repository.name
         raise InputError(f"'{name}' has adapters, which train on; leave model.lora out")

@@ -11,11 +11,11 @@ import transformers
 from torch import nn
 
 from shardwise._compat import FROM_MODEL_CONFIG, float32_patterns
-from shardwise._models.files import adapters, bitsandbytes, remote_code
+from shardwise._models.files import adapters, bitsandbytes, processor_files, remote_code
 from shardwise._models.files.adapters import StoredAdapter
 from shardwise._models.files.repository import Repository
 from shardwise._models.files.stored_tensor import StoredTensor
-from shardwise._models.files.tokenizer_files import TEMPLATE, open_tokenizer
+from shardwise._models.files.tokenizer_files import TEMPLATE, open_tokenizer, use_processor_template
 from shardwise._models.files.weight_files import (
     files_beside_weights,
     has_weights,
@@ -40,6 +40,7 @@ class Source:
     is_nf4: bool = False  # Whether bitsandbytes has quantised the stored weights.
     trusts_code: bool = False
     is_random: bool = False  # Whether its weights are drawn, and not read from its files.
+    is_for_pictures: bool = False  # Some families also have a class without the vision encoder.
 
     @classmethod
     def open(
@@ -70,6 +71,10 @@ class Source:
         is_nf4 = not is_random and _is_nf4(quantizations, repository.name)
         of_adapter = adapter.repository if adapter else None
         tokenizer = open_tokenizer(repository, of_adapter, config, trusts_code)
+        if _image_token_in(config) is not None and not (
+            _is_causal(config) and tokenizer.chat_template
+        ):
+            use_processor_template(tokenizer, repository, of_adapter)
         return cls(
             repository.name,
             config,
@@ -80,7 +85,20 @@ class Source:
             is_nf4,
             trusts_code,
             is_random,
+            is_for_pictures=adapter is not None and adapter.is_for_language_model(),
         )
+
+    @property
+    def image_token(self) -> int | None:
+        """The token in whose places the model puts pictures, if it takes any."""
+        return _image_token_in(self.config)
+
+    @property
+    def auto_class(self) -> Any:
+        """The class of transformers that builds or loads this model."""
+        if self.image_token is not None and (self.is_for_pictures or not _is_causal(self.config)):
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
 
     @property
     def commits(self) -> dict[str, str]:
@@ -95,7 +113,7 @@ class Source:
             options["code_revision"] = self.commits.get(self.name)
         problem = f"cannot build the model '{self.name}'"
         with remote_code.loading(problem, self.name, self.trusts_code):
-            model: transformers.PreTrainedModel = transformers.AutoModelForCausalLM.from_config(
+            model: transformers.PreTrainedModel = self.auto_class.from_config(
                 copy.deepcopy(self.config), **options
             )
         return model
@@ -116,6 +134,19 @@ class Source:
         if self.generation_config is not None:
             model.generation_config = self.generation_config
         return model
+
+    def processor_settings(self) -> object:
+        """Changes whenever the processor may have."""
+        return processor_files.settings_in(self._owner_of_processor()), transformers.__version__
+
+    def open_processor(self, options: Mapping[str, Any]) -> Any:
+        owner = self._owner_of_processor()
+        return processor_files.open_processor(owner, self.tokenizer, options, self.trusts_code)
+
+    def _owner_of_processor(self) -> Repository:
+        assert self.repository is not None
+        of_adapter = self.adapter.repository if self.adapter else None
+        return processor_files.owner_of_processor(self.repository, of_adapter)
 
     def open_weights(self) -> dict[str, StoredTensor]:
         assert self.repository is not None
@@ -184,6 +215,17 @@ def _fetches_own_code(config: transformers.PreTrainedConfig) -> bool:
     return bool(reference) and "--" not in reference and not is_registered
 
 
+def _is_causal(config: transformers.PreTrainedConfig) -> bool:
+    is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return is_known or bool(remote_code.model_class_in(config))
+
+
+def _image_token_in(config: transformers.PreTrainedConfig) -> int | None:
+    is_known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    token = getattr(config, "image_token_id", None)
+    return token if is_known and isinstance(token, int) else None
+
+
 def _config_of(repository: Repository, trusts_code: bool) -> transformers.PreTrainedConfig:
     name = repository.name
     problem = f"cannot load the model '{name}'; check model.name and the network"
@@ -191,8 +233,7 @@ def _config_of(repository: Repository, trusts_code: bool) -> transformers.PreTra
         config: transformers.PreTrainedConfig = transformers.AutoConfig.from_pretrained(
             name, revision=repository.revision, trust_remote_code=trusts_code
         )
-    is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if not (is_known or remote_code.model_class_in(config)):
+    if not _is_causal(config) and _image_token_in(config) is None:
         raise InputError(f"'{name}' is a {config.model_type} model, not a causal language model")
     # transformers also offers the decoder of such a model alone, which then has no input.
     is_for_speech = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING

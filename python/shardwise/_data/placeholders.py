@@ -1,0 +1,56 @@
+"""Matches a record's pictures with their places in its messages."""
+
+from pathlib import Path
+from typing import Any
+
+from shardwise._data.columns import PICTURES, is_filled
+from shardwise._data.errors import RecordError
+from shardwise._data.messages import MARK, PARTS, Message
+from shardwise._data.picture_files import Picture, picture_in
+from shardwise._data.values import as_container
+
+PLACEHOLDER = "<image>"  # As LLaVA's and LLaMA-Factory's data have it, whatever the model's is.
+
+
+def place_pictures(
+    messages: list[Message], values: dict[str, Any], folder: Path | None
+) -> tuple[list[Message], list[Picture]]:
+    """Returns the messages with a `MARK` for each picture, and the pictures in that order.
+
+    A part may name its own picture. The other places take those of the record's column in turn.
+    """
+    cells = _cells_in(values)
+    places = [cell for message in messages for cell in message.get(PARTS, ())]
+    if not places and not values.keys().isdisjoint(PICTURES):
+        messages = [m | {"content": m["content"].replace(PLACEHOLDER, MARK)} for m in messages]
+        if not any(MARK in message["content"] for message in messages):
+            messages = _before_the_question(messages, len(cells))
+        places = [None] * sum(message["content"].count(MARK) for message in messages)
+    if len(cells) == len(places) > 0 and None not in places:
+        places = [None] * len(cells)  # The column has the very pictures that the parts name.
+    if len(cells) != (wanted := places.count(None)):
+        raise RecordError(
+            f'the record has {len(cells)} picture(s) in "images", but its messages have {wanted} '
+            f'placeholder(s); give each picture one {{"type": "image"}} part or one {PLACEHOLDER}'
+        )
+    in_turn = iter(cells)
+    return messages, [picture_in(next(in_turn) if one is None else one, folder) for one in places]
+
+
+def _cells_in(values: dict[str, Any]) -> list[Any]:
+    """The first column that is filled counts, since the others say where its pictures came from."""
+    value: Any = next(filter(is_filled, map(values.get, PICTURES)), [])
+    if isinstance(value, str) and value.lstrip().startswith(('["', "['", "[{", "[ ")):
+        return as_container(value, list, "images", '["cats/1.jpg"]')
+    return value if isinstance(value, list) else [value]
+
+
+def _before_the_question(messages: list[Message], count: int) -> list[Message]:
+    """TRL puts the pictures there if a chat is plain text, and says nothing of their places."""
+    for index, message in enumerate(messages):
+        if message["role"] == "user" and PARTS not in message:
+            opened = message | {"content": MARK * count + message["content"]}
+            return [*messages[:index], opened, *messages[index + 1 :]]
+        if message["role"] == "user":
+            break
+    return messages

@@ -1,0 +1,71 @@
+"""Loads a model's processor, with a recipe's `model.processor` as the settings for pictures."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+
+from shardwise._models.files import remote_code
+from shardwise._models.files.repository import Repository
+from shardwise._utils.input_errors import explained, summary_of
+from shardwise._utils.text import listed
+from shardwise.errors import InputError
+
+_FILES = ("processor_config.json", "preprocessor_config.json")
+
+
+def owner_of_processor(model: Repository, adapter: Repository | None) -> Repository:
+    """Adapters may have been trained on pictures of another size."""
+    return adapter if adapter is not None and any(map(adapter.find, _FILES)) else model
+
+
+def settings_in(repository: Repository) -> list[bytes]:
+    return [path.read_bytes() for path in map(repository.find, _FILES) if path is not None]
+
+
+def open_processor(
+    repository: Repository,
+    tokenizer: transformers.PreTrainedTokenizerBase,
+    options: Mapping[str, Any],
+    trusts_code: bool,
+) -> Any:
+    name = repository.name
+    if not settings_in(repository):
+        raise InputError(
+            f"'{name}' has no processor for pictures; save one there with save_pretrained()"
+        )
+    with remote_code.loading(f"cannot load the processor of '{name}'", name, trusts_code):
+        try:
+            processor = transformers.AutoProcessor.from_pretrained(
+                name, revision=repository.revision, trust_remote_code=trusts_code
+            )
+        except ImportError as error:
+            raise InputError(
+                f"the processor of '{name}' needs another package; install shardwise[vision] "
+                f"({summary_of(error)})"
+            ) from error
+        own = processor.image_processor
+    processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template
+    if options:
+        processor.image_processor = _with_options(own, options)
+        # A processor's own defaults would override those of its image processor.
+        if defaults := getattr(processor, "images_kwargs", None):
+            processor.images_kwargs = {key: options.get(key, defaults[key]) for key in defaults}
+    return processor
+
+
+def _with_options(own: Any, options: Mapping[str, Any]) -> Any:
+    settings, known = own.to_dict(), sorted(own.valid_kwargs.__annotations__)
+    for key, value in options.items():
+        if key not in known:
+            nearest = difflib.get_close_matches(key, known, n=1)
+            raise InputError(
+                f"model.processor has {key}, but a {type(own).__name__} has no such setting; "
+                + (f"did you mean {nearest[0]}? " if nearest else "")
+                + f"It has {listed(known, 40)}"
+            )
+        is_nested = isinstance(value, dict) and isinstance(settings.get(key), dict)
+        settings[key] = settings[key] | value if is_nested else value
+    with explained(f"model.processor does not fit a {type(own).__name__}"):
+        return type(own).from_dict(settings)
