@@ -161,7 +161,7 @@ _SETTINGS = {
 def tiny_config(family, **changes):
     settings = copy.deepcopy(_SETTINGS.get(family, {})) | changes
     kind = transformers.CONFIG_MAPPING[family]
-    return kind(**_shrunk(kind, settings))
+    return kind(**shrunk(kind, settings))
 
 
 def tiny_model(family, **changes):
@@ -182,7 +182,7 @@ def with_noise(model):
     return model
 
 
-def _shrunk(kind, settings):
+def shrunk(kind, settings):
     """The arguments for a config of this class."""
     arguments = {}
     for field in dataclasses.fields(kind):
@@ -198,5 +198,5 @@ def _shrunk(kind, settings):
     for name in kind.sub_configs:
         inner = getattr(kind(), name)
         if inner is not None and settings.get(name, {}) is not None:
-            settings = settings | {name: _shrunk(type(inner), settings.get(name, {}))}
+            settings = settings | {name: shrunk(type(inner), settings.get(name, {}))}
     return arguments | settings

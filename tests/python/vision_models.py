@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
 
-from tiny_models import VOCABULARY, tiny_config, with_noise
+from tiny_models import VOCABULARY, shrunk, tiny_config, with_noise
 
 VISION_FAMILIES = sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 NAMED_FAMILIES = ["llava", "smolvlm", "idefics3", "qwen2_5_vl", "qwen3_vl", "gemma3"]
@@ -29,7 +29,8 @@ TEMPLATE = (
 )
 # Processors look for some of these on their tokenizers.
 _TOKEN_NAMES = """image video audio boi eoi boa eoa vision_start vision_end start_image end_image
-    context_image img_line_break img_break img_end image_start image_end image_break"""
+    context_image img_line_break img_break img_end image_start image_end image_break
+    image_boundary video_start video_end"""
 _TOKENS = {f"{name}_token": f"<|{name}|>" for name in _TOKEN_NAMES.split()}
 _TILES = [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
 
@@ -69,20 +70,49 @@ def _rope(*sections):
 
 
 _MROPE = {"text_config": _rope(2, 1, 1)}
+_MERGING = {"spatial_merge_size": 2}
 _PINPOINTS = {"image_grid_pinpoints": _OF_IMAGE_PROCESSOR["image_grid_pinpoints"]}
+_LLAMA4 = {
+    "intermediate_size": 128,
+    "projector_input_dim": 32,
+    "projector_output_dim": 32,
+    "vision_output_dim": 32,
+}
+_MLLAMA = {"intermediate_layers_indices": [1], "vision_output_dim": 64}
 # What a family needs besides: for its config, its image processor and its processor.
 _CONFIGS = {
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), _MROPE),
     **dict.fromkeys(("glm4v", "glm46v", "glm_ocr", "paddleocr_vl"), _MROPE),
     **dict.fromkeys(("llava_next", "llava_next_video", "llava_onevision"), _PINPOINTS),
+    "glm4v_moe": {"text_config": _rope(1, 1, 0)},
+    "cohere2_vision": {"alignment_intermediate_size": 64},
+    "gemma4": {
+        "vision_config": {"position_embedding_size": 128},
+        "text_config": {"global_head_dim": 16},
+    },
+    "granite_docling": {"vision_config": {"scale_factor": 2}},
+    "llama4": {"vision_config": _LLAMA4, "text_config": {"attention_chunk_size": 16}},
+    "mllama": {"vision_config": _MLLAMA, "text_config": {"cross_attention_layers": [1]}},
     "gemma3": {"mm_tokens_per_image": 4},
     "idefics2": {"perceiver_config": {"resampler_n_latents": 4}},
     "vipllava": {"vision_feature_layers": [-2, -1]},
 }
+_IMAGE_PROCESSORS = {
+    "cohere2_vision": {"patch_size": 2},
+    "gemma4": {"max_soft_tokens": 70},
+    "idefics2": {"size": {"shortest_edge": SIDE // 2, "longest_edge": SIDE}},
+    "lfm2_vl": {
+        "encoder_patch_size": PATCH,
+        "tile_size": SIDE,
+        "min_image_tokens": 2,
+        "max_image_tokens": 4,
+        "max_tiles": 2,
+    },
+}
 _PROCESSORS = {
+    **dict.fromkeys(("lighton_ocr", "mistral3", "mistral_large4"), _MERGING),
     "aya_vision": {"img_size": SIDE, "downsample_factor": 2},
     "llava_onevision": {"vision_feature_select_strategy": "full"},
-    "mistral3": {"spatial_merge_size": 2},
 }
 _KIN = {"qwen3_vl_moe": "qwen3_vl", "glm4v_moe": "glm4v", "glm_ocr": "glm46v"}
 
@@ -105,13 +135,14 @@ def _tokenizer(more=()):
 def _image_processor(family):
     kind = getattr(transformers, IMAGE_PROCESSOR_MAPPING_NAMES[family]["torchvision"])
     usual = kind().to_dict()
+    assert not isinstance(usual.get("max_image_size"), int), "its pictures cannot be made small"
     settings = {key: value for key, value in _OF_IMAGE_PROCESSOR.items() if usual.get(key)}
     size = usual.get("size") or {}
     if size.keys() == {"shortest_edge", "longest_edge"}:  # These count pixels.
         settings["size"] = {"shortest_edge": SIDE**2 // 4, "longest_edge": 3 * SIDE**2}
     elif size:
         settings["size"] = {key: SIDE * (2 if key == "longest_edge" else 1) for key in size}
-    return kind(**settings)
+    return kind(**settings | _IMAGE_PROCESSORS.get(family, {}))
 
 
 def tiny_processor(family):
@@ -146,8 +177,9 @@ def tiny_vision_model(family, processor, **changes):
     """In fp32, without dropout, and the same each time. `changes` go to its config."""
     usual = transformers.CONFIG_MAPPING[family]()
     settings = copy.deepcopy(_CONFIGS.get(family, {})) | changes
-    encoder = {k: v for k, v in _OF_ENCODER.items() if hasattr(usual.vision_config, k)}
-    settings["vision_config"] = encoder | settings.get("vision_config", {})
+    kind = type(usual.vision_config) if usual.vision_config else usual.sub_configs["vision_config"]
+    encoder = {k: v for k, v in _OF_ENCODER.items() if hasattr(kind(), k)}
+    settings["vision_config"] = shrunk(kind, encoder | settings.get("vision_config", {}))
     settings["text_config"] = {"max_position_embeddings": CONTEXT} | settings.get("text_config", {})
     for name in ("text_config", "vision_config"):
         if hasattr(getattr(usual, name, None), "model_type"):
@@ -155,13 +187,19 @@ def tiny_vision_model(family, processor, **changes):
                 name, {}
             )
     config = tiny_config(family, **settings)
-    ids = processor(text=[processor.image_token], images=[[noise(SIDE, SIDE)]])["input_ids"][0]
+    text = processor.apply_chat_template([{"role": "user", "content": [{"type": "image"}]}])
+    ids = processor(text=[text], images=[[noise(SIDE, SIDE)]], return_tensors="pt")["input_ids"][
+        0
+    ].tolist()
     for name, token in _TOKENS.items():
         if hasattr(config, f"{name}_id"):
             setattr(config, f"{name}_id", processor.tokenizer.convert_tokens_to_ids(token))
     config.image_token_id = statistics.mode(
         n for n in ids if n in processor.tokenizer.added_tokens_decoder
     )
+    with torch.device("meta"):
+        size = transformers.AutoModelForImageTextToText.from_config(config).num_parameters()
+    assert size < 2e7, f"it still has {size:,} parameters"
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
     return with_noise(model)

@@ -2,15 +2,18 @@
 
 import datetime
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwise._data.columns import Columns
+from shardwise._data.columns import PICTURES, Columns
 from shardwise._data.files import kind_of
+from shardwise._data.picture_files import MOST_BYTES
 from shardwise._utils.input_errors import explained
 
 _ROWS_AT_ONCE = 32
@@ -39,7 +42,7 @@ def rows_in_file(
 
 
 def rows_on_hub(
-    name: str, usual_split: str, advance: Callable[[int], object]
+    name: str, usual_split: str, columns: Columns, advance: Callable[[int], object]
 ) -> Iterator[dict[str, Any]]:
     repository, *details = name.split(":")
     split = details.pop() if details else usual_split
@@ -48,8 +51,21 @@ def rows_on_hub(
 
         dataset = datasets.load_dataset(repository, *details, split=split, streaming=True)
         for table in dataset.with_format("arrow").iter(_ROWS_AT_ONCE):
-            yield from _rows_of(table)
+            for row in _rows_of(table):
+                keys = (key for key in row if columns.name_of(key) in PICTURES)
+                yield row | {key: _with_contents(row[key], repository) for key in keys}
             advance(len(table))
+
+
+def _with_contents(cell: Any, repository: str) -> Any:
+    """Downloads a picture that is a file of the dataset's own repository, and no other."""
+    if isinstance(cell, list):
+        return [_with_contents(one, repository) for one in cell]
+    own = rf"(zip://[^:*]+::)?hf://datasets/{re.escape(repository)}@\w+/(?!.*\.\./)[^:*]+"
+    if isinstance(cell, dict) and cell.keys() == {"path"} and re.fullmatch(own, cell["path"]):
+        with fsspec.open(cell["path"]) as file:
+            return {"bytes": file.read(MOST_BYTES)}
+    return cell
 
 
 def _rows_of(table: Any) -> Iterator[dict[str, Any]]:

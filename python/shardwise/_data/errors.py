@@ -10,6 +10,10 @@ class RecordError(Exception):
     """A fault in one record of the data. The caller adds its location with `located`."""
 
 
+class LostPictureError(InputError):
+    """A picture has gone or changed since the data was read."""
+
+
 @contextmanager
 def located(location: str) -> Iterator[None]:
     """Turns a `RecordError` into an `InputError` that names the record."""

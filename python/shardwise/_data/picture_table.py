@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from shardwise._data import picture_files
-from shardwise._data.errors import RecordError, located
+from shardwise._data.errors import LostPictureError, RecordError
 from shardwise._data.picture_files import Picture
 from shardwise._data.processor import Size
-from shardwise.errors import InputError
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -104,13 +103,20 @@ class PictureTable:
     def image(self, number: int) -> Image.Image:
         path, contents, digest = self._row(number, "path, contents, digest")
         picture = _as_path(path) if path else contents
-        with located("since the data was read"):
+        try:
             contents = picture_files.contents_of(picture)
-            if _digest_of(contents) != digest and path:
-                raise RecordError(f"the picture {picture} has changed; put it back to resume")
-            if _digest_of(contents) != digest:
-                raise self._damage()
+        except RecordError as error:
+            raise LostPictureError(
+                f"the picture {picture} can no longer be read; put it back, and run the same "
+                "command to resume"
+            ) from error
+        if _digest_of(contents) == digest:
             return picture_files.decoded(contents, picture_files.name_of(picture))
+        if not path:
+            raise self._damage()
+        raise LostPictureError(
+            f"the picture {picture} has changed; put it back, and run the same command to resume"
+        )
 
     def _row(self, number: int, columns: str) -> tuple[Any, ...]:
         query = f"SELECT {columns} FROM pictures WHERE number = ?"
@@ -120,8 +126,8 @@ class PictureTable:
         except (sqlite3.Error, TypeError) as error:
             raise self._damage() from error
 
-    def _damage(self) -> InputError:
-        return InputError(f"the picture cache {self._path} is damaged; remove it")
+    def _damage(self) -> LostPictureError:
+        return LostPictureError(f"the picture cache {self._path} is damaged; remove it")
 
 
 def _as_path(name: bytes) -> Path:

@@ -4,8 +4,10 @@ import collections
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
+from PIL import Image
 
 from shardwise._C import ID_BITS, PICTURE
+from shardwise._data.errors import LostPictureError
 from shardwise._data.picture_table import PictureTable
 from shardwise._data.processor import Processor
 
@@ -23,10 +25,16 @@ def pictures_in(rows: torch.Tensor, table: PictureTable) -> list[int]:
 
 
 class Request:
-    """The pictures of one microbatch."""
+    """The pictures of one microbatch.
+
+    Attributes:
+        failure: Why a blank has taken the place of one. The rank can then finish the step that the
+            others are in, and all can drop it together.
+    """
 
     def __init__(self, numbers: list[int], prefetcher: "Prefetcher") -> None:
         self.numbers = numbers
+        self.failure: LostPictureError | None = None
         self._prefetcher = prefetcher
 
     def take(self) -> Pixels:
@@ -67,4 +75,11 @@ class Prefetcher:
             self._started[request] = self._pool.submit(self._load, request)
 
     def _load(self, request: Request) -> Pixels:
-        return self._processor.pixels_of(list(map(self._table.image, request.numbers)))
+        images = []
+        for number in request.numbers:
+            try:
+                images.append(self._table.image(number))
+            except LostPictureError as error:
+                request.failure = error
+                images.append(Image.new("RGB", self._table.entry(number).size))
+        return self._processor.pixels_of(images)

@@ -27,7 +27,7 @@ def of(
     if not origin.files:
         from shardwise._data import arrow_files
 
-        rows = arrow_files.rows_on_hub(str(origin.path), origin.split, advance)
+        rows = arrow_files.rows_on_hub(str(origin.path), origin.split, columns, advance)
         yield from _numbered(origin.path, rows)
     for file in origin.files:
         yield from _in_file(file, encoding, columns, advance)

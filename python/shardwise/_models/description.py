@@ -172,8 +172,11 @@ class Description:
             return label, path, ", ".join([self.classes[path], *map(str, filter(None, facts))])
 
         yield from (row("embedding", path) for path in self.embeddings)
-        yield from (row("encoder", s) for s in self.stacks if self.decoder not in (None, s))
-        yield from (row("projector", p) for p in (self.vision.projectors if self.vision else ()))
+        if self.vision is None:
+            yield from (row("encoder", s) for s in self.stacks if self.decoder not in (None, s))
+        else:
+            yield from (row("encoder", path) for path in self.vision.encoders)
+            yield from (row("projector", path) for path in self.vision.projectors)
         yield from (row("block", path) for path in self.blocks)
         for path, (heads, size, rotates, *_) in self.attention.items():
             sizes = heads and f"{heads} heads", size and f"head size {size}"

@@ -57,7 +57,7 @@ class Checkpoints:
         if device.type != "cpu" and hasattr(torch.get_device_module(device), "get_rng_state"):
             self._generators.append(torch.get_device_module(device))
         self._identity = run_record.identity_of(inputs, start)
-        own = inputs.processor.own if inputs.processor else None
+        own = inputs.pictures.processor.own if inputs.pictures else None
         savers = [own, own.image_processor] if own else [inputs.source.tokenizer]
         self._tokenizer = export.files_of(*savers) if dist.get_rank() == 0 else {}
         self._pending: tuple[PendingSave, Event] | None = None

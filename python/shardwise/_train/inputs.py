@@ -36,7 +36,7 @@ from shardwise._train.expert_load import balancing_coefficient
 from shardwise._train.progress import sampler_for
 from shardwise._train.recipe import Recipe
 from shardwise._train.utilization import UsefulWork
-from shardwise._train.vision import processor_source
+from shardwise._train.vision import Pictures, processor_source
 from shardwise._utils.input_errors import explained
 from shardwise._utils.text import listed
 from shardwise.errors import InputError
@@ -58,7 +58,7 @@ class Inputs:
     reading: Tokenization
     corpus: Corpus
     eval_corpus: Corpus | None
-    processor: Processor | None  # Only data with pictures needs one.
+    pictures: Pictures | None
     work: UsefulWork
     sampler: _C.Sampler
     stages: list[range]  # These are the blocks of each stage, if there is a pipeline.
@@ -147,7 +147,7 @@ class Inputs:
             reading,
             corpus,
             held_out[0] if held_out else None,
-            processor,
+            Pictures(processor, work.picture_cost, dtype) if processor else None,
             work,
             sampler,
             stages,

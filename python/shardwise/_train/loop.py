@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from signal import SIGHUP
 
 from shardwise import accelerator
+from shardwise._data.corpus import Corpus
+from shardwise._data.errors import LostPictureError
 from shardwise._data.prefetching import Prefetcher
 from shardwise._distributed.agreement import all_gather_values
 from shardwise._train.checkpoints import Checkpoints
@@ -35,6 +37,7 @@ class Loop:
     prefetcher: Prefetcher | None  # Only data with pictures has one.
     _has_listener: bool = False
     _lowest_loss: float = math.inf
+    _saved_step: int = 0
 
     def __post_init__(self) -> None:
         self._schedule = schedule_for(self.inputs.recipe.optimizer, self.steps)
@@ -47,8 +50,19 @@ class Loop:
         self._has_listener = all_gather_values(self.announcer.listener is not None)[0]
         if (best := self.checkpoints.best()) is not None:
             self._lowest_loss = best[1]
+        self._saved_step = progress.step
+        try:
+            signal = self._take_steps(progress)
+        except LostPictureError:
+            self._save(progress)
+            self.checkpoints.wait()
+            raise
+        self.checkpoints.wait()
+        return signal if progress.step < self.steps else 0
+
+    def _take_steps(self, progress: Progress) -> int:
         signal, reply = 0, Reply.GO_ON
-        self._prefetch(progress)
+        self._prefetch(progress.step, progress.rows)
         while progress.step < self.steps and not (signal or reply):
             metrics = self._step(progress)
             metrics.peak_memory, signal, is_rate_due = self._largest_of_any_rank(
@@ -63,17 +77,21 @@ class Loop:
             is_best = self._is_best_so_far(metrics.eval_loss)
             is_due = self._is_due(progress.step, self.inputs.recipe.checkpoint.every)
             if signal or reply or is_best or is_due:
-                if self.report is not None:
-                    self.report.sync()
-                self.checkpoints.save(progress)
-        self.checkpoints.wait()
-        return signal if progress.step < self.steps else 0
+                self._save(progress)
+        return signal
+
+    def _save(self, progress: Progress) -> None:
+        if progress.step > self._saved_step:
+            if self.report is not None:
+                self.report.sync()
+            self.checkpoints.save(progress)
+            self._saved_step = progress.step
 
     def _record(self, metrics: StepMetrics) -> Reply:
         """Tells the callbacks and the report of a step. If that makes it the last, it evaluates."""
         reply = self._tell(Event("step", metrics.step, metrics.as_dict()))
         if reply == Reply.FINISH and self.inputs.eval_corpus and metrics.eval_loss is None:
-            metrics.eval_loss = self.trainer.evaluate(self.inputs.eval_corpus)
+            self._evaluate(metrics, self.inputs.eval_corpus)
         if self.report is not None:
             self.report.record(metrics)
         if metrics.eval_loss is None:
@@ -101,11 +119,11 @@ class Loop:
         settings, corpus = self.inputs.recipe.train, self.inputs.corpus
         start = time.perf_counter()
         batch = corpus.take(self.inputs.sampler.next_batch(progress.rows))
-        progress.step += 1
-        progress.rows += len(batch)
-        self._prefetch(progress)
-        lr = self._schedule.at(progress.step, self.steps)
+        step, rows = progress.step + 1, progress.rows + len(batch)
+        self._prefetch(step, rows)
+        lr = self._schedule.at(step, self.steps)
         outcome = self.trainer.step(batch, lr)
+        progress.step, progress.rows = step, rows
         seconds = time.perf_counter() - start
         metrics = StepMetrics(
             progress.step,
@@ -117,13 +135,21 @@ class Loop:
             **outcome._asdict(),
         )
         if self.inputs.eval_corpus and self._is_due(progress.step, settings.eval_every):
-            metrics.eval_loss = self.trainer.evaluate(self.inputs.eval_corpus)
+            self._evaluate(metrics, self.inputs.eval_corpus)
         return metrics
 
-    def _prefetch(self, progress: Progress) -> None:
-        """Starts on the pictures of the step that follows `progress`."""
-        if self.prefetcher is not None and progress.step < self.steps:
-            batch = self.inputs.corpus.take(self.inputs.sampler.next_batch(progress.rows))
+    def _evaluate(self, metrics: StepMetrics, corpus: Corpus) -> None:
+        try:
+            metrics.eval_loss = self.trainer.evaluate(corpus)
+        except LostPictureError:
+            if self.report is not None:
+                self.report.record(metrics)  # The step itself is good, and will be saved.
+            raise
+
+    def _prefetch(self, steps: int, rows: int) -> None:
+        """Starts on the pictures of the step that follows so many steps and rows."""
+        if self.prefetcher is not None and steps < self.steps:
+            batch = self.inputs.corpus.take(self.inputs.sampler.next_batch(rows))
             self.trainer.prefetch(batch, self.prefetcher)
 
     def _largest_of_any_rank(self, *values: int) -> list[int]:

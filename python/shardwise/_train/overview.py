@@ -91,11 +91,11 @@ def _has_picture(document: torch.Tensor) -> bool:
 
 def _with_short_pictures(document: torch.Tensor, inputs: Inputs) -> list[int]:
     """One image token stands for each run of them."""
-    if inputs.processor is None:
+    if inputs.pictures is None:
         return document.tolist()
     is_picture = document & PICTURE != 0
     is_repeat = is_picture & (document == document.roll(1))
-    return document.masked_fill(is_picture, inputs.processor.token)[~is_repeat].tolist()
+    return document.masked_fill(is_picture, inputs.pictures.processor.token)[~is_repeat].tolist()
 
 
 def _pictures_of(document: torch.Tensor, corpus: Corpus) -> Iterator[str]:

@@ -17,7 +17,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import TorchFunctionMode
 
-from shardwise._C import DOCUMENT_START, PADDING, PICTURE, Batching, documents_in
+from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED, PADDING, PICTURE, Batching, documents_in
 from shardwise._data.batches import text_ids_in
 from shardwise._data.corpus import Corpus
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
@@ -75,6 +75,8 @@ class Probe:
         self._data_rank, self._ranks = rank, ranks
         length = max(seq_len, _SHORTEST)
         self._text, self._other = _two_texts(rows, length)
+        # Unlike others, a token that is learnt cannot be one that frames a picture.
+        self._plain = rows[rows & LABELLED != 0][:1] & ID_BITS
         self.short_row = _row(self._text[:_SHORTEST])[None]
 
         # For most thresholds, one of these lengths is not far below it, and the row's is above.
@@ -112,9 +114,8 @@ class Probe:
             return Batching.UNPADDED
         return Batching.PACKED if packed and agree(packed) else Batching.PADDED
 
-    def with_pictures(self, batching: Batching, corpus: Corpus) -> Batching:
+    def with_pictures(self, batching: Batching, documents: list[torch.Tensor]) -> Batching:
         """Returns `batching`, or a more careful one if pictures need that. Collective."""
-        documents = _with_pictures(corpus.take(corpus.summary.picture_rows))
         text, other = documents[0], documents[-1]
         near = min(len(text), len(self._text), _NEAR)
 
@@ -122,10 +123,10 @@ class Probe:
             return _Trial(_stacked(*rows), [range(end - near, end)])
 
         # Plain text opens the row, since a mask may look a picture up by position and not column.
-        packed = _row(self._text[: len(text) | 1], other, text)
+        packed = _row(self._plain.expand(len(text) | 1), other, text)
         ways = {
             Batching.PACKED: trial(packed, end=len(packed)),
-            Batching.PADDED: trial(torch.cat([other, self._text[:1]]), text, end=len(text)),
+            Batching.PADDED: trial(torch.cat([other, self._plain]), text, end=len(text)),
         }
         alone, results = trial(text, end=len(text)), dict[_Trial, _Result]()
         for way in list(ways)[list(ways).index(batching) :] if batching in ways else ():
@@ -231,8 +232,9 @@ def _two_texts(rows: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Ten
     return ids[choices], ids.roll(1)[choices]
 
 
-def _with_pictures(rows: torch.Tensor) -> list[torch.Tensor]:
+def documents_with_pictures(corpus: Corpus) -> list[torch.Tensor]:
     """Takes the two shortest documents with pictures, each cut a few tokens behind its last."""
+    rows = corpus.take(corpus.summary.picture_rows)
     ends = ((one, (one & PICTURE).nonzero()) for one in documents_in(rows))
     cut = [one[: int(found[-1]) + _NEAR] for one, found in ends if len(found) > 0]
     return sorted(cut, key=len)[:2]
@@ -247,18 +249,22 @@ def _stacked(*rows: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def refusing_failure(model: Description) -> Iterator[None]:
+def refusing_failure(model: Description, has_pictures: bool) -> Iterator[None]:
     """Refuses a model that fails the first forward, where all ranks have one input. Collective."""
     with on_every_rank(InputError):
         try:
             yield
         except RankFailedError:
             pass  # If another stage has raised, it tells why. If a rank is lost, agreeing fails.
+        except InputError:
+            raise
         except Exception as error:
+            inputs = "what its processor makes of a picture" if has_pictures else "plain token ids"
             raise InputError(
-                f"model.name is a {model.name}, whose forward fails on plain token ids "
-                f"({type(error).__name__}: {first_line(error)}); choose another model, or another "
-                "layout if `parallel` splits this one"
+                f"model.name is a {model.name}, whose forward fails on {inputs} "
+                f"({type(error).__name__}: {first_line(error)}); "
+                f"{'check any model.processor, or ' * has_pictures}choose another model, or "
+                "another layout if `parallel` splits this one"
             ) from error
 
 

@@ -10,11 +10,12 @@ from shardwise._data.settings import Data, entries_of
 from shardwise._models.adapters.settings import Lora
 from shardwise._parallelize.settings import Memory, Parallel
 from shardwise._train.output import is_written_by_run
-from shardwise._utils.schema import Amount, Count, Natural, Section
+from shardwise._utils.schema import Amount, Count, Natural, Section, as_number
 
 _MOST_TOKENS_A_STEP = 2**28  # Every rank holds a step's rows.
 
 
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _unaliased = BeforeValidator(lambda name: _DTYPE_ALIASES.get(str(name), name))
 
@@ -32,9 +33,20 @@ def _two_numbers(given: Any) -> Any:
 
 
 def _as_list(given: Any) -> Any:
-    if given is None or given == "none":
+    if given is None:
         return []
     return [given] if isinstance(given, str) and given != "auto" else given
+
+
+def _typed(given: Any) -> Any:
+    """A recipe's values come as text, and no schema here says what these should be."""
+    if isinstance(given, dict):
+        return {key: _typed(value) for key, value in given.items()} or None
+    if isinstance(given, list):
+        return list(map(_typed, given))
+    if isinstance(given, str) and given.lower() in _FLAGS:
+        return _FLAGS[given.lower()]
+    return as_number(given)
 
 
 Name = Annotated[str, Field(min_length=1)]
@@ -53,7 +65,7 @@ class Model(Section):
     compile: bool | Literal["auto"] = "auto"
     chat_template: Path | None = None
     freeze: Annotated[list[Name] | Literal["auto"], BeforeValidator(_as_list)] = "auto"
-    processor: dict[str, Any] | None = None
+    processor: Annotated[dict[str, Any] | None, BeforeValidator(_typed)] = None
 
 
 class Train(Section):

@@ -68,7 +68,7 @@ def train(recipe: Recipe, device: torch.device, listener: Listener | None = None
                 narrow(inputs.model, inputs.source, inputs.base["weights"], recipe.model.quantize)
         layout = _lay_out(inputs, device)
         inputs.model.to_empty(device=device)
-        trainer = Trainer(inputs.model, recipe, layout, inputs.processor, inputs.work.picture_cost)
+        trainer = Trainer(inputs.model, recipe, layout, inputs.pictures)
         checkpoints = Checkpoints(inputs, start, trainer.optimizer, device, announcer)
         cleanup.callback(checkpoints.close)
         progress = checkpoints.resume() or _start(recipe, inputs)
@@ -117,7 +117,7 @@ def _should_compile(inputs: Inputs, device: torch.device) -> bool:
 def _lay_out(inputs: Inputs, device: torch.device) -> Layout:
     recipe = inputs.recipe
     # A rank whose microbatch has no picture skips the vision encoder.
-    optional_blocks = describe(inputs.model).vision_blocks if inputs.processor else ()
+    optional_blocks = describe(inputs.model).vision_blocks if inputs.pictures else ()
     return apply_layout(
         inputs.model,
         recipe.parallel,

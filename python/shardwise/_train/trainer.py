@@ -17,7 +17,6 @@ from shardwise import _C
 from shardwise._data.batches import Microbatch, count_labels
 from shardwise._data.corpus import Corpus
 from shardwise._data.prefetching import Prefetcher
-from shardwise._data.processor import Processor
 from shardwise._distributed.devices import download, upload
 from shardwise._distributed.groups import native_group
 from shardwise._dtensor.tensor import full_tensor
@@ -33,9 +32,21 @@ from shardwise._pipeline.pipeline import Pipeline
 from shardwise._train.activation_budget import ActivationBudget
 from shardwise._train.expert_load import LoadMeter, balancing_coefficient
 from shardwise._train.optimizer import create_optimizer
-from shardwise._train.probe import NOTES, Probe, refusing_failure, refusing_sharding_errors, seeded
+from shardwise._train.probe import (
+    NOTES,
+    Probe,
+    documents_with_pictures,
+    refusing_failure,
+    refusing_sharding_errors,
+    seeded,
+)
 from shardwise._train.recipe import Recipe
-from shardwise._train.vision import VisionArguments, run_backward_without_pictures
+from shardwise._train.vision import (
+    Pictures,
+    VisionArguments,
+    check_pictures,
+    run_backward_without_pictures,
+)
 from shardwise._utils.progress_bar import ProgressBar
 
 
@@ -50,14 +61,8 @@ class Trainer:
     """Losses are means over all labelled tokens of a batch, however it is split. All collective."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        recipe: Recipe,
-        layout: Layout,
-        processor: Processor | None = None,
-        picture_cost: float = 0.0,
+        self, model: nn.Module, recipe: Recipe, layout: Layout, pictures: Pictures | None = None
     ) -> None:
-        """The last two are for data with pictures. `UsefulWork` has the cost."""
         self._model = model
         self._description = describe(model)
         self._settings = recipe.train
@@ -73,10 +78,10 @@ class Trainer:
         self.batching = _C.Batching.UNPADDED  # This is safe until the probe allows more.
         self._has_stepped = False
         self._head_loss = HeadLoss(model, self._description)
-        self._processor, self._picture_cost = processor, picture_cost
-        self._vision = VisionArguments(model, self._description, processor)
+        self._pictures = pictures
+        self._vision = VisionArguments(model, self._description, pictures)
         self._prefetched: collections.deque[list[Microbatch]] = collections.deque()
-        if processor is not None:
+        if pictures is not None:
             run_backward_without_pictures(model, self._description)
 
         self._pipeline = None
@@ -100,27 +105,27 @@ class Trainer:
                 self._data_rank,
                 self._data_mesh.size(),
             )
-            first = Microbatch.of(probe.short_row).to(self.device)
-            with (
-                self._mode(is_training=False),
-                seeded(self.device),
-                refusing_failure(self._description),
-            ):
-                self._run([first], lambda *_: None, labels=1)
-            with self._mode(is_training=False), computing_in_float32(self._model):
+            self._try(probe.short_row, None)
+            if with_pictures is not None:
+                self._try(documents_with_pictures(with_pictures)[0][None], prefetcher)
+            with self._mode(is_training=False), computing_in_float32(self._model), Patch() as patch:
+                patch.set(self._vision, "dtype", torch.float32)
                 self.batching = probe.fastest_batching()
                 if with_pictures is not None:
-                    self.batching = probe.with_pictures(self.batching, with_pictures)
+                    documents = documents_with_pictures(with_pictures)
+                    self.batching = probe.with_pictures(self.batching, documents)
         reason = NOTES.get(self.batching, "")
         record(self._model, Change("packed rows", reason, is_applied=not reason))
 
     @contextlib.contextmanager
     def prefetcher_for(self, corpus: Corpus | None) -> Iterator[Prefetcher | None]:
         """A corpus without pictures needs none."""
-        if corpus is None or corpus.pictures is None or self._processor is None:
+        if corpus is None or corpus.pictures is None or self._pictures is None:
             yield None
             return
-        with contextlib.closing(Prefetcher(corpus.pictures, self._processor)) as prefetcher:
+        with contextlib.closing(
+            Prefetcher(corpus.pictures, self._pictures.processor)
+        ) as prefetcher:
             yield prefetcher
 
     def prefetch(self, batch: torch.Tensor, prefetcher: Prefetcher) -> None:
@@ -150,6 +155,8 @@ class Trainer:
             else refusing_sharding_errors(self._description),
         ):
             self._run(share, objective, labels)
+        if self._pictures is not None:
+            check_pictures(share)
         self._has_stepped = True
         self._budget.check()
         norm = clip_grad_norm_(self._model.parameters(), self._settings.clip or math.inf)
@@ -186,6 +193,8 @@ class Trainer:
             ):
                 with self._mode(is_training=False):
                     self._run(share, add, corpus.summary.labels)
+                if prefetcher is not None:
+                    check_pictures(share)
         return self._read(self._summed_over_ranks(total))[0].item()
 
     @contextlib.contextmanager
@@ -195,6 +204,16 @@ class Trainer:
             for key, value in self._description.family.settings.items():
                 patch.set(self._model.config, key, value)
             yield
+
+    def _try(self, rows: torch.Tensor, prefetcher: Prefetcher | None) -> None:
+        """Refuses a model that fails on these rows, which all ranks run."""
+        microbatch = Microbatch.of(rows, False, prefetcher).to(self.device)
+        with (
+            self._mode(is_training=False),
+            seeded(self.device),
+            refusing_failure(self._description, has_pictures=prefetcher is not None),
+        ):
+            self._run([microbatch], lambda *_: None, labels=1)
 
     def _outputs_at(
         self,
@@ -279,8 +298,9 @@ class Trainer:
         self, batch: torch.Tensor, prefetcher: Prefetcher | None = None
     ) -> list[Microbatch]:
         size, ranks = self._micro_batch, self._data_mesh.size()
+        picture_cost = self._pictures.cost if self._pictures else 0.0
         share = _C.microbatches_for_rank(
-            batch, self.batching, self._seq_len, size, self._data_rank, ranks, self._picture_cost
+            batch, self.batching, self._seq_len, size, self._data_rank, ranks, picture_cost
         )
         # A model that makes its own positions waits for the device to learn that none start again.
         needs_positions = self.device.type != "cpu" and self.batching == _C.Batching.PACKED

@@ -3,15 +3,17 @@
 import functools
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from shardwise._C import PICTURE
 from shardwise._data.batches import Microbatch
+from shardwise._data.errors import LostPictureError
 from shardwise._data.prefetching import Pixels, Request
 from shardwise._data.processor import Processor, ProcessorSource
+from shardwise._distributed.agreement import on_every_rank
 from shardwise._distributed.devices import host_copy_of, upload
 from shardwise._models.description import Description
 from shardwise._models.families import PIXELS
@@ -31,13 +33,26 @@ def processor_source(source: Source, options: Mapping[str, Any] | None) -> Proce
     )
 
 
-class VisionArguments:
-    """Makes what a forward takes besides the tokens. Data without pictures has no `processor`."""
+class Pictures(NamedTuple):
+    """What the trainer needs for data that has any."""
 
-    def __init__(self, model: nn.Module, found: Description, processor: Processor | None) -> None:
+    processor: Processor
+    cost: float  # Of encoding one image token, in tokens of text.
+    dtype: torch.dtype  # The model computes in this.
+
+
+class VisionArguments:
+    """Makes what a forward takes besides the tokens.
+
+    Attributes:
+        dtype: That of the pixels, which not all encoders cast by themselves.
+    """
+
+    def __init__(self, model: nn.Module, found: Description, pictures: Pictures | None) -> None:
+        self.dtype = pictures.dtype if pictures else torch.float32
         path = found.vision.rope_index if found.vision else None
         self._rope_owner = None if path is None else model.get_submodule(path)
-        self._types = processor.type_arguments if processor else ()
+        self._types = pictures.processor.type_arguments if pictures else ()
         self._shapes = weakref.WeakKeyDictionary[Request, Pixels]()
 
     def of(self, microbatch: Microbatch, takes_pixels: bool) -> dict[str, torch.Tensor]:
@@ -45,7 +60,10 @@ class VisionArguments:
         pixels: Pixels = {}
         if (request := microbatch.pictures) is not None:
             if takes_pixels or request not in self._shapes:
-                pixels = request.take()
+                pixels = {
+                    k: v.to(self.dtype) if v.is_floating_point() else v
+                    for k, v in request.take().items()
+                }
                 self._shapes[request] = {k: v for k, v in pixels.items() if not PIXELS.search(k)}
             pixels = pixels if takes_pixels else self._shapes[request]
         is_picture = microbatch.rows & PICTURE != 0
@@ -55,6 +73,14 @@ class VisionArguments:
             inputs = arguments | {"input_ids": ids} if request else {}
             arguments["position_ids"] = packed_positions(self._rope_owner, positions, inputs)
         return {name: upload(one, microbatch.inputs.device) for name, one in arguments.items()}
+
+
+def check_pictures(share: list[Microbatch]) -> None:
+    """Raises on all ranks if any has run a microbatch without one of its pictures. Collective."""
+    with on_every_rank(LostPictureError):
+        for microbatch in share:
+            if microbatch.pictures is not None and microbatch.pictures.failure is not None:
+                raise microbatch.pictures.failure
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:

@@ -86,6 +86,7 @@ inline bool multiplies_bf16() {
 
 inline bool multiplies_int8() { return false; }
 
+inline bool has_avx512() { return false; }
 inline bool is_amd() { return false; }
 
 template <class Loop>

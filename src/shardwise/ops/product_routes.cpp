@@ -24,8 +24,11 @@ bool is_tiled_faster(const at::Tensor& left, const at::Tensor& right) {
     return is_large && left.scalar_type() == at::kBFloat16 &&
            cpu::multiplies(kernels::DType::kBFloat16);
   }
-  // ATen's library for fp32, MKL, is tuned only for Intel's CPUs.
-  return is_large && kernels::is_amd() && at::hasMKLDNN() &&
+  // ATen's library for fp32, MKL, uses no more than AVX2 on AMD's CPUs. Where that is all there is,
+  // it is the faster by a tenth, unless the result is thin.
+  constexpr std::int64_t kThin = 128;
+  const bool beats_mkl = kernels::has_avx512() || std::min(left.size(-2), right.size(-1)) < kThin;
+  return is_large && kernels::is_amd() && beats_mkl && at::hasMKLDNN() &&
          at::globalContext().userEnabledMkldnn();
 }
 

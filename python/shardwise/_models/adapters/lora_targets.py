@@ -54,7 +54,8 @@ def _named(model: Description, names: list[str] | None) -> Targets:
     unusual = list(dict.fromkeys(path for one in model.experts.values() for path in one.routers))
     unusual += [path for path, linear in model.linears.items() if not linear.has_usual_shapes]
     if names is None:
-        owners = [*model.blocks, *(model.vision.projectors if model.vision else ())]
+        vision = model.vision
+        owners = [*model.blocks, *([*vision.encoders, *vision.projectors] if vision else ())]
         inner = (path for path in model.linears if any(is_within(path, one) for one in owners))
         called = (p for p in inner if p.rpartition(".")[2] not in model.family.bypassed_layers)
         weights = [f"{path}.weight" for path in unusual]

@@ -65,7 +65,13 @@ def _with_options(own: Any, options: Mapping[str, Any]) -> Any:
                 + (f"did you mean {nearest[0]}? " if nearest else "")
                 + f"It has {listed(known, 40)}"
             )
-        is_nested = isinstance(value, dict) and isinstance(settings.get(key), dict)
-        settings[key] = settings[key] | value if is_nested else value
+        usual: Any = settings.get(key)
+        if isinstance(usual, bool) and not isinstance(value, bool):
+            raise InputError(f"model.processor.{key} must be true or false, got {value!r:.60}")
+        # Qwen's `size` has two limits, of which a user may give one.
+        is_partial = (
+            isinstance(value, dict) and isinstance(usual, dict) and value.keys() <= usual.keys()
+        )
+        settings[key] = usual | value if is_partial else value
     with explained(f"model.processor does not fit a {type(own).__name__}"):
         return type(own).from_dict(settings)
