@@ -202,7 +202,7 @@ def test_a_picture_in_an_answer_is_not_learnt(folder):
     [row] = corpus.take([0])
     assert (row & PICTURE != 0).sum() == 6
     learnt = processor().own.tokenizer.decode(row[row & LABELLED != 0] & ID_BITS)
-    assert learnt == "so<|vision_start|><|vision_end|>ok<|end|>"
+    assert learnt == "sook<|end|>"
 
 
 def test_truncation_cuts_no_picture(folder):

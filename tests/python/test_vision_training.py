@@ -137,6 +137,8 @@ def rows_in(ranks, folder):
         ),
         # Its second stage has a block that gets more of the pictures, and so has the encoder too.
         ("qwen3_vl", "[]", lambda _: False, 2, ["--parallel={pipeline: 2, schedule: zbv}"]),
+        ("qwen3_vl", "[]", lambda _: False, 2, ["--parallel.context=2"]),
+        ("gemma3", "[]", lambda _: False, 3, ["--parallel.context=3"]),  # Its keys go round a ring.
         ("qwen3_vl_moe", "auto", is_of_encoder, 2, ["--parallel.expert=2"]),
         ("qwen3_5", "auto", is_of_encoder, 1, []),  # It has another class for text alone.
     ],
@@ -246,7 +248,6 @@ def test_the_dry_run_shows_the_pictures(ranks, project, recipe):
         ("--model.processor={do_resise: false}", "did you mean do_resize"),
         ("--model.processor={do_resize: maybe}", "must be true or false"),
         ("--model.processor={crop_size: {height: 8, width: 8}}", "check any model.processor"),
-        ("--parallel.context=2", "parallel.context must be 1 for this model"),
     ],
 )
 def test_a_setting_that_cannot_work_is_refused_on_every_rank(ranks, recipe, option, message):

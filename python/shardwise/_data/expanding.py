@@ -1,7 +1,9 @@
 """Checks the pictures of documents, and puts their tokens in the places of their placeholders."""
 
 import collections
+import itertools
 import os
+import re
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -27,6 +29,9 @@ class Expander:
         self._source, self._table = source, table
         added = tokenizer.added_tokens_decoder.get(source.token)
         self._token_text = added.content if added else None
+        self._special = [
+            one.content for one in tokenizer.added_tokens_decoder.values() if one.special
+        ]
         self._stray: tuple[str, str] | None = None  # A location, and the placeholder that is there.
 
     def expanded(self, documents: Iterable[Document]) -> Generator[Document, None, None]:
@@ -62,8 +67,23 @@ class Expander:
                 number = self._table.add(checked, sum(lengths))
                 texts.append(text)
                 runs += [Run(number, length) for length in lengths]
-            segments = list(_with_texts(list(document.segments), processor.placeholder, texts))
+            segments = _with_texts(
+                list(self._apart(document.segments)), processor.placeholder, texts
+            )
         return document._replace(segments=segments, pictures=(), runs=runs)
+
+    def _apart(self, segments: Iterable[Segment]) -> Iterator[Segment]:
+        """A picture in an answer is not learnt, and nor are the special tokens that frame it."""
+        placeholder = self._source.open().placeholder
+        for segment in segments:
+            if not (segment.is_label and placeholder in segment.text):
+                yield segment
+                continue
+            others = (one for one in self._special if one not in (placeholder, segment.stop))
+            frame = f"(?:{'|'.join(map(re.escape, others))})?"
+            *parts, last = re.split(f"({frame}{re.escape(placeholder)}{frame})", segment.text)
+            yield from map(Segment, parts, itertools.cycle((True, False)))
+            yield segment._replace(text=last)
 
     def _watched(self, document: Document) -> Iterator[Segment]:
         spellings = [self._token_text, PLACEHOLDER if document.has_prompt else None]
@@ -75,19 +95,12 @@ class Expander:
             yield segment
 
 
-def _with_texts(segments: list[Segment], placeholder: str, texts: list[str]) -> Iterator[Segment]:
+def _with_texts(segments: list[Segment], placeholder: str, texts: list[str]) -> list[Segment]:
     if (count := sum(segment.text.count(placeholder) for segment in segments)) != len(texts):
         raise RecordError(
             f"the chat template writes {placeholder} {count} time(s) for the record's "
             f"{len(texts)} picture(s); put pictures only in the user's messages, or set "
             'model.chat_template to a Jinja file that writes it for each {"type": "image"} part'
         )
-    in_turn = iter(texts)
-    for segment in segments:
-        *before, last = segment.text.split(placeholder)
-        if segment.is_label:  # A picture is never learnt, not even the tokens around it.
-            for text in before:
-                yield from (Segment(text, True), Segment(next(in_turn)))
-        else:
-            last = "".join(text + next(in_turn) for text in before) + last
-        yield segment._replace(text=last)
+    in_turn, pattern = iter(texts), re.compile(re.escape(placeholder))
+    return [one._replace(text=pattern.sub(lambda _: next(in_turn), one.text)) for one in segments]

@@ -46,7 +46,12 @@ def install(model: nn.Module, backbone: Any, patch: Patch) -> None:
     for module in model.modules():
         if isinstance(config := vars(module).get("config"), PreTrainedConfig):
             patch.set(module, "config", copy.deepcopy(config, copies))
-    setattr(backbone.config, ATTENTION_IMPLEMENTATION, IMPLEMENTATION)
+    setattr(config_of(backbone), ATTENTION_IMPLEMENTATION, IMPLEMENTATION)
+
+
+def config_of(backbone: Any) -> Any:
+    """That of the language model, since a vision encoder keeps its own attention."""
+    return backbone.config.get_text_config()
 
 
 def sdpa_function() -> Any:

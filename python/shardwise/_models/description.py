@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from shardwise._models.families import Family
 from shardwise._models.vision import Vision
 from shardwise._nn.changes import Change
-from shardwise._nn.paths import generalised
+from shardwise._nn.paths import generalised, is_within
 from shardwise._utils.text import table
 
 ops = torch.ops.shardwise
@@ -140,9 +140,10 @@ class Description:
         return {path: experts for path, experts in self.experts.items() if experts.is_routed}
 
     @property
-    def vision_blocks(self) -> list[str]:
-        """The blocks that run only for pictures."""
-        return [path for path in self.blocks if self.vision and self.vision.has(path)]
+    def text_blocks(self) -> list[str]:
+        """The blocks that every token passes."""
+        language = self.vision.language[0] if self.vision else ""
+        return [path for path in self.blocks if is_within(path, language)]
 
     @property
     def quantization_obstacle(self) -> str | None:

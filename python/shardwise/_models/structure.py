@@ -73,6 +73,7 @@ def _describe(model: nn.Module) -> Description:
     tables = (path for path, one in modules.items() if isinstance(base_of(one), _TABLES))
     settings, tied = _settings_in(config), _ties_of(model)
     plain = [path for path in linears if blocks and path in inner and linears[path].is_plain]
+    to_split = vision.language[:1] if vision else holders
     return Description(
         classes={path: type(module).__name__ for path, module in (modules | layers).items()},
         is_pretrained=bool(pretrained),
@@ -103,7 +104,7 @@ def _describe(model: nn.Module) -> Description:
         arguments=list(inspect.signature(forward).parameters),
         width=width,
         is_causal=any(flags) if flags else None,
-        context_obstacle=_context_obstacle(modules[holders[-1]] if holders else None),
+        context_obstacle=_context_obstacle(modules[to_split[-1]] if to_split else None),
         changes=[(path, change) for path in modules for change in changes_of(modules[path])],
         **settings,
     )

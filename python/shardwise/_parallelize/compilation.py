@@ -19,10 +19,8 @@ def compile_blocks(model: nn.Module, **options: Any) -> None:
 
     Those of a vision encoder are left out, since their shapes change with each microbatch.
     """
-    found = describe(model)
-    paths = [path for path in found.blocks if path not in found.vision_blocks]
     with Patch() as patch:
-        for block in present(model, paths).values():
+        for block in present(model, describe(model).text_blocks).values():
             patch.set(block, COMPILED_CALL, None)  # So that `undo` restores it.
             block.compile(**options)
         patch.keep(model, Change("compilation"))

@@ -14,7 +14,7 @@ from shardwise._checks.optimizers import note_parameters
 from shardwise._compat import ATTENTION_IMPLEMENTATION
 from shardwise._distributed.mesh import AnyMesh, DeviceMesh, mesh_1d
 from shardwise._models import attention_interface
-from shardwise._models.attention_interface import CONTEXT, uses_cache
+from shardwise._models.attention_interface import CONTEXT, config_of, uses_cache
 from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch
 from shardwise._nn.missing import present
@@ -39,14 +39,16 @@ class _Context:
     def enter(self, backbone: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.is_off = uses_cache(backbone, args, kwargs)
         if self.is_off:
-            setattr(backbone.config, ATTENTION_IMPLEMENTATION, self.usual_implementation)
-        elif hasattr(backbone.config, "use_cache"):
+            setattr(config_of(backbone), ATTENTION_IMPLEMENTATION, self.usual_implementation)
+        elif hasattr(config_of(backbone), "use_cache"):
             kwargs = kwargs | {"use_cache": False}
         return args, kwargs
 
     def leave(self, backbone: Any, *_call: object) -> None:
         if self.is_off:
-            setattr(backbone.config, ATTENTION_IMPLEMENTATION, attention_interface.IMPLEMENTATION)
+            setattr(
+                config_of(backbone), ATTENTION_IMPLEMENTATION, attention_interface.IMPLEMENTATION
+            )
             self.is_off = False
 
     def split(self, _block: object, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -61,7 +63,8 @@ class _Context:
 def context_parallel(model: Module, mesh: AnyMesh, method: str = "auto") -> Module:
     """Spreads each sequence over a 1-D mesh, for a model of transformers. In place, and collective.
 
-    All ranks then pass the same whole batch, and get the loss and gradients of one device.
+    All ranks then pass the same whole batch, and get the loss and gradients of one device. Each
+    runs any vision encoder whole.
 
     Args:
         method: "ulysses", "ring", or "auto" for Ulysses where the key heads divide evenly.
@@ -78,13 +81,13 @@ def context_parallel(model: Module, mesh: AnyMesh, method: str = "auto") -> Modu
         raise ValueError(f"this {description.name} is context-parallel already")
 
     with Patch() as patch:
-        context = _Context(mesh, method, getattr(backbone.config, ATTENTION_IMPLEMENTATION))
+        context = _Context(mesh, method, getattr(config_of(backbone), ATTENTION_IMPLEMENTATION))
         attention_interface.install(model, backbone, patch)
         for module in backbone.modules():
             patch.set(module, CONTEXT, context)
         patch.pre_hook(backbone, context.enter, with_kwargs=True)
         patch.hook(backbone, context.leave, always_call=True)
-        for block in present(model, description.blocks).values():
+        for block in present(model, description.text_blocks).values():
             patch.pre_hook(block, context.split, with_kwargs=True)
 
         note_parameters(model, "context_parallel")

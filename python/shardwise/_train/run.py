@@ -115,9 +115,9 @@ def _should_compile(inputs: Inputs, device: torch.device) -> bool:
 
 
 def _lay_out(inputs: Inputs, device: torch.device) -> Layout:
-    recipe = inputs.recipe
+    recipe, found = inputs.recipe, describe(inputs.model)
     # A rank whose microbatch has no picture skips the vision encoder.
-    optional_blocks = describe(inputs.model).vision_blocks if inputs.pictures else ()
+    optional_blocks = {*found.blocks} - {*found.text_blocks} if inputs.pictures else ()
     return apply_layout(
         inputs.model,
         recipe.parallel,

@@ -13,7 +13,7 @@ from shardwise._data.batches import Microbatch
 from shardwise._data.errors import LostPictureError
 from shardwise._data.prefetching import Pixels, Request
 from shardwise._data.processor import Processor, ProcessorSource
-from shardwise._distributed.agreement import on_every_rank
+from shardwise._distributed.agreement import first_failure, on_every_rank
 from shardwise._distributed.devices import host_copy_of, upload
 from shardwise._models.description import Description
 from shardwise._models.families import PIXELS
@@ -77,7 +77,9 @@ class VisionArguments:
 
 def check_pictures(share: list[Microbatch]) -> None:
     """Raises on all ranks if any has run a microbatch without one of its pictures. Collective."""
-    with on_every_rank(LostPictureError):
+    with on_every_rank(
+        LostPictureError, merge=lambda *found: LostPictureError(first_failure(*found))
+    ):
         for microbatch in share:
             if microbatch.pictures is not None and microbatch.pictures.failure is not None:
                 raise microbatch.pictures.failure
