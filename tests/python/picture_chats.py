@@ -73,8 +73,7 @@ def write_project(folder, family, dtype="float32", **changes):
 def inputs_of(processor, record, folder):
     text = processor.apply_chat_template(record["messages"], tokenize=False)
     images = [Image.open(folder / name).convert("RGB") for name in record["images"]]
-    options = {"add_special_tokens": False, "return_tensors": "pt"}
-    return processor(text=[text], images=[images] if images else None, **options)
+    return processor(text=[text], images=[images] if images else None, return_tensors="pt")
 
 
 def which_are_learnt(ids, tokenizer):

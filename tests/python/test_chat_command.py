@@ -67,7 +67,7 @@ def test_it_stops_at_the_end_of_a_turn_that_the_config_does_not_list(chat, outpu
 def test_old_turns_make_room(chat, output):
     with mock.patch.object(Generator, "stream", autospec=True, side_effect=Generator.stream) as spy:
         chat(output, "--system=Be brief", "--max-new-tokens=20", typed="Colour?\n" * 12)
-    prompts = [call[0][1] for call in spy.call_args_list]
+    prompts = [call[0][1]["input_ids"][0] for call in spy.call_args_list]
     assert 70 < max(map(len, prompts)) <= 108
     assert (
         AutoTokenizer.from_pretrained(output / "model")

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 
 from picture_chats import inputs_of, which_are_learnt, write_records
 from shardwise._C import (
@@ -73,7 +73,7 @@ def folder(tmp_path):
 def corpora(path, holdout=None, **settings):
     settings = Data(**{"path": path, "max_len": 400, "seq_len": 128} | settings)
     tokenizer = processor().own.tokenizer
-    source = ProcessorSource(processor().token, "tiny", processor)
+    source = ProcessorSource(processor().token, True, "tiny", processor)
     reading = Tokenization(settings, tokenizer, (), datetime.date.today(), len(tokenizer), source)
     return open_corpora(origins_of(settings, lambda _file: False).training, reading, holdout)
 
@@ -127,6 +127,10 @@ FORMS = {
         "messages": chat(
             [IMAGE | {"image": NAMES[0]}, IMAGE | {"path": str(at / NAMES[1])}, text("what")]
         )
+    },
+    "paths in the parts, and in another order in the column": lambda _: {
+        "messages": chat([{"image": NAMES[0]}, {"image": NAMES[1], "text": "what"}]),
+        "images": NAMES[::-1],
     },
     "URLs that need no network": lambda at: {
         "messages": chat(
@@ -190,11 +194,26 @@ def test_paths_are_relative_to_each_file(folder):
 
 
 def test_a_placeholder_is_text_beside_parts_and_in_data_without_pictures(folder):
-    record = RECORD | {"messages": chat([IMAGE, IMAGE, text("is <image> svg")], [text("cat")])}
+    record = RECORD | {
+        "messages": chat([IMAGE, text("is"), text("<image> svg"), IMAGE], [text("cat")])
+    }
     assert_is_as_the_processor_makes_it(read(folder, record), folder, record)
     corpus = read(folder, {"messages": chat("is <image> svg")})
     assert corpus.pictures is None
     assert "is <image> svg" in processor().own.tokenizer.decode(corpus.take([0])[0] & ID_BITS)
+
+
+def test_pictures_in_a_column_of_another_name_are_missed(folder):
+    with pytest.raises(InputError, match=r"line 1: .* set data.columns to .images: ITS_NAME"):
+        read(folder, {"messages": chat("what\n<image>"), "image_file": "a.png"})
+
+
+def test_a_tools_result_stays_json_whatever_its_keys(folder):
+    result = [{"name": "shoe", "image": "a.png"}, {"type": "image", "url": "b.png"}]
+    for content in (result, result[1:]):
+        corpus = read(folder, {"messages": [{"role": "tool", "content": content}, *chat("so")]})
+        assert corpus.pictures is None
+        assert "b.png" in processor().own.tokenizer.decode(corpus.take([0])[0] & ID_BITS)
 
 
 def test_a_picture_in_an_answer_is_not_learnt(folder):
@@ -202,7 +221,7 @@ def test_a_picture_in_an_answer_is_not_learnt(folder):
     [row] = corpus.take([0])
     assert (row & PICTURE != 0).sum() == 6
     learnt = processor().own.tokenizer.decode(row[row & LABELLED != 0] & ID_BITS)
-    assert learnt == "sook<|end|>"
+    assert learnt == "so ok<|end|>"
 
 
 def test_truncation_cuts_no_picture(folder):
@@ -231,10 +250,19 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
     exif[0x0112] = 6  # The camera was held on its side.
     assert (shown(upright.rotate(90, expand=True), exif=exif) == np.asarray(upright)).all()
 
+    for orientation in range(1, 9):
+        exif[0x0112] = orientation
+        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(saved(upright, exif=exif))))
+        assert np.array_equal(shown(upright, exif=exif), expected)
+    assert np.array_equal(shown(upright, exif=b"Exif\0\0garbage"), upright)
+    (notes := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "x" * 2**21, zip=True)
+    assert np.array_equal(shown(upright, pnginfo=notes), upright)
+
     def colour(mode, value, format="PNG", **options):
         return shown(Image.new(mode, (8, 8), value), format, **options)[0, 0].tolist()
 
     assert colour("RGBA", (9, 9, 9, 0)) == colour("P", 0, transparency=0) == [255] * 3
+    assert colour("I;16", 999, transparency=999) == [255] * 3
     assert colour("LA", (0, 51)) == [204] * 3
     assert colour("L", 77) == colour("I;16", 77 * 257) == colour("F", 77 / 255, "TIFF") == [77] * 3
     assert colour("CMYK", (255, 0, 0, 0), "JPEG") == [0, 255, 255]
@@ -262,6 +290,9 @@ BAD = [
     (with_picture("a.png") | {"images": []}, r"has 0 picture\(s\) .* 1 placeholder"),
     (RECORD | {"messages": chat([text("what")])}, r"has 2 picture\(s\) .* 0 placeholder"),
     ({"messages": chat("<image>what")}, 'has the placeholder <image>, but no "images"'),
+    ({"messages": chat("is <image> red")}, 'has the placeholder <image>, but no "images"'),
+    ({"messages": chat([IMAGE | {"image": "a.png"}]), "images": NAMES[1:]}, "0 placeholder"),
+    (with_picture("iVBOR" * 300), "if it is base64"),
     ({"text": "a <|image|>"}, r'has the placeholder <\|image\|>, but no "images"'),
     ({"text": "a cat", "image": "a.png"}, "pictures are read only in chats"),
     ({"messages": chat("a"), "videos": ["a.mp4"]}, "takes only text and pictures"),

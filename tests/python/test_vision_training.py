@@ -255,6 +255,37 @@ def test_a_setting_that_cannot_work_is_refused_on_every_rank(ranks, recipe, opti
     assert message in first == second
 
 
+def test_a_family_with_a_class_for_text_keeps_to_the_one_that_it_began_with(
+    ranks, project, recipe, tmp_path, capsys
+):
+    text = write_records(tmp_path / "text.jsonl", [{"text": "a cat"}])
+    options = f"--data.path={text}", "--model.lora={}", "--model.freeze=vision"
+    alone, longer = (*options, "--data.eval_path=null"), "--train.epochs=2"
+    ranks.run(1, printed_by, recipe("qwen3_5", *alone))
+    [message] = ranks.run(1, refusal, recipe("qwen3_5", *options, longer))
+    assert "began on text alone" in message
+    picture = project("qwen3_5") / "pictures/eval-0-0.png"
+    assert main(["chat", str(tmp_path / "out/adapter"), "--prompt=a", f"--image={picture}"]) == 2
+    assert "Qwen3_5ForCausalLM, which takes no pictures" in capsys.readouterr().err
+
+    ranks.run(1, printed_by, recipe("qwen3_5", *options, output="both"))
+    [printed] = ranks.run(1, printed_by, recipe("qwen3_5", *alone, longer, output="both"))
+    assert "resume  from step 1" in printed
+
+
+def test_adapters_keep_their_processor_when_they_go_on_with_text(ranks, recipe, tmp_path):
+    first = recipe("qwen2_5_vl", "--model.lora={}", "--model.processor.max_pixels=256")
+    text = write_records(tmp_path / "text.jsonl", [{"text": "a cat"}])
+    options = f"--model.name={first.output}/adapter", f"--data.path={text}", "--data.eval_path=null"
+    ranks.run(1, printed_by, first)
+    ranks.run(1, printed_by, second := recipe("qwen2_5_vl", *options, output="second"))
+    arguments = first.output, tmp_path / "again", f"--tokenizer={first.model.name}"
+    assert main(["export", *map(str, arguments)]) == 0
+    for folder in (second.output / "model", tmp_path / "again"):
+        processor = transformers.AutoProcessor.from_pretrained(folder)
+        assert processor.image_processor.size["longest_edge"] == 256
+
+
 def refusal_after_moving(picture, recipe):
     def moving(trainer, *arguments, step=Trainer.step):
         if stepping.call_count == 2 and torch.distributed.get_rank() == 0:

@@ -24,7 +24,8 @@ SIDE, PATCH, CONTEXT = 16, 4, 512
 # Like LLaVA's, it prints only content that is in parts.
 TEMPLATE = (
     "{% for message in messages %}<|turn|>{{ message.role }}\n{% for part in message.content %}"
-    "{% if part.type == 'image' %}PICTURE{% else %}{{ part.text }}{% endif %}{% endfor %}"
+    "{% if part.type == 'image' %}PICTURE{% else %}{{ part.text }}"
+    "{{ ' ' if not loop.last }}{% endif %}{% endfor %}"
     "<|end|>\n{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 # Processors look for some of these on their tokenizers.
@@ -117,7 +118,7 @@ _PROCESSORS = {
 _KIN = {"qwen3_vl_moe": "qwen3_vl", "glm4v_moe": "glm4v", "glm_ocr": "glm46v"}
 
 
-def _tokenizer(more=()):
+def _tokenizer(more=(), adds_opening=False):
     """Each letter is a token. So are "Ġ" and "Ċ", which are a space and a line break."""
     letters = ["<|end|>", "<|pad|>", *string.ascii_letters, *string.digits, *".,?:<>ĠĊ"]
     tokenizer = transformers.GPT2Tokenizer(
@@ -128,6 +129,7 @@ def _tokenizer(more=()):
         extra_special_tokens=_TOKENS,
     )
     tokenizer.add_tokens(["<|turn|>", *_TILES, *more], special_tokens=True)
+    tokenizer.add_bos_token = adds_opening
     assert len(tokenizer) <= VOCABULARY
     return tokenizer
 
@@ -160,7 +162,7 @@ def tiny_processor(family):
     # A first one shows which tokens it spells by itself.
     texts = vars(kind(tokenizer=_tokenizer(), **arguments)).values()
     own = (one for one in texts if isinstance(one, str) and re.fullmatch(r"[<\[]\S{3,40}", one))
-    processor = kind(tokenizer=_tokenizer(own), **arguments)
+    processor = kind(tokenizer=_tokenizer(own, adds_opening=family == "llava"), **arguments)
     picture = processor.image_token
     if hasattr(processor, "vision_start_token") or family.startswith(("qwen", "glm", "paddle")):
         picture = f"<|vision_start|>{picture}<|vision_end|>"

@@ -5,7 +5,7 @@ import datetime
 import importlib
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from shardwise._data import picture_files
-from shardwise._data.errors import located
+from shardwise._data.errors import RecordError, located
 from shardwise._data.messages import MARK, Message
 from shardwise._data.template import Template
 from shardwise._data.tokenizing import special_tokens_around
@@ -64,7 +64,7 @@ def run(
             if images and source.image_token is None:
                 raise InputError(f"'{name}' takes only text; leave --image out")
             shown = _Pictures(source.open_processor({}), images) if images else None
-            source = replace(source, is_for_pictures=True) if images else source
+            source = source.for_pictures() if images else source
             chat = _Chat(Generator(source, default_device_type()), system, shown, sampling)
     except InputError as error:
         raise InputError(str(error).replace(remote_code.RECIPE_KEY, remote_code.OPTION)) from error
@@ -166,19 +166,26 @@ class _Chat:
         tokenizer, text = self._generator.tokenizer, as_text(asked["content"], "text")
         if self._pictures is not None:
             return self._prompt_with(self._pictures, *self._turns, asked)
-        opening = [] if tokenizer.chat_template else special_tokens_around(tokenizer)[0]
         if tokenizer.chat_template:
             text = self._template.render([*self._system, *self._turns, asked], {}, is_prompt=True)
         ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return {"input_ids": torch.tensor([[*opening, *ids]])}
+        opening = special_tokens_around(tokenizer)[0]
+        # Unlike a tokenizer, a processor adds the opening token that a template lacks.
+        lacks_opening = self._generator.source.is_only_for_pictures and ids[:1] != opening
+        is_opened = lacks_opening or not tokenizer.chat_template
+        return {"input_ids": torch.tensor([[*opening, *ids] if is_opened else ids])}
 
     def _prompt_with(
         self, pictures: _Pictures, first: Message, *rest: Message
     ) -> dict[str, torch.Tensor]:
         """The pictures go with the oldest question that is remembered."""
         processor, images = pictures
+        token = processor.tokenizer.convert_ids_to_tokens(self._generator.source.image_token)
+        if any(token in turn["content"] for turn in (*self._system, first, *rest)):
+            raise RecordError(f"it has {token!r}, which stands for a picture; remove that")
         first = first | {"content": MARK * len(images) + first["content"]}
         text = self._template.render([*self._system, first, *rest], {}, is_prompt=True)
         with explained("the model's processor refuses the prompt"):
-            options = {"add_special_tokens": False, "return_tensors": "pt"}
+            is_open = text.startswith(processor.tokenizer.bos_token or ())
+            options = {"add_special_tokens": not is_open, "return_tensors": "pt"}
             return dict(processor(text=[text], images=[images], **options))

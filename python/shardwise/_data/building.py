@@ -65,9 +65,7 @@ def write(
     """Writes the corpus to the first of `files`, and what `holdout` draws to the second."""
     settings, max_len = reading.settings, int(reading.settings.max_len)
     processor = reading.processor
-    encoder = Encoder(
-        reading.tokenizer, max_len, settings.overlong, processor.token if processor else None
-    )
+    encoder = Encoder(reading.tokenizer, max_len, settings.overlong, processor)
     sources = [SourceCounts() for _ in origins]
     with contextlib.closing(_documents(origins, reading, sources)) as read:
         if processor is None:

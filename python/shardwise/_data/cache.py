@@ -83,7 +83,7 @@ def _key(
         reading.settings.model_dump(exclude={"path", "eval_path", "eval_fraction", "seq_len"}),
         (type(tokenizer).__name__, rules, tokenizer.special_tokens_map, reading.stop_ids),
         (tokenizer.chat_template, shows_date(tokenizer) and reading.today),
-        reading.processor and (reading.processor.token, reading.processor.identity),
+        reading.processor and reading.processor[:3],
     )
 
 

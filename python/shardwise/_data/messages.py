@@ -15,6 +15,7 @@ MOST_MESSAGES = 2000  # The time to render a chat grows with the square of this.
 # This stands for a picture in a message's text. No record can spell it, since half a character is
 # refused, and it looks like a tag, so that no sentinel is put within it.
 MARK = "<\ud800>"
+_GAP = "<\ud801>"  # This keeps the parts of such a text apart.
 # A message whose content came in parts has under this key what each of its pictures names, or None.
 PARTS = "\ud800"
 
@@ -28,6 +29,7 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys((*_OTHER_NAMES_OF_ASSISTANT, "bard", "bing"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
+_PICTURE = {"type": "image"}
 _PICTURE_PARTS = ("image", "image_url", "input_image")
 _PICTURE_KEYS = ("image", "path", "url", "image_url")
 _SWITCHES = ("weight", "train", "training", "loss", "loss_mask")
@@ -159,42 +161,47 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
 def _with_text(content: Any, role: str) -> Message:
     """The keys of a message that has this content, which may be a list of parts."""
     is_parts = isinstance(content, list) and all(
-        isinstance(part, dict) and part.keys() & {"type", "text", "image"} for part in content
+        isinstance(part, dict) and (part.keys() & {"type", "text"} or _is_picture(part, role))
+        for part in content
     )
-    is_content = is_parts and any("text" in part or _is_picture(part) for part in content)
+    # A tool may return any JSON, also with a key or a type that is called "image".
+    is_content = is_parts and any("text" in part or part == _PICTURE for part in content)
     if role == "tool" and not (is_content or isinstance(content, str)):
         return {"content": json.dumps(content, ensure_ascii=False, default=str)}
     if not is_parts:
         return {"content": as_text(content, "content")}
-    texts: Message = {"content": "", PARTS: []}
+    pieces: list[str] = []
+    keys: Message = {PARTS: []}
     for part in content:
-        if _is_picture(part):
-            texts["content"] += MARK
-            texts[PARTS].append(next(filter(is_filled, map(part.get, _PICTURE_KEYS)), None))
-            continue
         kind = part.get("type") or "text"
         is_thought = kind in ("thinking", "reasoning")
-        if (text := part.get("text", part.get(kind) if is_thought else None)) is None:
+        text = part.get("text", part.get(kind) if is_thought else None)
+        if _is_picture(part, role):
+            pieces += [MARK, as_text(text or "", "text")]
+            keys[PARTS].append(next(filter(is_filled, map(part.get, _PICTURE_KEYS)), None))
+        elif text is None:
             raise RecordError(
                 f"a message has a part of type {kind!r:.60}, but the trainer takes only text and "
                 "pictures; remove that part"
             )
-        key = "reasoning_content" if is_thought else "content"
-        texts[key] = texts.get(key, "") + as_text(text, "text")
-    return texts
+        elif is_thought:
+            keys["reasoning_content"] = keys.get("reasoning_content", "") + as_text(text, "text")
+        else:
+            pieces.append(as_text(text, "text"))
+    return keys | {"content": (_GAP if keys[PARTS] else "").join(pieces)}
 
 
-def _is_picture(part: dict[str, Any]) -> bool:
-    return part["type"] in _PICTURE_PARTS if part.get("type") else is_filled(part.get("image"))
+def _is_picture(part: dict[str, Any], role: str) -> bool:
+    if part.get("type"):
+        return part["type"] in _PICTURE_PARTS
+    return role != "tool" and is_filled(part.get("image"))
 
 
 def with_parts(message: Message) -> Message:
     """Gives a message the content that the templates of vision-language models take."""
-    first, *rest = message["content"].split(MARK)
-    parts = [{"type": "text", "text": first}] if first or not rest else []
-    for text in rest:
-        parts += [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]
-    return message | {"content": parts}
+    pieces = filter(None, message["content"].replace(MARK, _GAP + MARK + _GAP).split(_GAP))
+    parts = [_PICTURE if one == MARK else {"type": "text", "text": one} for one in pieces]
+    return message | {"content": parts or [{"type": "text", "text": ""}]}
 
 
 def _check_role(role: str) -> None:

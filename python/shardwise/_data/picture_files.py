@@ -9,7 +9,7 @@ import urllib.parse
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from shardwise._data.errors import RecordError
 from shardwise._data.values import as_text
@@ -23,6 +23,18 @@ MOST_BYTES = 256 << 20
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".tif", *(f".{name.lower()}" for name in FORMATS))
 
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Editors leave megabytes of XMP.
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_LONGEST_PATH = 1024
 _DATA_URL = re.compile(r"data:[\w/.+-]*;base64,")
 _URL = re.compile(r"\s*([a-z][a-z\d+.-]+):(//)", re.IGNORECASE)
 
@@ -50,6 +62,11 @@ def picture_in(cell: Any, folder: Path | None) -> Picture:
         raise RecordError(
             f"the picture {cell!r:.100} is a URL, and those are not fetched; download it, and give "
             "its path"
+        )
+    if len(cell) > _LONGEST_PATH:
+        raise RecordError(
+            f"the picture {cell!r:.40} is too long for a path; if it is base64, put "
+            '"data:image/png;base64," before it'
         )
     if folder is None:
         raise RecordError(
@@ -90,7 +107,7 @@ def decoded(contents: bytes, name: str) -> Image.Image:
         if image.width * image.height > MOST_PIXELS:
             raise Image.DecompressionBombError(f"{image.width:,} x {image.height:,}")
         image.load()
-        return _in_rgb(ImageOps.exif_transpose(image))
+        return _in_rgb(_upright(image))
     except Image.DecompressionBombError as error:
         raise RecordError(
             f"the picture {name} is too large, with more than {MOST_PIXELS:,} pixels; scale it down"
@@ -107,10 +124,20 @@ def decoded(contents: bytes, name: str) -> Image.Image:
         ) from error
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` also writes the metadata back, and fails on any sloppy tag."""
+    with contextlib.suppress(Exception):  # A viewer ignores metadata that it cannot read.
+        if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+            return image.transpose(turn)
+    return image
+
+
 def _in_rgb(image: Image.Image) -> Image.Image:
     # `convert` would clip these to 8 bits, and not scale them.
     if image.mode.startswith("I"):
         image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
+        if "transparency" in image.info:
+            image.info["transparency"] = round(image.info["transparency"] / 257)
     elif image.mode == "F":
         image = image.point(lambda value: value * 255 + 0.5).convert("L")
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):

@@ -26,8 +26,14 @@ def place_pictures(
         if not any(MARK in message["content"] for message in messages):
             messages = _before_the_question(messages, len(cells))
         places = [None] * sum(message["content"].count(MARK) for message in messages)
-    if len(cells) == len(places) > 0 and None not in places:
-        places = [None] * len(cells)  # The column has the very pictures that the parts name.
+    elif not places:
+        _check_asks_for_no_picture(messages)
+    elif None not in places and len(cells) == len(places):
+        # The column repeats the names in the parts, or has the contents of those files.
+        if all(cell in places for cell in cells):
+            cells = []
+        elif not any(isinstance(cell, str) for cell in cells):
+            places = [None] * len(cells)
     if len(cells) != (wanted := places.count(None)):
         raise RecordError(
             f'the record has {len(cells)} picture(s) in "images", but its messages have {wanted} '
@@ -35,6 +41,16 @@ def place_pictures(
         )
     in_turn = iter(cells)
     return messages, [picture_in(next(in_turn) if one is None else one, folder) for one in places]
+
+
+def _check_asks_for_no_picture(messages: list[Message]) -> None:
+    """At either end of a question it is no mere word, even if the data has no pictures at all."""
+    questions = (message["content"].strip() for message in messages if message["role"] == "user")
+    if any(one.startswith(PLACEHOLDER) or one.endswith(PLACEHOLDER) for one in questions):
+        raise RecordError(
+            f'the record has the placeholder {PLACEHOLDER}, but no "images"; if they are in '
+            "another column, set data.columns to {images: ITS_NAME}, or else remove the placeholder"
+        )
 
 
 def _cells_in(values: dict[str, Any]) -> list[Any]:

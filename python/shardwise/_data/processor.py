@@ -121,5 +121,6 @@ class ProcessorSource(NamedTuple):
     """Data without pictures needs no processor, and a model's folder may lack one."""
 
     token: int
+    opens_chats: bool  # Whether even chats without pictures are tokenised as the processor does.
     identity: object  # All that decides how it treats a picture.
     open: Callable[[], Processor]

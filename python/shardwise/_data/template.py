@@ -162,7 +162,8 @@ class Template:
 
 
 def _has_all_words(exchange: str) -> bool:
-    return all(word in exchange for word in _EXCHANGE)
+    """Words in quotes do not count: the template has then printed a list of parts as it is."""
+    return all(word in exchange and repr(word) not in exchange for word in _EXCHANGE)
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:

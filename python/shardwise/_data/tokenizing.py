@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED, PICTURE
 from shardwise._data.errors import located
+from shardwise._data.processor import ProcessorSource
 from shardwise._data.segments import Document, Segment, in_parts
 from shardwise._data.settings import Overlong
 from shardwise.errors import InputError
@@ -56,10 +57,11 @@ class Encoder:
         tokenizer: PreTrainedTokenizerBase,
         max_len: int,
         overlong: Overlong,
-        image_token: int | None,
+        processor: ProcessorSource | None,
     ) -> None:
         self._tokenizer = tokenizer
-        self._image_token = image_token
+        self._image_token = processor.token if processor else None
+        self._opens_chats = processor is not None and processor.opens_chats
         self._max_len = max_len
         self._overlong = overlong
         self._opening, self._closing = special_tokens_around(tokenizer)
@@ -83,7 +85,9 @@ class Encoder:
         for index, (job, ids) in enumerate(encoded):
             tokens = _labelled(ids) if job.segment.is_label else np.array(ids, np.int32)
             if index == 0:
-                if not document.has_special_tokens and ids[:1] != self._opening:
+                # Unlike a tokenizer, a processor adds the opening token that a template lacks.
+                as_processor = job.segment.ids is None and (self._opens_chats or document.runs)
+                if (as_processor or not document.has_special_tokens) and ids[:1] != self._opening:
                     tokens = np.concatenate([np.array(self._opening, np.int32), tokens])
                 tokens[:1] = tokens[:1] & ID_BITS | DOCUMENT_START
             if job.segment.stop:

@@ -15,10 +15,13 @@ from shardwise.errors import InputError
 _PARTS = ("vision", "projector", "language")
 
 
-def frozen_by(patterns: list[str], model: nn.Module, found: Description) -> set[str]:
+def frozen_by(
+    patterns: list[str], model: nn.Module, found: Description, takes_pictures: bool
+) -> set[str]:
     """Returns the names of the weights, of a model that has no adapters yet.
 
     A pattern is a part of the model, or the end of the path of a module or weight, with globs.
+    A family that `takes_pictures` may have been built without those parts, for text alone.
     """
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     frozen = set()
@@ -27,7 +30,7 @@ def frozen_by(patterns: list[str], model: nn.Module, found: Description) -> set[
             matches = [name for name in names if _part_of(name, found) == pattern]
         else:
             matches = [name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")]
-        if not matches:
+        if not (matches or (takes_pictures and pattern in _PARTS)):
             raise _unknown(pattern, names, found)
         frozen.update(matches)
     return frozen

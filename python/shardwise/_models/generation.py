@@ -18,7 +18,7 @@ class Generator:
 
     def __init__(self, source: Source, device_type: str) -> None:
         assert source.repository is not None
-        self.tokenizer = source.tokenizer
+        self.source, self.tokenizer = source, source.tokenizer
         on_meta = source.build_on_meta()
         self.context = describe(on_meta).context_length
         options = {"revision": source.repository.revision, "trust_remote_code": source.trusts_code}

@@ -18,6 +18,7 @@ from shardwise._checkpoint.load import load_state
 from shardwise._checkpoint.save import start_save
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._models.export import export
+from shardwise._models.export.passthrough import tensor_of
 from shardwise._models.files.weights import StoredWeights
 from shardwise._models.structure import describe
 from shardwise._train import output, run_record
@@ -27,6 +28,15 @@ from shardwise._train.inputs import Inputs
 from shardwise._train.progress import Progress
 from shardwise._utils import disk
 from shardwise.errors import DamageError, InputError
+
+
+def _tokenizer_files(inputs: Inputs) -> export.Tensors:
+    """With them come those of the processor, where it may differ from the base model's."""
+    if inputs.pictures is not None:
+        processor = inputs.pictures.processor.own
+        return export.files_of(processor, processor.image_processor)
+    of_adapter = inputs.source.processor_files_of_adapter().items()
+    return export.files_of(inputs.source.tokenizer) | {k: tensor_of(v) for k, v in of_adapter}
 
 
 class Checkpoints:
@@ -57,9 +67,7 @@ class Checkpoints:
         if device.type != "cpu" and hasattr(torch.get_device_module(device), "get_rng_state"):
             self._generators.append(torch.get_device_module(device))
         self._identity = run_record.identity_of(inputs, start)
-        own = inputs.pictures.processor.own if inputs.pictures else None
-        savers = [own, own.image_processor] if own else [inputs.source.tokenizer]
-        self._tokenizer = export.files_of(*savers) if dist.get_rank() == 0 else {}
+        self._tokenizer = _tokenizer_files(inputs) if dist.get_rank() == 0 else {}
         self._pending: tuple[PendingSave, Event] | None = None
         self._eval_data_since = 0
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise import _C
-from shardwise._checkpoint.manifest_file import Base
+from shardwise._checkpoint.manifest_file import Base, Manifest
 from shardwise._data import format_1
 from shardwise._data.batches import text_ids_in
 from shardwise._data.building import Holdout, Tokenization, weights_of
@@ -108,12 +108,17 @@ class Inputs:
             held_out = _checked_corpora(origins.evaluation, reading)
         sampler = _sampler(recipe, origins.training, corpus)
         processor = _processor_for(recipe, of_pictures, [corpus, *held_out])
+        if of_pictures and _needs_other_class(found, processor is not None, resumed, recipe):
+            source = source.for_pictures()
+            found = describe(model := source.build_on_meta(dtype))
         if processor is not None and found.vision is None:
-            source = replace(source, is_for_pictures=True)
-            found = _described_with_vision(model := source.build_on_meta(dtype))
+            raise InputError(
+                f"the data has pictures, but the parts of a {found.name} that see them cannot be "
+                "told from its language model; choose another model"
+            )
         stop_also_at(model, corpus.summary.stop_ids)
         recipe = _with_freeze(recipe, found)
-        frozen = freezing.frozen_by(list(recipe.model.freeze), model, found)
+        frozen = freezing.frozen_by(list(recipe.model.freeze), model, found, bool(of_pictures))
 
         special = functools.partial(_special_tokens_in, corpus, source.tokenizer)
         settings = recipe.model.lora, frozen, resumed, special if reads_weights else None
@@ -198,13 +203,17 @@ def _processor_for(
     return None
 
 
-def _described_with_vision(model: Any) -> Description:
-    if (found := describe(model)).vision is None:
+def _needs_other_class(
+    model: Description, has_pictures: bool, resumed: Manifest | None, recipe: Recipe
+) -> bool:
+    """Whether the model has been built without its vision encoder, and the run needs that."""
+    saved = ((resumed["transformers"] if resumed else None) or {}).get("class")
+    if model.vision is None and has_pictures and saved == model.name:
         raise InputError(
-            f"the data has pictures, but the parts of a {found.name} that see them cannot be told "
-            "from its language model; choose another model"
+            f"the run in {recipe.output} began on text alone, without the vision encoder, and now "
+            "the data has pictures; take them out, or choose another folder with --output=..."
         )
-    return found
+    return model.vision is None and (has_pictures or saved not in (None, model.name))
 
 
 def _with_freeze(recipe: Recipe, model: Description) -> Recipe:

@@ -28,6 +28,7 @@ def processor_source(source: Source, options: Mapping[str, Any] | None) -> Proce
         return None
     return ProcessorSource(
         token,
+        source.is_only_for_pictures,
         (source.processor_settings(), options),
         functools.cache(lambda: Processor(source.open_processor(options or {}), token)),
     )

@@ -23,6 +23,7 @@ from shardwise._models.export.passthrough import tensor_of, write_file
 from shardwise._models.export.saved_model import SavedModel
 from shardwise._models.export.tensor_groups import TensorGroup, tensor_groups_of
 from shardwise._models.files import remote_code, tokenizer_files
+from shardwise._models.files.processor_files import PROCESSOR_FILES
 from shardwise._utils import disk, published_folder, safetensors_file
 from shardwise._utils.input_errors import first_line
 from shardwise._utils.progress_bar import ProgressBar
@@ -173,7 +174,9 @@ def _start(
     for name, tensor in passthrough.items():
         if tokenizer is None or name not in tokenizer_files.TOKENIZER_FILES:
             write_file(staging, name, reader.whole(tensor))
-    for name, data in (tokenizer or tokenizer_in(reader)).items():
+    own = tokenizer_in(reader)
+    kept = {name: own[name] for name in own if tokenizer is None or name in PROCESSOR_FILES}
+    for name, data in (kept | (tokenizer or {})).items():
         write_file(staging, name, data)
     if options.card is not None:
         options.card.write(staging, library)

@@ -12,16 +12,16 @@ from shardwise._utils.input_errors import explained, summary_of
 from shardwise._utils.text import listed
 from shardwise.errors import InputError
 
-_FILES = ("processor_config.json", "preprocessor_config.json")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 def owner_of_processor(model: Repository, adapter: Repository | None) -> Repository:
     """Adapters may have been trained on pictures of another size."""
-    return adapter if adapter is not None and any(map(adapter.find, _FILES)) else model
+    return adapter if adapter is not None and any(map(adapter.find, PROCESSOR_FILES)) else model
 
 
-def settings_in(repository: Repository) -> list[bytes]:
-    return [path.read_bytes() for path in map(repository.find, _FILES) if path is not None]
+def settings_in(repository: Repository) -> dict[str, bytes]:
+    return {name: path.read_bytes() for name in PROCESSOR_FILES if (path := repository.find(name))}
 
 
 def open_processor(
@@ -49,9 +49,12 @@ def open_processor(
     processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template
     if options:
         processor.image_processor = _with_options(own, options)
-        # A processor's own defaults would override those of its image processor.
-        if defaults := getattr(processor, "images_kwargs", None):
-            processor.images_kwargs = {key: options.get(key, defaults[key]) for key in defaults}
+    for key, fixed in getattr(processor, "images_kwargs", {}).items():
+        if options.get(key, fixed) != fixed:
+            raise InputError(
+                f"model.processor has {key}, but a {type(processor).__name__} resets that to "
+                f"{fixed} whenever it is loaded, so the export could not keep it; remove it"
+            )
     return processor
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -94,9 +94,26 @@ class Source:
         return _image_token_in(self.config)
 
     @property
+    def is_only_for_pictures(self) -> bool:
+        """Whether transformers knows it only as an image-and-text model."""
+        return self.image_token is not None and not _is_causal(self.config)
+
+    def for_pictures(self) -> "Source":
+        """The same model in the class that has its vision encoder."""
+        kind = type(self.config)
+        of_text: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
+        has_two = of_text not in (None, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[kind])
+        if has_two and self.adapter is not None and not self.is_for_pictures:
+            raise InputError(
+                f"the adapters '{self.adapter.repository.name}' were made for {of_text.__name__}, "
+                "which takes no pictures; use the model that they have been merged into"
+            )
+        return replace(self, is_for_pictures=True)
+
+    @property
     def auto_class(self) -> Any:
         """The class of transformers that builds or loads this model."""
-        if self.image_token is not None and (self.is_for_pictures or not _is_causal(self.config)):
+        if self.is_only_for_pictures or (self.is_for_pictures and self.image_token is not None):
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
 
@@ -134,6 +151,9 @@ class Source:
         if self.generation_config is not None:
             model.generation_config = self.generation_config
         return model
+
+    def processor_files_of_adapter(self) -> dict[str, bytes]:
+        return processor_files.settings_in(self.adapter.repository) if self.adapter else {}
 
     def processor_settings(self) -> object:
         """Changes whenever the processor may have."""
