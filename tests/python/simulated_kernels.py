@@ -99,6 +99,10 @@ def flash_backward(gradient, query, key, value, output, lse, *rest, scale=None, 
     return tuple(results)
 
 
+def convolution_backward(gradient, inputs, weight, *options):
+    return torch.ops.aten.convolution_backward(gradient, inputs, weight, [len(weight)], *options)
+
+
 def histogram(values, *options):
     return values.float().histc(*options).to(values.dtype)
 
@@ -116,6 +120,8 @@ def register(host_view):
     for name, kernel in {
         "_scaled_dot_product_efficient_attention": efficient,
         "_scaled_dot_product_efficient_attention_backward": efficient_backward,
+        "convolution_overrideable": torch.convolution,
+        "convolution_backward_overrideable": convolution_backward,
         "_flash_attention_forward": flash,
         "_flash_attention_backward": flash_backward,
         "histc": histogram,

@@ -13,6 +13,7 @@ import transformers
 from peft import PeftModel
 
 import shardwise as sw
+from devices import own_device
 from family_sweep import stock_metrics
 from model_folders import losses_of, stored_in
 from picture_chats import inputs_of, mean_loss, records_of, reopened, write_project, write_records
@@ -102,6 +103,18 @@ def test_a_family_trains_as_stock_does_and_resumes_bit_for_bit(
     with torch.no_grad():
         exported = mean_loss(reopened(whole.output / "model"), project(family), "eval").item()
     assert exported == pytest.approx(metrics_of(whole.output)[1]["eval_loss"], rel=1e-5)
+
+
+def train_on_device(recipe):
+    run.train(recipe, own_device())
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_it_does_on_an_accelerator_too(on_device, project, recipe, family):
+    pytest.importorskip("torchvision")
+    own = recipe(family, "--model.freeze=[]", "--model.compile=false")
+    on_device(train_on_device, own)
+    assert_first_step_is(stock(project(family)), own)
 
 
 def dry_run(recipe, ranks=1):
