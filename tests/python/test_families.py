@@ -131,10 +131,10 @@ def check_weights_in_float32(recipe, expected):
         if module.training:
             seen.update({key: weight.dtype for key, weight in weights})
 
-    def parallelize(model, *args, original=apply_layout):
+    def parallelize(model, *args, original=apply_layout, **options):
         for name, module in model.named_modules():
             module.register_forward_pre_hook(lambda *call, name=name: note(name, *call))
-        return original(model, *args)
+        return original(model, *args, **options)
 
     with mock.patch.object(run, "apply_layout", parallelize):
         train(recipe)

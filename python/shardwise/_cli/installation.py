@@ -5,7 +5,7 @@ import importlib.util
 from shardwise.native import _loader
 
 _TRAIN_EXTRA = (
-    *("bs4", "huggingface_hub", "numpy", "pydantic", "safetensors", "tensorboard", "tqdm"),
+    *("bs4", "huggingface_hub", "numpy", "PIL", "pydantic", "safetensors", "tensorboard", "tqdm"),
     *("transformers", "xopen", "yaml"),
 )
 

@@ -54,7 +54,7 @@ class Loop:
         try:
             signal = self._take_steps(progress)
         except LostPictureError:
-            self._save(progress)
+            self._checkpoint(progress)
             self.checkpoints.wait()
             raise
         self.checkpoints.wait()
@@ -77,10 +77,10 @@ class Loop:
             is_best = self._is_best_so_far(metrics.eval_loss)
             is_due = self._is_due(progress.step, self.inputs.recipe.checkpoint.every)
             if signal or reply or is_best or is_due:
-                self._save(progress)
+                self._checkpoint(progress)
         return signal
 
-    def _save(self, progress: Progress) -> None:
+    def _checkpoint(self, progress: Progress) -> None:
         if progress.step > self._saved_step:
             if self.report is not None:
                 self.report.sync()
@@ -91,7 +91,7 @@ class Loop:
         """Tells the callbacks and the report of a step. If that makes it the last, it evaluates."""
         reply = self._tell(Event("step", metrics.step, metrics.as_dict()))
         if reply == Reply.FINISH and self.inputs.eval_corpus and metrics.eval_loss is None:
-            self._evaluate(metrics, self.inputs.eval_corpus)
+            self._add_eval_loss(metrics, self.inputs.eval_corpus)
         if self.report is not None:
             self.report.record(metrics)
         if metrics.eval_loss is None:
@@ -135,10 +135,10 @@ class Loop:
             **outcome._asdict(),
         )
         if self.inputs.eval_corpus and self._is_due(progress.step, settings.eval_every):
-            self._evaluate(metrics, self.inputs.eval_corpus)
+            self._add_eval_loss(metrics, self.inputs.eval_corpus)
         return metrics
 
-    def _evaluate(self, metrics: StepMetrics, corpus: Corpus) -> None:
+    def _add_eval_loss(self, metrics: StepMetrics, corpus: Corpus) -> None:
         try:
             metrics.eval_loss = self.trainer.evaluate(corpus)
         except LostPictureError:
