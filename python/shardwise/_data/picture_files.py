@@ -36,7 +36,7 @@ _TURNS = {
 }
 _LONGEST_PATH = 1024
 _DATA_URL = re.compile(r"data:[\w/.+-]*;base64,")
-_URL = re.compile(r"\s*([a-z][a-z\d+.-]+):(//)", re.IGNORECASE)
+_URL = re.compile(r"\s*[a-z][a-z\d+.-]+://", re.IGNORECASE)
 
 
 def picture_in(cell: Any, folder: Path | None) -> Picture:

@@ -106,13 +106,13 @@ class Trainer:
                 self._data_mesh.size(),
             )
             self._try(probe.short_row, None)
-            if with_pictures is not None:
-                self._try(documents_with_pictures(with_pictures)[0][None], prefetcher)
+            documents = [] if with_pictures is None else documents_with_pictures(with_pictures)
+            if documents:
+                self._try(documents[0][None], prefetcher)
             with self._mode(is_training=False), computing_in_float32(self._model), Patch() as patch:
                 patch.set(self._vision, "dtype", torch.float32)
                 self.batching = probe.fastest_batching()
-                if with_pictures is not None:
-                    documents = documents_with_pictures(with_pictures)
+                if documents:
                     self.batching = probe.with_pictures(self.batching, documents)
         reason = NOTES.get(self.batching, "")
         record(self._model, Change("packed rows", reason, is_applied=not reason))

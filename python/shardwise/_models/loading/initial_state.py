@@ -50,8 +50,10 @@ def prepare_structure(
         if special_tokens is not None and not source.is_random:
             weights = StoredWeights(model, source.open_weights())
             _untie(model, list(weights.broken_ties()))
-            if config is not None and f"{describe(model).head}.weight" not in frozen:
-                untrained = _add_untrained_rows(model, config, source, weights, special_tokens)
+            if config is not None:
+                untrained = _add_untrained_rows(
+                    model, config, source, weights, frozen, special_tokens
+                )
     if config is not None:
         if source.repository is not None and source.repository.is_pinned:
             config.revision = source.repository.commit
@@ -124,9 +126,12 @@ def _add_untrained_rows(
     config: Any,
     source: Source,
     weights: StoredWeights,
+    frozen: Collection[str],
     special_tokens: Callable[[], list[int]],
 ) -> list[int]:
     found = describe(model)
+    if f"{found.head}.weight" in frozen:
+        return []
     head = found.head and _stored(f"{found.head}.weight", model, source, weights)
     if not (head and found.head) or token_rows.is_trained(found.head, config):
         return []
