@@ -63,7 +63,9 @@ def shardwise(workload: Workload, device: torch.device, figures: dict[str, Any])
         }
     )
     first = rows_of(*batch_of(shape, ranks, step=0))
-    figures["operations_per_token"] = UsefulWork.of(model).in_batch(first) / first.numel()
+    figures["operations_per_token"] = (
+        UsefulWork.of(model, describe(model)).in_batch(first) / first.numel()
+    )
     figures["product_rate"] = product_rate(torch.bfloat16, device)
     layout = apply_layout(model, recipe.parallel, torch.bfloat16, device.type)
     materialize(model, device)

@@ -29,6 +29,7 @@ void bind_offload(py::module_& module);
 void bind_muon_options(py::module_& module);
 void bind_optim(py::module_& module);
 void bind_parallel_plans(py::module_& module);
+void bind_planner(py::module_& module);
 void bind_pipeline_plan(py::module_& module);
 void bind_pipeline(py::module_& module);
 

@@ -20,6 +20,7 @@ PYBIND11_MODULE(_C, module) {
   bind_muon_options(module);
   bind_optim(module);
   bind_parallel_plans(module);
+  bind_planner(module);
   bind_pipeline_plan(module);
   bind_pipeline(module);
 }

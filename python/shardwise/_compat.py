@@ -72,6 +72,7 @@ OperatorPacket = torch._ops.OpOverloadPacket
 operator_name: Callable[[Any], tuple[str, str]] = attrgetter(
     "_schema.name", "_schema.overload_name"
 )
+schema_of: Callable[[Any], Any] = attrgetter("_schema")
 CUSTOM_OPERATOR = "_opoverload"  # The attribute of a `custom_op` that has its operator.
 IS_PARAMETER = "_is_param"  # The attribute that makes any tensor count as a parameter.
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")

@@ -17,7 +17,7 @@ ROWS = [
     ["_distributed", "lifecycle", "_dtensor", "collectives", "shmem", "_nn", "_checks"],
     {"_fsdp", "_tensor_parallel", "_pipeline", "moe", "_optim", "offload", "_checkpoint", "debug"},
     {"_models", "_data"},
-    ["_parallelize", "checkpoint", "optim", "pipeline", "_api"],
+    ["_parallelize", "_planner", "checkpoint", "optim", "pipeline", "_api"],
     {"_train", "_attach"},
     ["_cli", "__init__", "__main__"],
 ]

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from models import language_model
 from shardwise._C import DOCUMENT_START, LABELLED, PADDING
+from shardwise._models.structure import describe
 from shardwise._train import utilization
 from shardwise._train.recipe_file import load_recipe
 from training import metrics_of, train
@@ -31,7 +32,9 @@ def test_useful_work_is_that_of_each_document_alone(is_frozen):
 
     documents = ([DOCUMENT_START | LABELLED] + [LABELLED] * (length - 1) for length in lengths)
     rows = torch.tensor([[*itertools.chain(*documents), PADDING, PADDING]], dtype=torch.int32)
-    assert utilization.UsefulWork.of(model).in_batch(rows) == products + attention
+    assert (
+        utilization.UsefulWork.of(model, describe(model)).in_batch(rows) == products + attention
+    )
 
 
 def train_after_a_slow_start(recipe):

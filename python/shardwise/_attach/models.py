@@ -20,7 +20,8 @@ from shardwise._nn.paths import is_within, parent_of
 from shardwise._parallelize.compilation import compile_blocks
 from shardwise._parallelize.fsdp import Sharding
 from shardwise._parallelize.fusion.fuse import fuse
-from shardwise._parallelize.layout import Layout, apply_layout, recompute_blocks
+from shardwise._parallelize.layout import Layout, apply_layout
+from shardwise._parallelize.recomputation import recompute_blocks
 from shardwise.errors import InputError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -12,6 +12,7 @@ from shardwise._attach.models import is_laid_out, models_of
 from shardwise._attach.settings import Settings
 from shardwise._compat import TRAINER_LOOP
 from shardwise._dtensor.tensor import is_dtensor
+from shardwise._models.structure import describe
 from shardwise._parallelize.layout import check_model
 from shardwise.errors import InputError
 
@@ -54,7 +55,7 @@ def check(trainer: Any, settings: Settings, ranks: int) -> None:
     if problems:
         raise InputError("\n  ".join(["attach cannot work with this trainer:", *problems]))
     settings.sizes(ranks)
-    check_model(trainer.model, settings, settings.recompute)
+    check_model(trainer.model, describe(trainer.model), settings, settings.recompute)
 
 
 def _problems_with_class(trainer: Any) -> Iterator[str]:

@@ -1,12 +1,15 @@
 """Starts the ranks of `shardwise train`, and turns their failures into one message."""
 
+import contextlib
 import functools
 import gc
 import importlib
+import multiprocessing
 import os
 import sys
 import traceback
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,7 +23,9 @@ from shardwise._cli.spawn import INTERRUPTED, Failure, Job, spawn
 from shardwise._compat import exit_at_once, is_from_compiler
 from shardwise._distributed import backend, teardown
 from shardwise._distributed.agreement import on_every_rank
+from shardwise._distributed.cores import share_cores
 from shardwise._distributed.groups import native_group
+from shardwise._train import out_of_memory, output
 from shardwise._train.events import Listener
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
@@ -42,8 +47,8 @@ class Request:
     listener: Listener | None = None
 
 
-_MOST_RANKS = 256  # One command starts no more, but a dry run may plan for more.
-_MOST_PLANNED_RANKS = 2**16
+MOST_RANKS = 256  # One command starts no more, but a dry run may plan for more.
+MOST_PLANNED_RANKS = 2**16
 
 
 def is_under_torchrun() -> bool:
@@ -56,32 +61,59 @@ def launch(request: Request) -> int:
         if request.max_restarts != 0:
             return _report(Failure("give --max-restarts to torchrun, before -m shardwise", 2))
         return _report(_run_rank(request, store=None), is_reported=True)
-    request = _with_rank_count(request)
-    if request.dry_run or (request.nproc == 1 and request.max_restarts == 0):
+    try:
+        request = _settled(request)
+    except (InputError, KeyboardInterrupt) as error:
+        return _report(_failure_from(error))
+    if not request.dry_run and (request.nproc != 1 or request.max_restarts != 0):
+        return _report(start_ranks(request))
+    share_cores(1)
+    with contextlib.nullcontext() if request.dry_run else out_of_memory.watched(_plan_of(request)):
         return _report(_run_rank(request, store=None), is_reported=True)
-    return _report(start_ranks(request))
 
 
 def start_ranks(request: Request, caller: Connection | None = None) -> Failure | None:
     """Trains in new processes, which stop if the pipe `caller` ends."""
-    request = _with_rank_count(request)
-    ranks, may_fork = request.nproc or 0, backend.default_device_type() == "cpu"
+    may_fork = backend.default_device_type() == "cpu"
     try:
-        # The file is read once, so that an edit cannot reach only some ranks or attempts.
-        request = replace(request, recipe=checked_recipe(request, ranks))
+        request = _settled(request)
         if may_fork:
-            _import_trainer()
+            import_trainer()
     except (InputError, KeyboardInterrupt) as error:
         return _failure_from(error)
-    job = Job(functools.partial(_run_rank, request), ranks, may_fork, caller)
-    return spawn(job, request.max_restarts)
+    job = Job(functools.partial(_run_rank, request), request.nproc or 0, may_fork, caller)
+    failure = spawn(job, request.max_restarts)
+    if failure is None or not failure.is_killed:
+        return failure
+    explanation = out_of_memory.explanation(_plan_of(request))
+    return replace(failure, message=f"{failure.message} {explanation}")
 
 
-def _with_rank_count(request: Request) -> Request:
-    return request if request.nproc is not None else replace(request, nproc=count_devices())
+def _settled(request: Request) -> Request:
+    """Counts the ranks. It reads the file once, so that an edit cannot reach only some of them."""
+    ranks = count_devices() if request.nproc is None else request.nproc
+    recipe = checked_recipe(request, ranks)
+    if request.nproc is None and recipe.parallel.auto and backend.default_device_type() == "cpu":
+        import_trainer()
+        # Measuring starts threads, after which this process could not fork the ranks.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as planner:
+            ranks = planner.submit(_rank_count_for, recipe).result()
+    return replace(request, recipe=recipe, nproc=ranks)
 
 
-def _import_trainer() -> ModuleType:
+def _rank_count_for(recipe: Recipe) -> int:
+    start_world("cpu")
+    ranks: int = import_trainer().rank_count_for(recipe)
+    dist.destroy_process_group()
+    return ranks
+
+
+def _plan_of(request: Request) -> Path:
+    assert isinstance(request.recipe, Recipe)
+    return request.recipe.output / output.PLAN
+
+
+def import_trainer() -> ModuleType:
     """This takes seconds, so it comes after the checks that need no model."""
     if "shardwise._train.run" not in sys.modules:
         # Imports make many objects and little garbage, and each collection would walk them all.
@@ -105,7 +137,7 @@ def _report(failure: Failure | None, is_reported: bool = False) -> int:
 
 def checked_recipe(request: Request, ranks: int) -> Recipe:
     """Reads the recipe, and checks all that needs neither the model nor the data."""
-    most = _MOST_PLANNED_RANKS if request.dry_run else _MOST_RANKS
+    most = MOST_PLANNED_RANKS if request.dry_run else MOST_RANKS
     if request.nproc is not None and not 1 <= request.nproc <= most:
         raise InputError(f"--nproc must be at least 1 and at most {most}, got {request.nproc}")
     if request.nproc not in (None, ranks):
@@ -114,7 +146,8 @@ def checked_recipe(request: Request, ranks: int) -> Recipe:
         raise InputError(f"--max-restarts must not be negative, got {request.max_restarts}")
     given = request.recipe
     recipe = load_recipe(given, request.overrides) if isinstance(given, Path) else given
-    recipe.parallel.sizes(ranks)
+    if not recipe.parallel.auto:
+        recipe.parallel.sizes(ranks)
     recipe.origins()
     return recipe
 
@@ -182,22 +215,26 @@ def _failure_from(error: BaseException) -> Failure:
     return Failure(f"rank {os.environ.get('RANK', 0)} failed:\n{trace}")
 
 
-def run_in_this_process(request: Request, store: Path | None = None) -> None:
-    """Runs this process as one rank, and leaves its group open."""
+def start_world(device_type: str, store: Path | None = None) -> None:
     if store is not None or not is_under_torchrun():
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo")  # On one host, nothing listens to the network.
     # After a timeout, NCCL waits four times this before it ends the process: by default a minute.
     os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "1000")
+    backend.ensure_world(device_type, store)
+
+
+def run_in_this_process(request: Request, store: Path | None = None) -> None:
+    """Runs this process as one rank, and leaves its group open."""
     device = _claim_device()
-    backend.ensure_world(device.type, store)
+    start_world(device.type, store)
     ranks = dist.get_world_size()
     if "WORLD_SIZE" not in os.environ and request.nproc is not None:
         ranks = request.nproc  # A dry run plans for ranks that it does not start.
     with on_every_rank(InputError):
         recipe = checked_recipe(request, ranks)
 
-    run = _import_trainer()
+    run = import_trainer()
     if request.dry_run:
         run.dry_run(recipe, ranks, device.type)
         return
@@ -205,6 +242,6 @@ def run_in_this_process(request: Request, store: Path | None = None) -> None:
     is_unwatched = store is None and device.type != "cpu" and backend.has_own_backend()
     watch = _C.ExitOnFailure(native_group(None), "shardwise: error: ") if is_unwatched else None
     try:
-        run.train(recipe, device, request.listener)
+        run.train(recipe, device, request.listener, is_forked=store is not None)
     finally:
         del watch

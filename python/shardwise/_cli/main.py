@@ -22,6 +22,13 @@ def _at_least(least: int, kind: type[float]) -> Callable[[str], float]:
     return number
 
 
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="shardwise", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -41,10 +48,28 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument(
         "--dry-run", action="store_true", help="check recipe, model and data, and print the plan"
     )
+    plan = commands.add_parser(
+        "plan",
+        help="say whether a run fits, how long it takes, and which layout is best",
+        epilog="Any key of the recipe can be set as --section.key=value, and then stays as it is.",
+        allow_abbrev=False,
+    )
+    plan.add_argument("recipe", type=Path, help="a YAML file")
+    plan.add_argument(
+        "--nproc", type=int, metavar="N", help="ranks on each host (default: the best)"
+    )
+    plan.add_argument("--hosts", type=int, default=1, metavar="N", help="(default: 1)")
+    plan.add_argument(
+        "--memory", type=_size, metavar="SIZE", help="of each GPU, or else of each host"
+    )
+    plan.add_argument(
+        "--cluster", metavar="FILE", help="h100, a100, or a file that describes other devices"
+    )
+    plan.add_argument("--json", action="store_true", help="print JSON")
     export = commands.add_parser("export", help="turn a checkpoint into a Hugging Face folder")
     export.add_argument("checkpoint", type=Path, help="or a run's output, for its newest")
     export.add_argument("dir", type=Path, help="the folder to create")
-    export.add_argument("--max-shard-size", type=parse_size, metavar="SIZE", help="(default: 2GiB)")
+    export.add_argument("--max-shard-size", type=_size, metavar="SIZE", help="(default: 2GiB)")
     export.add_argument("--tokenizer", metavar="NAME", help="for a checkpoint that has none")
     export.add_argument("--base", metavar="NAME", help="where the base of its adapters is now")
     export.add_argument("--adapter-only", action="store_true", help="write DIR/adapter alone")
@@ -86,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments, overrides = _parser().parse_known_args(argv)
-    if arguments.command != "train":
+    if arguments.command not in ("train", "plan"):
         _parser().parse_args(argv)
     if arguments.command == "doctor":
         from shardwise._cli.doctor.report import doctor
@@ -100,7 +125,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command == "train":
         return _train(arguments, overrides)
     try:
-        (_export if arguments.command == "export" else _chat)(arguments)
+        if arguments.command == "plan":
+            _plan(arguments, overrides)
+        else:
+            (_export if arguments.command == "export" else _chat)(arguments)
     except InputError as error:
         print(f"shardwise: error: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -119,6 +147,13 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> int:
             arguments.recipe, overrides, arguments.nproc, arguments.max_restarts, arguments.dry_run
         )
     )
+
+
+def _plan(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    from shardwise._cli import plan_command
+
+    hardware = arguments.nproc, arguments.hosts, arguments.memory, arguments.cluster
+    plan_command.run(plan_command.Request(arguments.recipe, overrides, *hardware, arguments.json))
 
 
 def _export(arguments: argparse.Namespace) -> None:

@@ -19,8 +19,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from shardwise._distributed.cores import share_cores
 from shardwise._train.signals import stop_signals
 from shardwise._utils.text import printable
 
@@ -33,6 +32,7 @@ class Failure:
     exit_code: int = 1
     is_on_every_rank: bool = False
     is_consequence: bool = False  # Whether another rank's failure has caused this one.
+    is_killed: bool = False  # Whether SIGKILL has ended it, as when memory runs out.
 
 
 INTERRUPTED = Failure(
@@ -153,8 +153,9 @@ def _first_failure(running: dict[Connection, tuple[int, BaseProcess]]) -> Failur
 def _death_of(rank: int, exit_code: int) -> Failure:
     if exit_code >= 0:
         return Failure(f"rank {rank} exited with code {exit_code}")
-    hint = "; was it out of memory?" if -exit_code == signal.SIGKILL else ""
-    return Failure(f"rank {rank} was killed by {signal.Signals(-exit_code).name}{hint}")
+    is_killed = -exit_code == signal.SIGKILL
+    cause = signal.Signals(-exit_code).name + "; was it out of memory?" * is_killed
+    return Failure(f"rank {rank} was killed by {cause}", is_killed=is_killed)
 
 
 def _serve(
@@ -166,21 +167,13 @@ def _serve(
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(job.ranks), LOCAL_WORLD_SIZE=str(job.ranks))
-    _share_cores(job.ranks)
+    share_cores(job.ranks)
     lifeline[1].close()
     owners = [lifeline[0], *filter(None, [job.caller])]
     threading.Thread(target=_stop_with, args=(owners,), daemon=True).start()
     failure = job.run_rank(store)
     with contextlib.suppress(BrokenPipeError):
         result.send(failure)
-
-
-def _share_cores(ranks: int) -> None:
-    threads = max(1, len(os.sched_getaffinity(0)) // ranks)
-    os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
-    if "OMP_NUM_THREADS" not in os.environ and ranks > 1:
-        os.environ["OMP_NUM_THREADS"] = str(threads)
-        torch.set_num_threads(threads)  # torch has read the variable already.
 
 
 def _stop_with(owners: list[Connection]) -> None:

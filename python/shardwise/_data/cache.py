@@ -32,7 +32,7 @@ def open_corpora(
     """
     stats = ((file, file.stat()) for origin in origins for file in origin.files)
     inputs = _digest(*((f, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats))
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwise", "tokens")
+    cache = disk.user_cache("tokens")
 
     def files_for(seq_len: int | str) -> list[Path]:
         file = cache / _key(origins, reading, holdout, seq_len)

@@ -1,23 +1,22 @@
 """Applies a layout to a model. `apply_layout` has the order of the steps."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from shardwise import _C
-from shardwise._compat import recomputation_switch
 from shardwise._distributed.mesh import DeviceMesh, init_device_mesh
+from shardwise._models.description import Description
 from shardwise._models.pipeline_parts import Parts
-from shardwise._models.structure import describe
-from shardwise._nn.changes import Change, Patch
 from shardwise._parallelize.context import context_parallel
 from shardwise._parallelize.expert_adapters import connect_adapters, expert_parallel_with_adapters
 from shardwise._parallelize.experts import check_experts
 from shardwise._parallelize.fsdp import FOR_TEXT, Sharding, shard
 from shardwise._parallelize.fusion.fuse import fuse
 from shardwise._parallelize.pipeline import split
+from shardwise._parallelize.recomputation import check_recomputation, recompute_blocks
 from shardwise._parallelize.settings import Parallel
 from shardwise._parallelize.tensor import parallelize_module
 from shardwise._pipeline.stage import Stage
@@ -35,7 +34,7 @@ def apply_layout(
     parallel: Parallel,
     dtype: torch.dtype | None,
     device_type: str,
-    recompute: bool = False,
+    recompute: bool | int = False,
     *,
     is_fused: bool = True,
     sharding: Sharding = FOR_TEXT,
@@ -48,7 +47,7 @@ def apply_layout(
     if is_fused:
         fuse(model)
     if recompute:
-        recompute_blocks(model)
+        recompute_blocks(model, recompute)
     if parallel.pipeline > 1:
         stages = split(model, mesh["pipeline"], parallel.schedule, boundaries=boundaries)
     if parallel.expert > 1:
@@ -63,19 +62,24 @@ def apply_layout(
 
 
 def check_layout(
-    model: nn.Module, parallel: Parallel, ranks: int, recompute: bool, vision_share: float
+    model: nn.Module,
+    found: Description,
+    parallel: Parallel,
+    ranks: int,
+    recompute: bool | int,
+    vision_share: float,
 ) -> list[range]:
     """Refuses what `apply_layout` would, without ranks. Returns the blocks of each stage.
 
     Args:
         vision_share: The work for the data's pictures, over that of the language model.
     """
-    for key, rate in describe(model).layer_drop.items() if ranks > 1 else ():
+    for key, rate in found.layer_drop.items() if ranks > 1 else ():
         raise InputError(
             f"the model's {key} is {rate}, so ranks would skip different layers; set it to 0 in "
             "config.json, or train on one rank"
         )
-    check_model(model, parallel, recompute)
+    check_model(model, found, parallel, recompute)
     if parallel.pipeline == 1:
         return []
     try:
@@ -85,12 +89,12 @@ def check_layout(
         raise InputError(f"parallel.pipeline cannot be {parallel.pipeline}: {error}") from error
 
 
-def check_model(model: nn.Module, parallel: Parallel, recompute: bool) -> None:
-    found = describe(model)
+def check_model(
+    model: nn.Module, found: Description, parallel: Parallel, recompute: bool | int
+) -> None:
     if parallel.context > 1 and (obstacle := found.context_obstacle):
         raise InputError(f"parallel.context must be 1 for this model: a {found.name} {obstacle}")
-    if recompute and not getattr(model, "supports_gradient_checkpointing", False):
-        raise InputError(f"{found.name} cannot recompute; set memory.recompute to false")
+    check_recomputation(model, found, recompute)
     try:
         if parallel.expert > 1:
             check_experts(found)
@@ -111,13 +115,3 @@ def _expert_mesh(mesh: DeviceMesh, parallel: Parallel) -> DeviceMesh:
     ranks = mesh.mesh.view(-1, parallel.expert, parallel.context * parallel.tensor)
     names = "copies", "expert", "batch"
     return DeviceMesh(mesh.device_type, ranks, mesh_dim_names=names)["expert"]
-
-
-def recompute_blocks(model: Any) -> None:
-    with Patch() as patch:
-        recomputation_switch(model, "enable")({"use_reentrant": False})
-        if describe(model).vision is not None:
-            # Only the reentrant kind needs those, and they would give a frozen encoder a backward.
-            model.disable_input_require_grads()
-        patch.on_undo(model, lambda owner: recomputation_switch(owner, "disable")())
-        patch.keep(model, Change("recomputation"))

@@ -3,7 +3,7 @@
 import datetime
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,6 @@ from shardwise._data.files import DataSource, Origins, names_of
 from shardwise._data.processor import Processor, ProcessorSource
 from shardwise._data.settings import Data
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
-from shardwise._distributed.devices import fastest_dtype
 from shardwise._models import freezing
 from shardwise._models.adapters import lora
 from shardwise._models.description import Description
@@ -43,16 +42,18 @@ from shardwise.errors import InputError
 
 _USUAL_MAX_LEN = 8192
 _ROWS_AT_ONCE = 256
-_ENOUGH_TOKENS = 1024  # With this many, a CPU's products run at their full rate.
 # docs/recipe.md has the runs from which these are chosen.
 _RATE_FOR_ALL_WEIGHTS, _RATE_FOR_ADAPTERS = 1e-4, 1e-3
 
 
 @dataclass(frozen=True)
 class Inputs:
-    recipe: Recipe  # It has no "auto" in the lengths, `micro_batch`, `lr` and `freeze`.
+    """`open` makes them, `laid_out` adds the planner's choice, and `with_weights` the base."""
+
+    recipe: Recipe  # It has no "auto" in the lengths, `lr` and `freeze`.
     source: Source
     model: Any  # It is on the meta device until its weights are loaded.
+    description: Description  # This is of the model before any layout.
     dtype: torch.dtype  # The model computes in this dtype.
     origins: Origins
     reading: Tokenization
@@ -61,8 +62,10 @@ class Inputs:
     pictures: Pictures | None
     work: UsefulWork
     sampler: _C.Sampler
-    stages: list[range]  # These are the blocks of each stage, if there is a pipeline.
-    base: Base | None  # What checkpoints say in place of the frozen weights under adapters.
+    frozen: Collection[str]  # The names of the weights that `model.freeze` has.
+    resumed: Manifest | None
+    stages: Sequence[range] = ()  # These are the blocks of each stage, if there is a pipeline.
+    base: Base | None = None  # What checkpoints say in place of the frozen weights under adapters.
 
     @classmethod
     def open(
@@ -70,10 +73,9 @@ class Inputs:
         recipe: Recipe,
         today: datetime.date,
         revisions: Mapping[str, str | None],
-        ranks: int,
-        device_type: str,
-        reads_weights: bool = True,
+        default_dtype: torch.dtype,
     ) -> "Inputs":
+        """Needs no file of weights."""
         reader = output.newest_manifest(recipe.output)
         resumed = reader.manifest if reader else None
         earlier = resumed.get("base") if resumed else None
@@ -87,7 +89,7 @@ class Inputs:
             with explained(f"cannot read model.chat_template, {template}"):
                 source.tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
         wanted = recipe.model.dtype
-        dtype = fastest_dtype(device_type) if wanted == "auto" else getattr(torch, wanted)
+        dtype = default_dtype if wanted == "auto" else getattr(torch, wanted)
         model = source.build_on_meta(dtype)
         found = describe(model)
         recipe = recipe.with_values({"data.max_len": _max_len(recipe.data, found, source.name)})
@@ -116,37 +118,21 @@ class Inputs:
                 f"the data has pictures, but the parts of a {found.name} that see them cannot be "
                 "told from its language model; choose another model"
             )
-        stop_also_at(model, corpus.summary.stop_ids)
         recipe = _with_freeze(recipe, found)
         frozen = freezing.frozen_by(list(recipe.model.freeze), model, found, bool(of_pictures))
 
-        special = functools.partial(_special_tokens_in, corpus, source.tokenizer)
-        settings = recipe.model.lora, frozen, resumed, special if reads_weights else None
-        if tokens := initial_state.prepare_structure(model, source, *settings):
-            names = listed(source.tokenizer.convert_ids_to_tokens(tokens))
-            print_once(
-                f"note    the model has never learnt {names}, so LoRA trains those embeddings too"
-            )
+        initial_state.prepare_structure(model, source, recipe.model.lora, frozen, resumed, None)
         freezing.check_something_learns(model, found, corpus.summary.picture_tokens > 0)
-        work = UsefulWork.of(model, processor.values_per_token if processor else 0)
-        if recipe.train.micro_batch == "auto":
-            rows = _micro_batch(recipe, found, lora.has_adapters(model), ranks, device_type)
-            recipe = recipe.with_values({"train.micro_batch": rows})
-        if recipe.model.quantize and (obstacle := describe(model).quantization_obstacle):
+        found = describe(model) if lora.has_adapters(model) else found
+        if recipe.model.quantize and (obstacle := found.quantization_obstacle):
             raise InputError(f"model.quantize cannot be used: this {found.name} {obstacle}")
-        base = None
-        # A run that began with its frozen weights in its checkpoints goes on so.
-        if reads_weights and lora.has_adapters(model) and (resumed is None or earlier):
-            base = _reference_to_base(model, source, recipe, earlier)
-        vision_share = work.picture_cost * corpus.summary.picture_tokens / corpus.summary.tokens
-        stages = check_layout(model, recipe.parallel, ranks, recipe.memory.recompute, vision_share)
-        if stages:
-            _check_microbatches(recipe, ranks)
         balancing_coefficient(found, recipe.train.balancing_loss)
+        work = UsefulWork.of(model, found, processor.values_per_token if processor else 0)
         return cls(
             recipe,
             source,
             model,
+            found,
             dtype,
             origins,
             reading,
@@ -155,9 +141,46 @@ class Inputs:
             Pictures(processor, work.picture_cost, dtype) if processor else None,
             work,
             sampler,
-            stages,
-            base,
+            frozen,
+            resumed,
         )
+
+    @property
+    def vision_share(self) -> float:
+        """The work for the data's pictures, over that of the language model."""
+        summary = self.corpus.summary
+        return self.work.picture_cost * summary.picture_tokens / summary.tokens
+
+    def laid_out(self, values: dict[str, Any], ranks: int) -> "Inputs":
+        """Takes `values` for all that is open in the recipe, and refuses a layout that fails."""
+        recipe = self.recipe.with_values(values)
+        parallel, recompute = recipe.parallel, recipe.memory.recompute
+        assert recompute != "auto"
+        parallel.sizes(ranks)
+        stages = check_layout(
+            self.model, self.description, parallel, ranks, recompute, self.vision_share
+        )
+        if stages:
+            _check_microbatches(recipe, ranks)
+        return replace(self, recipe=recipe, stages=stages)
+
+    def with_weights(self) -> "Inputs":
+        """Builds the model again, since its ties and its adapters depend on the stored weights."""
+        recipe, source, resumed = self.recipe, self.source, self.resumed
+        model = source.build_on_meta(self.dtype)
+        stop_also_at(model, self.corpus.summary.stop_ids)
+        special = functools.partial(_special_tokens_in, self.corpus, source.tokenizer)
+        settings = recipe.model.lora, self.frozen, resumed, special
+        if tokens := initial_state.prepare_structure(model, source, *settings):
+            names = listed(source.tokenizer.convert_ids_to_tokens(tokens))
+            print_once(
+                f"note    the model has never learnt {names}, so LoRA trains those embeddings too"
+            )
+        base, earlier = None, resumed.get("base") if resumed else None
+        # A run that began with its frozen weights in its checkpoints goes on so.
+        if lora.has_adapters(model) and (resumed is None or earlier):
+            base = _reference_to_base(model, source, recipe, earlier)
+        return replace(self, model=model, base=base)
 
     def epochs_in(self, rows: int) -> float:
         return rows / self.sampler.mixture.epoch_rows
@@ -237,22 +260,6 @@ def _reference_to_base(model: Any, source: Source, recipe: Recipe, earlier: Base
             "another folder with --output=...; `shardwise export --adapter-only` needs no base"
         )
     return base
-
-
-def _micro_batch(
-    recipe: Recipe, model: Description, has_adapters: bool, ranks: int, device_type: str
-) -> int:
-    """Two rows, or one where that is as fast and takes less memory."""
-    # Each expert gets only a part of the tokens.
-    is_enough = (
-        device_type == "cpu"
-        and int(recipe.data.seq_len) >= _ENOUGH_TOKENS
-        and not model.routed_experts
-    )
-    sizes = recipe.parallel.sizes(ranks)
-    # From a second microbatch on, all gradients are held beside its activations.
-    is_one_forward = recipe.train.global_batch <= 2 * sizes["replicate"] * sizes["shard"]
-    return 1 if is_enough and (has_adapters or not is_one_forward) else 2
 
 
 def _max_len(settings: Data, model: Description, name: str) -> int:

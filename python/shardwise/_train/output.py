@@ -12,16 +12,19 @@ from filelock import FileLock, Timeout
 from shardwise._checkpoint import manifest_file
 from shardwise._checkpoint.reader import Reader
 from shardwise._utils import disk, published_folder
+from shardwise._utils.input_errors import explained
 from shardwise._utils.published_folder import Digests
 from shardwise.errors import CheckpointError, InputError
 
 CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
 LOSS_CURVES = "loss.png"
+PLAN = "plan.json"
 MODEL, ADAPTER = "model", "adapter"
 EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}")  # Other writers add the host's name.
 _OURS = re.compile(
-    rf"{MODEL}|{ADAPTER}|{CHECKPOINTS}|damaged-step-.*|{METRICS}|{LOSS_CURVES}|{EVENTS.pattern}"
+    rf"{MODEL}|{ADAPTER}|{CHECKPOINTS}|damaged-step-.*|{METRICS}|{LOSS_CURVES}|{PLAN}"
+    rf"|{EVENTS.pattern}"
 )
 _EXPORTED = ".exported"  # Says which checkpoint the export was made from, and which files it had.
 _PATIENCE_SECONDS = 2  # The ranks of a run that was just killed take a moment to go.
@@ -31,6 +34,11 @@ def is_written_by_run(file: Path, output: Path) -> bool:
     """A folder of data may hold `output`, whose files must not become records."""
     file, output = file.parent.resolve() / file.name, output.resolve()
     return file.is_relative_to(output) and bool(_OURS.fullmatch(file.relative_to(output).parts[0]))
+
+
+def write_plan(output: Path, record: dict[str, Any]) -> None:
+    with explained(f"cannot write {output / PLAN}"):
+        (output / PLAN).write_text(json.dumps(record, indent=2) + "\n")
 
 
 def checkpoint_of(output: Path, step: int) -> Path:

@@ -22,10 +22,23 @@ _SAMPLE_TOKENS = 2000
 
 
 def summary(inputs: Inputs, ranks: int, device_type: str) -> str:
-    recipe, model, corpus = inputs.recipe, inputs.model, inputs.corpus
+    recipe = inputs.recipe
     layout = ", ".join(f"{name} {size}" for name, size in recipe.parallel.sizes(ranks).items())
     if recipe.parallel.expert > 1:
         layout += f"; experts over {recipe.parallel.expert}"
+    lines = [*of_model_and_data(inputs), f"layout  {ranks} {device_type} rank(s): {layout}"]
+    if inputs.stages:
+        blocks = ", ".join(f"{stage[0]} to {stage[-1]}" for stage in inputs.stages)
+        lines.append(f"stages  {recipe.parallel.schedule}, with blocks {blocks}")
+    lines += _idle_settings(recipe.optimizer, inputs.sampler.last_step(0, 0))
+    for origins, one in zip(inputs.origins, (inputs.corpus, inputs.eval_corpus), strict=True):
+        if origins and one is not None:
+            lines += _what_is_left_out(inputs, origins, one)
+    return "\n".join(lines)
+
+
+def of_model_and_data(inputs: Inputs) -> list[str]:
+    recipe, model, corpus = inputs.recipe, inputs.model, inputs.corpus
     trained = model.num_parameters(only_trainable=True)
     adapted = f"of which {trained:,} are trained, " if recipe.model.freeze else ""
     if lora.has_adapters(model):
@@ -35,7 +48,7 @@ def summary(inputs: Inputs, ranks: int, device_type: str) -> str:
     name, kind = inputs.source.name, f"{'random ' * inputs.source.is_random}parameters"
     if commit := inputs.source.commits.get(name):
         name += f" at {commit[:12]}"
-    lines = [
+    return [
         f"model   {name}: {model.num_parameters():,} {kind}, "
         f"{adapted}computing in {str(inputs.dtype).removeprefix('torch.')}",
         *(
@@ -47,16 +60,7 @@ def summary(inputs: Inputs, ranks: int, device_type: str) -> str:
         f"data    {_counts(corpus)}; {steps} steps are {epochs:.2f} epochs",
         *_shares(inputs, epochs),
         *([f"eval    {_counts(inputs.eval_corpus)}"] if inputs.eval_corpus else []),
-        f"layout  {ranks} {device_type} rank(s): {layout}",
     ]
-    if inputs.stages:
-        blocks = ", ".join(f"{stage[0]} to {stage[-1]}" for stage in inputs.stages)
-        lines.append(f"stages  {recipe.parallel.schedule}, with blocks {blocks}")
-    lines += _idle_settings(recipe.optimizer, steps)
-    for origins, one in zip(inputs.origins, (corpus, inputs.eval_corpus), strict=True):
-        if origins and one is not None:
-            lines += _what_is_left_out(inputs, origins, one)
-    return "\n".join(lines)
 
 
 def samples(inputs: Inputs) -> str:

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from shardwise._data.files import Origins, origins_of
 from shardwise._data.settings import Data, entries_of
 from shardwise._models.adapters.settings import Lora
-from shardwise._parallelize.settings import Memory, Parallel
+from shardwise._parallelize import settings
 from shardwise._train.output import is_written_by_run
 from shardwise._utils.schema import Amount, Count, Natural, Section, as_number
 
@@ -47,6 +47,13 @@ def _typed(given: Any) -> Any:
     if isinstance(given, str) and given.lower() in _FLAGS:
         return _FLAGS[given.lower()]
     return as_number(given)
+
+
+def _blocks_or_flag(given: Any) -> Any:
+    value = _typed(given)
+    if value == "auto" or (isinstance(value, int) and value >= 0):
+        return value
+    raise ValueError("Input should be true, false, auto or a number of blocks")
 
 
 Name = Annotated[str, Field(min_length=1)]
@@ -102,6 +109,16 @@ class Optimizer(Section):
         if self.min_lr <= lr:
             return None
         return f"optimizer.min_lr ({self.min_lr}) is above optimizer.lr ({lr}); lower it"
+
+
+class Parallel(settings.Parallel):
+    auto: bool = False  # Whether the planner chooses the keys that are not given.
+
+
+class Memory(Section):
+    recompute: Annotated[bool | int | Literal["auto"], PlainValidator(_blocks_or_flag)] = "auto"
+    activation_budget: settings.Size | None = None
+    limit: Annotated[settings.Size, Field(gt=0)] | None = None
 
 
 class Checkpoint(Section):

@@ -48,7 +48,7 @@ def load_recipe(source: Path | Mapping[str, Any], overrides: Sequence[str] = ())
         content, lines = _parse_mapping(source), {}
     if "" in content:
         raise InputError(f"{name} must have the keys model, data and output")
-    values = _with_absolute_paths(_without_empty_sections(content), base)
+    values = _with_absolute_paths(_spelt_out(content), base)
     changes: dict[str, Any] = {}
     for override in overrides:
         changes |= _with_absolute_paths(_parse_override(override), Path.cwd())
@@ -102,13 +102,15 @@ def _parse_override(override: str) -> dict[str, Any]:
         is_list = key in _DATA_KEYS and text.startswith("[") and text.endswith("]")
         if key in _PATH_KEYS and text != "null" and not is_list:
             return {key: text}
-        return _without_empty_sections(yaml_file.parse(text, key)[0])
+        return _spelt_out(yaml_file.parse(text, key)[0])
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"the value in '{override}' is not valid YAML") from error
 
 
-def _without_empty_sections(values: dict[str, Any]) -> dict[str, Any]:
+def _spelt_out(values: dict[str, Any]) -> dict[str, Any]:
     """`train:` alone says nothing, whereas `model.lora: {}` switches LoRA on."""
+    if values.get("parallel") == "auto":
+        values = values | {"parallel": None, "parallel.auto": "true"}
     outer = [section for section in _SECTIONS if "." not in section]
     return {k: v for k, v in values.items() if k not in outer or v not in (None, {})}
 

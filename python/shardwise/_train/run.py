@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -10,16 +11,26 @@ import yaml
 from shardwise import accelerator
 from shardwise._data.corpus import Corpus
 from shardwise._distributed.agreement import on_every_rank
+from shardwise._distributed.cores import count_cores
+from shardwise._distributed.devices import fastest_dtype
 from shardwise._models.adapters import lora
 from shardwise._models.export import passthrough
 from shardwise._models.loading import initial_state
 from shardwise._models.loading.base import narrow
 from shardwise._models.loading.source import silence_transformers
-from shardwise._models.structure import describe
 from shardwise._parallelize import compilation
 from shardwise._parallelize.fsdp import Sharding
 from shardwise._parallelize.layout import Layout, apply_layout
-from shardwise._train import loss_curves, output, overview, probe, results, run_record
+from shardwise._train import (
+    choosing,
+    loss_curves,
+    out_of_memory,
+    output,
+    overview,
+    probe,
+    results,
+    run_record,
+)
 from shardwise._train.checkpoints import Checkpoints
 from shardwise._train.console import print_once
 from shardwise._train.events import Announcer, Event, Listener
@@ -31,23 +42,38 @@ from shardwise._train.report import Report
 from shardwise._train.signals import StoppedError, deferred_signals
 from shardwise._train.trainer import Trainer
 from shardwise._train.utilization import Utilization
-from shardwise.errors import InputError
+from shardwise._utils.input_errors import first_line
+from shardwise._utils.sizes import format_size
+from shardwise.errors import Error, InputError, RankFailedError
 
 
 def dry_run(recipe: Recipe, ranks: int, device_type: str) -> None:
-    recipe, start = run_record.with_run_defaults(recipe)
-    with on_every_rank(InputError):
-        inputs = Inputs.open(
-            recipe, start.date, start.revisions, ranks, device_type, reads_weights=False
-        )
+    inputs, start = _open(recipe, device_type)
+    kept, device = start.chosen_for(ranks), torch.device(device_type)
+    choice = choosing.choose(inputs, kept, ranks, device, is_forked=True, is_dry_run=True)
+    inputs = inputs.laid_out(choice.values, ranks)
     print_once(yaml.safe_dump(inputs.recipe.model_dump(mode="json"), sort_keys=False))
-    print_once(overview.summary(inputs, ranks, device_type))
+    print_once("\n".join([overview.summary(inputs, ranks, device_type), *choice.lines]))
     print_once(overview.samples(inputs))
 
 
-def train(recipe: Recipe, device: torch.device, listener: Listener | None = None) -> None:
+def rank_count_for(recipe: Recipe) -> int:
+    """The CPU ranks that `parallel: auto` takes. A run that resumes keeps its own."""
+    inputs, start = _open(recipe, "cpu")
+    if (
+        start.ranks is not None
+        and "parallel.shard" in start.chosen
+        and start.ranks <= count_cores()
+    ):
+        return start.ranks
+    return choosing.best_rank_count(inputs, torch.device("cpu"))
+
+
+def train(
+    recipe: Recipe, device: torch.device, listener: Listener | None = None, is_forked: bool = False
+) -> None:
     """Only the first rank tells its `listener` anything."""
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
     announcer = Announcer(listener if rank == 0 else None)
     if rank > 0:
         silence_transformers()
@@ -56,11 +82,9 @@ def train(recipe: Recipe, device: torch.device, listener: Listener | None = None
             if rank == 0:
                 cleanup.enter_context(output.locked(recipe.output))
                 output.check_is_resumable(recipe.output)
-        recipe, start = run_record.with_run_defaults(recipe)
-        with on_every_rank(InputError):
-            inputs = Inputs.open(recipe, start.date, start.revisions, ranks, device.type)
+        inputs, start = _planned(recipe, device, is_forked)
         recipe = inputs.recipe
-        print_once(overview.summary(inputs, ranks, device.type))
+        cleanup.enter_context(_explaining_lack_of_memory(recipe))
 
         is_compiled = _should_compile(inputs, device)
         if inputs.base is not None:
@@ -102,6 +126,42 @@ def train(recipe: Recipe, device: torch.device, listener: Listener | None = None
         results.export_model(inputs, progress, checkpoints.best())
 
 
+def _open(recipe: Recipe, device_type: str) -> tuple[Inputs, run_record.RunStart]:
+    recipe, start = run_record.with_run_defaults(recipe)
+    with on_every_rank(InputError):
+        inputs = Inputs.open(recipe, start.date, start.revisions, fastest_dtype(device_type))
+    return inputs, start
+
+
+def _planned(
+    recipe: Recipe, device: torch.device, is_forked: bool
+) -> tuple[Inputs, run_record.RunStart]:
+    """A run that cannot fit is refused here, before its weights are even downloaded."""
+    ranks = dist.get_world_size()
+    inputs, start = _open(recipe, device.type)
+    choice = choosing.choose(inputs, start.chosen_for(ranks), ranks, device, is_forked)
+    with on_every_rank(InputError):
+        inputs = inputs.laid_out(choice.values, ranks).with_weights()
+        if dist.get_rank() == 0:
+            output.write_plan(recipe.output, choice.record)
+    print_once("\n".join([overview.summary(inputs, ranks, device.type), *choice.lines]))
+    return inputs, start._replace(chosen=choice.values, ranks=ranks)
+
+
+@contextlib.contextmanager
+def _explaining_lack_of_memory(recipe: Recipe) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, RankFailedError) or not out_of_memory.is_failed_allocation(error):
+            raise
+        raise Error(
+            f"rank {dist.get_rank()} has run out of memory, with up to "
+            f"{format_size(accelerator.max_memory_allocated())} in use ({first_line(error)}). "
+            f"{out_of_memory.explanation(recipe.output / output.PLAN)}"
+        ) from error
+
+
 def _should_compile(inputs: Inputs, device: torch.device) -> bool:
     setting, parallel = inputs.recipe.model.compile, inputs.recipe.parallel
     is_auto = setting == "auto"
@@ -115,7 +175,8 @@ def _should_compile(inputs: Inputs, device: torch.device) -> bool:
 
 
 def _lay_out(inputs: Inputs, device: torch.device) -> Layout:
-    recipe, found = inputs.recipe, describe(inputs.model)
+    recipe, found = inputs.recipe, inputs.description
+    assert recipe.memory.recompute != "auto"
     # A rank whose microbatch has no picture skips the vision encoder.
     optional_blocks = {*found.blocks} - {*found.text_blocks} if inputs.pictures else ()
     return apply_layout(

@@ -74,6 +74,12 @@ class RunStart(NamedTuple):
     date: datetime.date
     defaults: dict[str, Any]
     revisions: dict[str, str | None]  # The models on the hub are taken at these.
+    # What the planner has chosen, and for how many ranks. Earlier releases recorded no count.
+    chosen: dict[str, Any]
+    ranks: int | None = None
+
+    def chosen_for(self, ranks: int) -> dict[str, Any]:
+        return self.chosen if self.ranks in (None, ranks) else {}
 
 
 def with_run_defaults(recipe: Recipe) -> tuple[Recipe, RunStart]:
@@ -81,13 +87,16 @@ def with_run_defaults(recipe: Recipe) -> tuple[Recipe, RunStart]:
     with on_every_rank(InputError):
         saved = _newest_in(recipe.output)
     asked = {recipe.model.name: recipe.model.revision}
-    start = RunStart(datetime.date.today(), _DEFAULTS, asked)
+    start = RunStart(datetime.date.today(), _DEFAULTS, asked, {})
     if saved is not None:
         # Another revision is looked up, and refused later unless it is the run's own commit.
         is_same = saved["recipe"]["model"].get("revision") == recipe.model.revision
         commits = saved.get("commits", {})
         revisions = asked | commits if is_same or recipe.model.revision is None else commits | asked
-        start = RunStart(datetime.date.fromisoformat(saved["began"]), saved["defaults"], revisions)
+        began = datetime.date.fromisoformat(saved["began"])
+        rows = {"train.micro_batch": saved["recipe"]["train"]["micro_batch"]}
+        chosen = saved.get("chosen", rows), saved.get("ranks")
+        start = RunStart(began, saved["defaults"], revisions, *chosen)
     start = all_gather_values(start)[0]
 
     def is_given(key: str) -> bool:
@@ -140,6 +149,8 @@ def identity_of(inputs: Inputs, start: RunStart) -> Identity:
         "began": start.date.isoformat(),
         "defaults": defaults,
         "recipe": recipe.model_dump(mode="json"),
+        "chosen": start.chosen,
+        "ranks": start.ranks,
         "model": names,
         "commits": inputs.source.commits,
         "config": json.loads(inputs.source.config.to_json_string(use_diff=False)),

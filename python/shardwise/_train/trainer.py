@@ -10,21 +10,19 @@ from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 
 from shardwise import _C
 from shardwise._data.batches import Microbatch, count_labels
 from shardwise._data.corpus import Corpus
 from shardwise._data.prefetching import Prefetcher
-from shardwise._distributed.devices import download, upload
+from shardwise._distributed.devices import download
 from shardwise._distributed.groups import native_group
 from shardwise._dtensor.tensor import full_tensor
 from shardwise._models.structure import describe
 from shardwise._nn.changes import Change, Patch, record
-from shardwise._nn.lazy_logits import IGNORED
 from shardwise._optim.clip import clip_grad_norm_
-from shardwise._parallelize.fusion.head_loss import HeadLoss
+from shardwise._parallelize.fusion.head_loss import HeadLoss, loss_from
 from shardwise._parallelize.layout import Layout
 from shardwise._parallelize.model_stage import ModelStage
 from shardwise._parallelize.precision import computing_in_float32
@@ -140,7 +138,7 @@ class Trainer:
         share = self._prefetched.popleft() if self._prefetched else self._microbatches_of(batch)
 
         def objective(microbatch: Microbatch, output: Any) -> torch.Tensor:
-            loss = self._loss(microbatch, output, labels)
+            loss = loss_from(output.logits, microbatch.labels, labels)
             total.add_(loss.detach())
             if self._coefficient == 0:
                 return loss
@@ -178,7 +176,7 @@ class Trainer:
         total = torch.zeros((), device=self.device)
 
         def add(microbatch: Microbatch, output: Any) -> None:
-            total.add_(self._loss(microbatch, output, corpus.summary.labels))
+            total.add_(loss_from(output.logits, microbatch.labels, corpus.summary.labels))
 
         size = self._micro_batch * self._data_mesh.size()
         size *= 1 if self._pipeline is None else self._pipeline.plan.microbatches
@@ -248,7 +246,7 @@ class Trainer:
     ) -> None:
         """Runs forward, and in grad mode backward. Each microbatch is reduced, to save memory.
 
-        Given the number of `labels` in the whole batch, the outputs are only good for `_loss`.
+        Given the number of `labels` in the whole batch, the outputs are only good for `loss_from`.
         The `options` go to the model.
         """
         has_backward = torch.is_grad_enabled()
@@ -282,17 +280,6 @@ class Trainer:
                     loss = loss_of(microbatch, self._model(**arguments_for(microbatch)))
                     if has_backward:
                         loss.backward()
-
-    def _loss(self, microbatch: Microbatch, output: Any, labels: int) -> torch.Tensor:
-        logits: torch.Tensor = output.logits
-        if logits.dim() == 0:  # The head has computed the loss itself.
-            return full_tensor(logits)
-        logits, targets = (
-            logits.flatten(0, 1).float(),
-            upload(microbatch.labels, self.device).flatten(),
-        )
-        total = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
-        return full_tensor(total) / labels
 
     def _microbatches_of(
         self, batch: torch.Tensor, prefetcher: Prefetcher | None = None

@@ -12,8 +12,8 @@ from shardwise._C import PICTURE
 from shardwise._data.batches import Microbatch, count_labels
 from shardwise._distributed.agreement import all_gather_values
 from shardwise._distributed.groups import native_group
+from shardwise._models.description import Description
 from shardwise._models.files.adapter_names import is_adapter
-from shardwise._models.structure import describe
 from shardwise._nn.layers import base_of
 from shardwise._nn.paths import is_within
 
@@ -32,13 +32,12 @@ class UsefulWork:
     per_image_token: float = 0.0  # This is for the products of the vision encoder and projector.
 
     @classmethod
-    def of(cls, model: nn.Module, values_per_token: float = 0) -> "UsefulWork":
+    def of(cls, model: nn.Module, found: Description, values_per_token: float = 0) -> "UsefulWork":
         """Takes the whole model, before any layout is applied.
 
         Args:
             values_per_token: How many values of pixels make one image token.
         """
-        found = describe(model)
         vision = found.vision
 
         def part_of(path: str) -> str:

@@ -27,3 +27,7 @@ def staging_path(path: Path) -> Path:
 def replace_text(path: Path, text: str) -> None:
     staging_path(path).write_text(text, encoding="utf-8")
     publish(staging_path(path), path)
+
+
+def user_cache(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwise", name)

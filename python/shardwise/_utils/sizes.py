@@ -29,3 +29,9 @@ def parse_size(size: object) -> int:
             'or "1.5GB"'
         )
     return int(count)
+
+
+def format_size(size: float) -> str:
+    """Writes bytes in the largest of MiB, GiB and TiB of which there is at least one."""
+    power = max((one for one in (3, 4) if size >= 1024**one), default=2)
+    return f"{size / 1024**power:,.{0 if power == 2 else 2}f} {_PREFIXES[power - 1].upper()}iB"

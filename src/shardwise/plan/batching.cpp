@@ -28,18 +28,26 @@ Rows padded_to_longest(Rows rows) {
 
 Rows row_of_padding(const Rows& like) { return {Row(like.front().size(), kPadding)}; }
 
-// Up to `count` of `rows` from `start` on, as the model takes them.
-Rows microbatch_of(std::span<const Row> rows, std::size_t start, std::size_t count,
-                   Batching batching) {
+Rows some_of(std::span<const Row> rows, std::size_t start, std::size_t count) {
   rows = rows.subspan(start, std::min(count, rows.size() - start));
-  Rows documents = batching == Batching::kPacked ? Rows() : split_documents(rows);
-  if (documents.empty()) return {rows.begin(), rows.end()};
-  return padded_to_longest(std::move(documents));
+  return {rows.begin(), rows.end()};
+}
+
+// Documents of like length share a microbatch, so that little of it is padding. With its padding it
+// has at most `most_tokens`, unless it is a single document.
+std::vector<Rows> group_by_length(std::vector<Row> documents, std::size_t most_tokens) {
+  std::ranges::stable_sort(documents, std::greater(), &Row::size);
+  std::vector<Rows> microbatches;
+  for (std::size_t start = 0; start < documents.size(); start += microbatches.back().size()) {
+    const std::size_t count = std::max<std::size_t>(most_tokens / documents[start].size(), 1);
+    microbatches.push_back(padded_to_longest(some_of(documents, start, count)));
+  }
+  return microbatches;
 }
 
 // Fills `count` microbatches of up to `size` rows evenly: the costliest row that is left goes to
 // the cheapest one with room.
-std::vector<Rows> group_by_cost(Rows rows, Batching batching, std::size_t count, std::size_t size,
+std::vector<Rows> group_by_cost(Rows rows, std::size_t count, std::size_t size,
                                 double picture_cost) {
   struct Group {
     Rows rows;
@@ -58,16 +66,12 @@ std::vector<Rows> group_by_cost(Rows rows, Batching batching, std::size_t count,
   }
   std::vector<Rows> microbatches;
   microbatches.reserve(groups.size());
-  for (Group& group : groups) {
-    const bool is_packed = batching == Batching::kPacked;
-    microbatches.push_back(
-        padded_to_longest(is_packed ? std::move(group.rows) : split_documents(group.rows)));
-  }
+  for (Group& group : groups) microbatches.push_back(padded_to_longest(std::move(group.rows)));
   return microbatches;
 }
 
 // Each rank takes consecutive rows, and the first ranks take one more than the others.
-std::vector<Rows> take_consecutive(const Rows& rows, Batching batching, std::size_t size,
+std::vector<Rows> take_consecutive(const Rows& rows, std::size_t size,
                                    std::size_t rank, std::size_t ranks) {
   const std::size_t share = rows.size() / ranks;
   const std::size_t spare = rows.size() % ranks;
@@ -75,7 +79,7 @@ std::vector<Rows> take_consecutive(const Rows& rows, Batching batching, std::siz
                                            share + (rank < spare ? 1 : 0));
   std::vector<Rows> microbatches;
   for (std::size_t start = 0; start < own.size(); start += size) {
-    microbatches.push_back(microbatch_of(own, start, size, batching));
+    microbatches.push_back(some_of(own, start, size));
   }
   microbatches.resize(count_microbatches(rows.size(), size, ranks), row_of_padding(rows));
   return microbatches;
@@ -131,6 +135,13 @@ std::vector<Rows> microbatches_for_rank(const Rows& batch, Batching batching, st
     return take_round_robin(std::move(microbatches), rank, ranks, picture_cost);
   }
 
+  if (batching == Batching::kPadded) {
+    // A small batch is spread over all ranks.
+    const std::size_t rows = std::min(size, count_microbatches(batch.size(), 1, ranks));
+    microbatches = group_by_length(split_documents(batch), rows * length);
+    return take_round_robin(std::move(microbatches), rank, ranks, picture_cost);
+  }
+
   Rows ordinary;
   for (Row row : batch) {
     const std::size_t kept = std::min(length, row.size());
@@ -146,13 +157,13 @@ std::vector<Rows> microbatches_for_rank(const Rows& batch, Batching batching, st
     // The ordinary rows spread over the places that would otherwise get padding.
     const std::size_t fewest = microbatches.size() + count_microbatches(ordinary.size(), size, 1);
     const std::size_t places = (count_microbatches(fewest, 1, ranks) * ranks) - microbatches.size();
-    std::ranges::move(group_by_cost(std::move(ordinary), batching, places, size, picture_cost),
+    std::ranges::move(group_by_cost(std::move(ordinary), places, size, picture_cost),
                       std::back_inserter(microbatches));
   } else if (microbatches.empty() && !ordinary.empty()) {
-    return take_consecutive(ordinary, batching, size, rank, ranks);
+    return take_consecutive(ordinary, size, rank, ranks);
   } else {
     for (std::size_t start = 0; start < ordinary.size(); start += size) {
-      microbatches.push_back(microbatch_of(ordinary, start, size, batching));
+      microbatches.push_back(some_of(ordinary, start, size));
     }
   }
   return take_round_robin(std::move(microbatches), rank, ranks, picture_cost);

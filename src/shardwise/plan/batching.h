@@ -26,7 +26,7 @@ std::vector<Row> split_documents(std::span<const Row> rows);
 // How many microbatches of up to `size` rows each rank needs for its share of `rows`.
 std::size_t count_microbatches(std::size_t rows, std::size_t size, std::size_t ranks);
 
-// The microbatches of `rank`, each with the documents of up to `size` rows of `batch`.
+// The microbatches of `rank`, each with at most `size` times `length` tokens, padding included.
 //
 // A row that is longer than `length` runs alone and without padding. All ranks must run the model
 // equally often, so one that runs out gets a row of padding. Dropout's masks follow this split and

@@ -3,11 +3,11 @@
 #include <fcntl.h>
 
 #include <algorithm>
-#include <fstream>
+#include <array>
 #include <limits>
-#include <optional>
 
 #include "shardwise/shm/bytes.h"
+#include "shardwise/shm/cgroups.h"
 
 namespace shardwise::shm {
 namespace {
@@ -15,41 +15,23 @@ namespace {
 namespace fs = std::filesystem;
 
 struct CgroupVersion {
-  const char* controller;  // As /proc/self/cgroup lists it.
-  const char* mount;
+  const char* controller;
   const char* limit;
   const char* usage;
-  std::string statistic_prefix;
+  const char* statistic_prefix;
 };
 
-// The number after the word `key`, or with no key the first word. None if it is "max".
-std::optional<std::size_t> number_in(const fs::path& path, const std::string& key = {}) {
-  std::ifstream file(path);
-  for (std::string word; word != key && file >> word;) continue;
-  std::size_t number = 0;
-  return file >> number ? std::optional(number) : std::nullopt;
-}
-
-std::optional<fs::path> own_cgroup(const fs::path& root, const std::string& controller) {
-  std::ifstream file(root / "proc/self/cgroup");
-  const std::string marker = ":" + controller + ":/";
-  for (std::string line; std::getline(file, line);) {
-    const std::size_t found = line.find(marker);
-    if (found != std::string::npos) return line.substr(found + marker.size());
-  }
-  return std::nullopt;
-}
+constexpr std::array<CgroupVersion, 2> kVersions{
+    {{"", "memory.max", "memory.current", ""},
+     {"memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"}}};
 
 void narrow_by_cgroups(AvailableMemory& room, const fs::path& root, const CgroupVersion& version) {
-  std::optional<fs::path> cgroup = own_cgroup(root, version.controller);
-  // A container may see its cgroup's full name, and only the end of it mounted.
-  for (; cgroup; cgroup = cgroup->empty() ? std::nullopt : std::optional(cgroup->parent_path())) {
-    const fs::path folder = root / version.mount / *cgroup;
+  for (const fs::path& folder : enclosing_cgroups(root, version.controller)) {
     const auto limit = number_in(folder / version.limit);
     if (!limit) continue;
     std::size_t used = number_in(folder / version.usage).value_or(0);
     for (const char* cache : {"active_file", "inactive_file"}) {
-      const auto cached = number_in(folder / "memory.stat", version.statistic_prefix + cache);
+      const auto cached = number_in(folder / "memory.stat", std::string(version.statistic_prefix) + cache);
       used -= std::min(used, cached.value_or(0));
     }
     const std::size_t left = *limit - std::min(*limit, used);
@@ -63,11 +45,19 @@ AvailableMemory available_memory(const fs::path& root) {
   const auto available = number_in(root / "proc/meminfo", "MemAvailable:");
   AvailableMemory room{available ? *available * kKiB : std::numeric_limits<std::size_t>::max(),
                        "on its host"};
-  narrow_by_cgroups(room, root, {"", "sys/fs/cgroup", "memory.max", "memory.current", ""});
-  narrow_by_cgroups(room, root,
-                    {"memory", "sys/fs/cgroup/memory", "memory.limit_in_bytes",
-                     "memory.usage_in_bytes", "total_"});
+  for (const CgroupVersion& version : kVersions) narrow_by_cgroups(room, root, version);
   return room;
+}
+
+std::size_t total_memory(const fs::path& root) {
+  const auto installed = number_in(root / "proc/meminfo", "MemTotal:");
+  std::size_t total = installed ? *installed * kKiB : std::numeric_limits<std::size_t>::max();
+  for (const CgroupVersion& version : kVersions) {
+    for (const fs::path& folder : enclosing_cgroups(root, version.controller)) {
+      total = std::min(total, number_in(folder / version.limit).value_or(total));
+    }
+  }
+  return total;
 }
 
 void check_room_for(std::size_t bytes) {

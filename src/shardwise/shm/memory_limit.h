@@ -20,6 +20,9 @@ struct AvailableMemory {
 // cache as free. `root` holds proc/ and sys/.
 AvailableMemory available_memory(const std::filesystem::path& root = "/");
 
+// The least of the host's memory and each enclosing cgroup's limit, whatever is in use.
+std::size_t total_memory(const std::filesystem::path& root = "/");
+
 // Raises unless there is room for `bytes`, and a little to spare.
 void check_room_for(std::size_t bytes);
 

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from shardwise._dtensor.tensor import DTensor
+from shardwise._distributed.devices import upload
+from shardwise._dtensor.tensor import DTensor, full_tensor
 from shardwise._models.description import Description
 from shardwise._nn.changes import Change, Patch, record
 from shardwise._nn.layers import has_linear_forward
-from shardwise._nn.lazy_logits import LazyDTensorLogits, LazyLogits
+from shardwise._nn.lazy_logits import IGNORED, LazyDTensorLogits, LazyLogits
 from shardwise._nn.missing import present
 from shardwise._parallelize.fusion.arguments import fit, is_plain
 
@@ -98,6 +100,15 @@ class HeadLoss:
             record(self._head, Change("the head's loss", reason, is_applied=False))
             del self._head.forward
             self._head = None
+
+
+def loss_from(logits: torch.Tensor, labels: torch.Tensor, count: int) -> torch.Tensor:
+    """The loss for what a model under `HeadLoss.returned` has in place of its logits."""
+    if logits.dim() == 0:  # The head has computed the loss itself.
+        return full_tensor(logits)
+    logits, targets = logits.flatten(0, 1).float(), upload(labels, logits.device).flatten()
+    total = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
+    return full_tensor(total) / count
 
 
 def _lazily(head: Any, hidden: torch.Tensor) -> Any:

@@ -1,0 +1,301 @@
+#include "shardwise/plan/step_time.h"
+
+#include <algorithm>
+
+#include "shardwise/plan/footprint.h"
+
+namespace shardwise::planner {
+namespace {
+
+using pipeline::StageCost;
+using Kind = Operation::Kind;
+
+// Clipping reads and scales a gradient. AdamW then reads four values for each weight, and writes
+// three. Muon moves about as much.
+constexpr double kUpdatePasses = 10;
+constexpr double kNewtonSchulzSteps = 5;
+// Finding where the shards of an operator's results lie costs about as much as its call.
+constexpr double kDTensorCalls = 2;
+
+double total(const StageCost& cost) { return cost.forward + cost.input + cost.weight; }
+
+void add(StageCost& sum, const StageCost& cost, double factor = 1) {
+  sum.forward += factor * cost.forward;
+  sum.input += factor * cost.input;
+  sum.weight += factor * cost.weight;
+}
+
+constexpr StageCost kFree{0, 0, 0, 0};
+
+// The costs of one microbatch on one rank.
+class Costing {
+ public:
+  Costing(const Workload& workload, const Cluster& cluster, const Strategy& strategy)
+      : workload_(workload), cluster_(cluster), rates_(cluster.speeds.rates), strategy_(strategy) {}
+
+  StageCost of(const Part& part, Microbatch microbatch, bool is_recomputed) const {
+    const Trace& trace = microbatch.length > workload_.data.length ? part.longest : part.usual;
+    StageCost cost = computing(trace, microbatch);
+    const double exchange = exchanging_activations(part, trace, microbatch);
+    cost.forward += exchange;
+    cost.input += exchange;
+    // Recomputation stops once it has the input of the last product.
+    if (is_recomputed) cost.input += cost.forward - last_product(trace, microbatch);
+    add_traffic_of_weights(cost, part);
+    return cost;
+  }
+
+  // The fused loss makes its gradients in forward, and only for positions with a label.
+  StageCost of_head(Microbatch microbatch) const {
+    const Head& head = workload_.head;
+    if (!head.is_fused) return kFree;
+    const double rows = microbatch.tokens() * workload_.data.labels;
+    const double logits = rows * head.classes / strategy_.divisor(Scaling::kSplit);
+    const double weight = head.classes * workload_.width / static_cast<double>(strategy_.tensor);
+    const double product = (2 * logits * workload_.width / rates_.product) +
+                           (weight * workload_.element_bytes / rates_.weight_bytes);
+    const double softmax = 4 * logits * workload_.element_bytes / rates_.memory_bytes;
+    return {((head.is_trained ? 3 : 2) * product) + softmax, 0, 0, 0};
+  }
+
+  // Activations over the budget leave and come back while the rank computes.
+  double offloading(double saved, double computing) const {
+    const double moved = 2 * std::max(saved - strategy_.activation_budget.value_or(saved), 0.0);
+    const double checksums = cluster_.is_accelerator ? 0 : moved / rates_.memory_bytes;
+    return checksums + std::max((moved / rates_.offload_bytes) - computing, 0.0);
+  }
+
+  double updating(const std::vector<HeldWeight>& held) const {
+    double seconds = 0;
+    for (const auto& [weight, count] : held) {
+      if (!weight->is_trained) continue;
+      const double share = count * strategy_.stored_share(*weight);
+      seconds += kUpdatePasses * share * weight->stored_bytes / rates_.memory_bytes;
+      // A step of the iteration makes a Gram matrix, squares it, and multiplies by the result.
+      const double flops = weight->short_side * weight->elements *
+                           (4 + (2 * weight->short_side / std::max(weight->long_side, 1.0)));
+      seconds += kNewtonSchulzSteps * share * flops / rates_.product;
+    }
+    return seconds;
+  }
+
+  double sending(Group group, double bytes) const {
+    const Speeds& speeds = cluster_.speeds;
+    const Link link = group.spans_hosts(cluster_) ? speeds.between_hosts : speeds.within_host;
+    return link.latency + (bytes / link.bandwidth);
+  }
+
+ private:
+  double seconds_of(const Operation& operation, const Trace& trace, Microbatch microbatch) const {
+    const bool is_fixed = operation.scaling == Scaling::kFixed;
+    const double growth = is_fixed ? 1 : microbatch.tokens() / trace.length;
+    const double share = growth / strategy_.divisor(operation.scaling);
+    const double split = operation.scaling == Scaling::kWhole ? 1 : static_cast<double>(strategy_.tensor);
+    const double weights = operation.weight_bytes / split;
+    const double calls = strategy_.tensor * strategy_.context > 1 ? kDTensorCalls : 1;
+    const double flops = share * operation.flops;
+    const double moving = share * operation.bytes / rates_.memory_bytes;
+    double busy = moving + (weights / rates_.memory_bytes);
+    if (operation.kind == Kind::kAttention) {
+      const bool is_packed = microbatch.length <= workload_.data.length;
+      const double keys = is_packed ? workload_.data.keys : microbatch.length / 2;
+      busy = moving + (flops * std::min(keys / operation.keys, 1.0) / rates_.attention);
+    } else if (operation.kind != Kind::kOther) {
+      const double rate = operation.kind == Kind::kProduct ? rates_.product : rates_.frozen_product;
+      busy = (flops / rate) + (weights / rates_.weight_bytes);
+      // A thin product, such as an adapter's, is bound by its activations.
+      busy = std::max(busy, moving);
+    }
+    // A host queues an accelerator's next operator while this one runs.
+    const double calling = calls / rates_.operators;
+    return cluster_.is_accelerator ? std::max(busy, calling) : busy + calling;
+  }
+
+  StageCost computing(const Trace& trace, Microbatch microbatch) const {
+    StageCost cost = kFree;
+    for (const Operation& operation : trace.operations) {
+      const bool is_input = operation.pass == Operation::Pass::kInput;
+      double& backward = is_input ? cost.input : cost.weight;
+      (operation.pass == Operation::Pass::kForward ? cost.forward : backward) +=
+          seconds_of(operation, trace, microbatch);
+    }
+    return cost;
+  }
+
+  double last_product(const Trace& trace, Microbatch microbatch) const {
+    double seconds = 0;
+    for (const Operation& operation : trace.operations) {
+      if (operation.pass != Operation::Pass::kForward) break;
+      if (operation.kind != Kind::kOther) seconds = seconds_of(operation, trace, microbatch);
+    }
+    return seconds;
+  }
+
+  // An all-gather, a reduce-scatter or an all-to-all. An all-reduce is two of them.
+  double collective(Group group, double bytes) const {
+    const Link link = group.link(cluster_);
+    const auto size = static_cast<double>(group.size);
+    return (size - 1) * (link.latency + (bytes / size / link.bandwidth));
+  }
+
+  // Backward exchanges as much as this forward does.
+  double exchanging_activations(const Part& part, const Trace& trace, Microbatch microbatch) const {
+    const double hidden = microbatch.tokens() * workload_.width * workload_.element_bytes /
+                          static_cast<double>(strategy_.context);
+    double seconds = 2 * part.sums * collective(strategy_.tensor_group(), hidden);
+    const double routed = part.experts_per_token * hidden / static_cast<double>(strategy_.tensor);
+    if (routed > 0) seconds += 2 * all_to_all(strategy_.expert_group(), routed);
+    for (const Operation& operation : trace.operations) {
+      if (operation.kind != Kind::kAttention || operation.pass != Operation::Pass::kForward) continue;
+      const double heads = operation.bytes * microbatch.tokens() / trace.length;
+      seconds += all_to_all(strategy_.context_group(), heads / strategy_.divisor(Scaling::kSplit));
+    }
+    return seconds;
+  }
+
+  // Unlike a ring, it cannot share the links that leave a host.
+  double all_to_all(Group group, double bytes) const {
+    const auto size = static_cast<double>(group.size);
+    return (size - 1) * sending(group, bytes / size);
+  }
+
+  // Each microbatch unshards the weights twice, and reduces their gradients.
+  void add_traffic_of_weights(StageCost& cost, const Part& part) const {
+    double casting = 0;
+    double gathered = 0;
+    double gradients = 0;
+    double spread = 0;
+    for (const Weight& weight : part.weights) {
+      if (weight.is_tied && strategy_.pipeline == 1) continue;
+      const double share = strategy_.computed_share(weight);
+      const bool is_spread = weight.is_expert && strategy_.expert > 1;
+      if (weight.compute_bytes != weight.stored_bytes) {
+        const double own = strategy_.gathers_weights(cluster_) ? strategy_.stored_share(weight) : share;
+        casting += own * (weight.stored_bytes + weight.compute_bytes) / rates_.memory_bytes;
+      }
+      if (strategy_.gathers_weights(cluster_) && !is_spread) gathered += share * weight.compute_bytes;
+      if (weight.is_trained) (is_spread ? spread : gradients) += share * weight.stored_bytes;
+    }
+    const Group shards = strategy_.shard_group();
+    const Group copies{strategy_.batches() / strategy_.expert, shards.stride * strategy_.expert};
+    const double shard = gradients / static_cast<double>(shards.size);
+    const double gathering = gathered > 0 ? collective(shards, gathered) : 0;
+    const double reducing = gradients + spread == 0
+                                ? 0
+                                : collective(shards, gradients) +
+                                      (2 * collective(strategy_.replica_group(), shard)) +
+                                      (2 * collective(strategy_.context_group(), gradients)) +
+                                      (spread > 0 ? 2 * collective(copies, spread) : 0);
+    // Gathered weights are copied out of their buffer, and reduced gradients are added to the sum.
+    const double unsharding = casting + (2 * gathered / rates_.memory_bytes);
+    // On one rank, a block's products add to it themselves.
+    const bool is_block = &part != &workload_.prologue && &part != &workload_.epilogue;
+    const bool is_summed = strategy_.batches() * strategy_.tensor * strategy_.context > 1 || !is_block;
+    const double summing = is_summed ? 3 * shard / rates_.memory_bytes : 0;
+    // An accelerator communicates while it computes the block before or after.
+    const auto exposed = [&](double seconds, double computing) {
+      return cluster_.is_accelerator ? std::max(seconds - computing, 0.0) : seconds;
+    };
+    const double backward = exposed(gathering + reducing, cost.input + cost.weight);
+    cost.forward += unsharding + exposed(gathering, cost.forward);
+    cost.input += unsharding;
+    cost.weight += backward + summing;
+  }
+
+  const Workload& workload_;
+  const Cluster& cluster_;
+  const Rates& rates_;
+  const Strategy& strategy_;
+};
+
+std::vector<StageCost> costs_of_stages(Microbatch microbatch, const Workload& workload,
+                                       const Cluster& cluster, const Strategy& strategy,
+                                       const std::vector<Stage>& stages) {
+  const Costing costing(workload, cluster, strategy);
+  struct OfKind {
+    StageCost kept;
+    StageCost recomputed;
+    Footprint footprint;
+  };
+  std::vector<OfKind> kinds;
+  for (const Part& kind : workload.kinds) {
+    kinds.push_back({costing.of(kind, microbatch, false), costing.of(kind, microbatch, true),
+                     footprint_of(kind, microbatch, workload, cluster, strategy)});
+  }
+  const std::size_t first_in_backward = first_block_in_backward(workload);
+  std::vector<StageCost> costs;
+  for (const Stage& stage : stages) {
+    StageCost& cost = costs.emplace_back(kFree);
+    double saved = 0;
+    for (std::size_t block = stage.first; block < stage.stop; ++block) {
+      const OfKind& kind = kinds[workload.blocks[block]];
+      if (block < first_in_backward) {
+        cost.forward += kind.kept.forward;
+      } else if (is_recomputed(block, workload.blocks.size(), strategy.recompute)) {
+        add(cost, kind.recomputed);
+        saved += kind.footprint.recomputed.saved;
+      } else {
+        add(cost, kind.kept);
+        saved += kind.footprint.kept.saved;
+      }
+    }
+    cost.input += costing.offloading(saved, total(cost));
+  }
+  add(costs.front(), costing.of(workload.prologue, microbatch, false));
+  add(costs.back(), costing.of(workload.epilogue, microbatch, false));
+  add(costs.back(), costing.of_head(microbatch));
+  return costs;
+}
+
+}  // namespace
+
+StepTime::StepTime(const Workload& workload, const Cluster& cluster, const Strategy& strategy,
+                   const std::vector<Stage>& stages)
+    : schedule_(strategy.schedule),
+      ranks_(static_cast<int>(strategy.pipeline)),
+      scheduled_(strategy.microbatches(workload.data)) {
+  const Data& data = workload.data;
+  const auto rows = static_cast<double>(strategy.rows(data));
+  const Microbatch usual{rows / static_cast<double>(scheduled_), data.length};
+  const double usual_count = (1 - data.long_rows) * static_cast<double>(scheduled_);
+  microbatches_ = usual_count + (data.long_rows * rows);
+
+  // The simulator takes one cost for all microbatches of a stage, so this is their mean.
+  costs_.stages.assign(stages.size(), kFree);
+  const auto include = [&](Microbatch microbatch, double count) {
+    if (count == 0) return;
+    const auto costs = costs_of_stages(microbatch, workload, cluster, strategy, stages);
+    for (std::size_t i = 0; i < costs.size(); ++i) {
+      add(costs_.stages[i], costs[i], count / microbatches_);
+    }
+  };
+  include(usual, usual_count);
+  include({1, data.long_length}, data.long_rows * rows);
+
+  const Costing costing(workload, cluster, strategy);
+  const double hidden = hidden_bytes(usual.tokens(), workload, strategy);
+  costs_.transfer = costing.sending(strategy.pipeline_group(), hidden);
+  std::vector<double> busy(ranks_);
+  for (std::size_t i = 0; i < stages.size(); ++i) busy[stages[i].rank] += total(costs_.stages[i]);
+  const auto busiest = std::ranges::max_element(busy);
+  busiest_ = *busiest;
+  for (std::size_t i = 0; stages[i].rank != busiest - busy.begin(); ++i) {
+    filling_ += costs_.stages[i].forward + costs_.transfer;
+  }
+  for (int rank = 0; rank < ranks_; ++rank) {
+    update_ = std::max(update_, costing.updating(weights_on(rank, workload, stages)));
+  }
+}
+
+double StepTime::bound() const { return filling_ + (microbatches_ * busiest_) + update_; }
+
+double StepTime::seconds() const {
+  if (ranks_ == 1) return bound();
+  // Once the pipeline is full, each further microbatch adds what it costs the busiest rank.
+  const auto simulated = static_cast<int>(std::min<std::int64_t>(scheduled_, 3L * ranks_));
+  const auto plan = pipeline::make_plan(schedule_, ranks_, simulated);
+  const double duration = pipeline::simulate(plan, costs_).duration;
+  return duration + ((microbatches_ - simulated) * busiest_) + update_;
+}
+
+}  // namespace shardwise::planner
