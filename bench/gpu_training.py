@@ -44,6 +44,7 @@ def materialize(model: Any, device: torch.device) -> None:
 def shardwise(workload: Workload, device: torch.device, figures: dict[str, Any]) -> Step:
     """The trainer's own step, without the files that `shardwise train` would read and write."""
     from shardwise import _C
+    from shardwise._models.structure import describe
     from shardwise._parallelize.compilation import compile_blocks
     from shardwise._parallelize.layout import apply_layout
     from shardwise._train.recipe import Recipe

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -20,14 +21,14 @@ def _sizes(width: int, blocks: int, inner: int, heads: int, **others: object) ->
 
 _GROUPED = {"num_key_value_heads": 2}
 _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
-MODELS = {
+MODELS: dict[str, Any] = {
     "llama": _sizes(512, 12, 1408, 8, **_GROUPED, tie_word_embeddings=True),
     "qwen3": _sizes(384, 16, 1152, 8, **_GROUPED, head_dim=64),
     "gpt2": {"n_embd": 512, "n_layer": 8, "n_head": 8},
     "qwen3_moe": _sizes(384, 8, 1024, 6, **_GROUPED, **_EXPERTS),
     "gemma2": _sizes(512, 8, 2048, 4, **_GROUPED, head_dim=128, sliding_window=256),
     "bloom": {"hidden_size": 384, "n_layer": 8, "n_head": 6},
-    # The planner was not tuned on any run of these.
+    # No run of these has served to tune the planner.
     "mistral": _sizes(768, 6, 2048, 12, num_key_value_heads=4, sliding_window=512),
     "phi3": _sizes(512, 10, 1536, 8),
     "gpt_neox": _sizes(448, 10, 1792, 7),
@@ -112,7 +113,7 @@ def write_inputs(folder: Path) -> None:
         tokenizer.save_pretrained(folder / family)
     words = " ".join(TEXT.split())
     (folder / "text.jsonl").write_text(json.dumps({"text": words[:100_000]}) + "\n")
-    cuts = [(at, at + 150, at + 500) for at in range(0, 25_000, 500)]
+    cuts = [(at, at + 150, at + 500) for at in range(0, 15_000, 500)]
     with (folder / "chats.jsonl").open("w") as file:
         for start, middle, stop in [*cuts, (0, 500, _LONG_CHAT)]:
             record = {"prompt": words[start:middle], "completion": words[middle:stop]}

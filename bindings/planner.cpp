@@ -84,7 +84,7 @@ class Reader {
 
   void read(Data& to) const {
     (*this)("global_batch", to.global_batch)("length", to.length)("longest", to.longest);
-    (*this)("longest_evaluated", to.longest_evaluated)("long_rows", to.long_rows);
+    (*this)("longest_evaluated", to.longest_evaluated)("rows", to.rows)("long_rows", to.long_rows);
     (*this)("long_length", to.long_length)("labels", to.labels)("keys", to.keys);
   }
 
@@ -105,7 +105,7 @@ class Reader {
     (*this)("product", to.product)("frozen_product", to.frozen_product);
     (*this)("attention", to.attention)("weight_bytes", to.weight_bytes);
     (*this)("memory_bytes", to.memory_bytes)("operators", to.operators);
-    (*this)("offload_bytes", to.offload_bytes);
+    (*this)("random_bytes", to.random_bytes)("offload_bytes", to.offload_bytes);
   }
 
   void read(Link& to) const { (*this)("bandwidth", to.bandwidth)("latency", to.latency); }

@@ -32,9 +32,7 @@ def test_useful_work_is_that_of_each_document_alone(is_frozen):
 
     documents = ([DOCUMENT_START | LABELLED] + [LABELLED] * (length - 1) for length in lengths)
     rows = torch.tensor([[*itertools.chain(*documents), PADDING, PADDING]], dtype=torch.int32)
-    assert (
-        utilization.UsefulWork.of(model, describe(model)).in_batch(rows) == products + attention
-    )
+    assert utilization.UsefulWork.of(model, describe(model)).in_batch(rows) == products + attention
 
 
 def train_after_a_slow_start(recipe):

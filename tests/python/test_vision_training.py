@@ -238,7 +238,8 @@ def test_the_encoders_work_counts_when_stages_are_cut(ranks, tmp_path):
 
     text = write_records(tmp_path / "text.jsonl", [{"text": "a"}])
     assert first_stage("--model.freeze=[]") < first_stage(f"--data.path={text}")
-    parts = Parts.of(reopened(tmp_path / "model"))
+    model = reopened(tmp_path / "model")
+    parts = Parts.of(model, sw.describe(model))
     sizes = [len(parts.even_stages([0, 1], share)[0]) for share in (0, 0.5, 2)]
     assert sizes[0] - 3 == sizes[1] > sizes[2] == 1
 

@@ -17,8 +17,6 @@ from shardwise._train.recipe_file import load_recipe
 from shardwise._utils.text import printable
 from shardwise.errors import InputError
 
-_SHOWN = 5
-
 
 @dataclass(frozen=True)
 class Request:
@@ -29,6 +27,7 @@ class Request:
     memory: int | None = None
     cluster: str | None = None
     as_json: bool = False
+    layouts: int = 5  # So many of the best are shown.
 
 
 def run(request: Request) -> None:
@@ -65,7 +64,7 @@ def report_for(request: Request) -> str:
     limit = request.memory or recipe.memory.limit
     memory = limit or (described.memory if described else memory_of(device))
     planner = Planner(inputs, Hardware(device, memory, request.hosts, described))
-    report = PlanReport(planner, planner.best_layouts(request.nproc, _SHOWN))
+    report = PlanReport(planner, planner.best_layouts(request.nproc, request.layouts))
     return report.as_json() if request.as_json else report.as_text()
 
 

@@ -14,7 +14,6 @@ from shardwise import _C
 from shardwise._compat import buffer_table, child_table, parameter_table
 from shardwise._models.description import Description
 from shardwise._models.files.adapter_names import unwrapped_name
-from shardwise._models.structure import describe
 from shardwise._models.stubs import Stub, has_nan, placeholders_like, shapes_from
 from shardwise._nn.changes import Patch
 from shardwise._nn.paths import is_within, joined
@@ -47,8 +46,7 @@ class Parts:
     fed: int
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Parts":
-        description = describe(model)
+    def of(cls, model: nn.Module, description: Description) -> "Parts":
         name, stack = description.name, description.decoder
         if not description.backbone:
             raise TypeError(

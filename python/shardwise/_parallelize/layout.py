@@ -84,7 +84,7 @@ def check_layout(
         return []
     try:
         placement = _C.stage_placement(parallel.schedule, parallel.pipeline, None)
-        return Parts.of(model).even_stages(placement, vision_share)
+        return Parts.of(model, found).even_stages(placement, vision_share)
     except (TypeError, ValueError) as error:
         raise InputError(f"parallel.pipeline cannot be {parallel.pipeline}: {error}") from error
 

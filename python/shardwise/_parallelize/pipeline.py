@@ -14,6 +14,7 @@ from shardwise._compat import INITIALISER, child_table, parameter_table
 from shardwise._distributed.mesh import AnyMesh, mesh_1d
 from shardwise._dtensor.tensor import is_dtensor
 from shardwise._models.pipeline_parts import Parts
+from shardwise._models.structure import describe
 from shardwise._nn.buffers import RecomputingBuffers
 from shardwise._nn.changes import Change, Patch
 from shardwise._nn.missing import MissingLayer, as_unsplit
@@ -53,7 +54,7 @@ def split(
             f"this {type(model).__name__} is split or sharded already; call split once, before "
             "expert_parallel, parallelize_module and fully_shard"
         )
-    parts = Parts.of(model)
+    parts = Parts.of(model, describe(model))
     if boundaries is None:
         ranges = parts.even_stages(placement)
     else:

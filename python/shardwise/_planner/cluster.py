@@ -9,6 +9,7 @@ class Rates(NamedTuple):
     attention: float
     weight_bytes: float
     memory_bytes: float
+    random_bytes: float
     operators: float
     offload_bytes: float
 

@@ -60,9 +60,9 @@ class ClusterFile(Section):
         is_wide = dtype == torch.float32
         product = _TERA * (self.float32_tflops if is_wide else self.bfloat16_tflops)
         attention = min(_TERA * self.attention_tflops, product)
-        memory = self.memory_bandwidth
+        memory, offload = self.memory_bandwidth, self.offload_bandwidth
         return Speeds(
-            Rates(product, product, attention, memory, memory, _OPERATORS, self.offload_bandwidth),
+            Rates(product, product, attention, memory, memory, memory, _OPERATORS, offload),
             Link(self.link_bandwidth, self.link_latency),
             Link(self.network_bandwidth, self.network_latency),
         )

@@ -1,6 +1,5 @@
 """The hardware that a plan is for: this machine, more like it, or what a file describes."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -16,12 +15,13 @@ _MIB = 1 << 20
 # measurement might differ between two runs. docs/planner.md says how they were found.
 _LIBRARIES = (420 if torch.version.cuda else 240) * _MIB  # The ranks of a host share these pages.
 _IMPORTS = 330 * _MIB  # Forked ranks share these too.
-_RANK = 80 * _MIB
-_FORKED_RANK = 60 * _MIB  # It copies the pages that it writes to.
-_TOKENIZER_ENTRY = 1500
+_RANK = 65 * _MIB
+_FORKED_RANK = 25 * _MIB  # It copies the pages that it writes to,
+_LAUNCHER = 70 * _MIB  # and the launcher is left with the originals.
+_TOKENIZER_ENTRY = 750  # Each rank takes this for each token, and the one that tokenises twice.
 _DEVICE_CONTEXT = 2048 * _MIB  # The driver, NCCL and cuBLAS take this outside of torch.
 
-_NOMINAL_CPU = Rates(2e11, 2e11, 1e11, 2e10, 2e10, 3e4, 1e9)
+_NOMINAL_CPU = Rates(2e11, 2e11, 1e11, 2e10, 2e10, 5e8, 3e4, 1e9)
 _NOMINAL_ACCELERATOR = "a100"
 _NETWORK = Link(1.1e9, 1e-4)  # Hosts of CPUs are taken to have Ethernet of 10 Gb/s.
 _SHARED_MEMORY_LATENCY = 5e-5
@@ -30,10 +30,12 @@ _COPIES = 4  # A collective copies into shared memory and out of it, and each co
 
 @dataclass(frozen=True)
 class Hardware:
-    """Attributes:
-    device: One of this host's. It does not count if the devices are `described`.
-    memory: That of each accelerator, or else of each host.
-    may_fork: Whether one command starts the ranks, so that they share its imports.
+    """Hosts that are all alike.
+
+    Attributes:
+        device: One of this host's. It does not count if the devices are `described`.
+        memory: That of each accelerator, or else of each host.
+        may_fork: Whether one command starts the ranks, so that they share its imports.
     """
 
     device: torch.device
@@ -67,9 +69,10 @@ class Hardware:
             nominal, speeds = (
                 _of_cpus(one, ranks_per_host) for one in (_NOMINAL_CPU, rates or _NOMINAL_CPU)
             )
-            shared, own = _LIBRARIES, _RANK + _TOKENIZER_ENTRY * vocabulary
+            tokenizer = _TOKENIZER_ENTRY * vocabulary
+            shared, own = _LIBRARIES + tokenizer, _RANK + tokenizer
             if self.may_fork and self.hosts == 1 and ranks_per_host > 1:
-                shared, own = shared + _IMPORTS, own + _FORKED_RANK
+                shared, own = shared + _IMPORTS + _LAUNCHER, own + _FORKED_RANK
             else:
                 own += _IMPORTS
         sizes = self.memory, shared, own
@@ -90,7 +93,7 @@ def memory_of(device: torch.device) -> int:
     """All that the device has, or the host or its container, whatever is in use now."""
     vendor = torch.get_device_module(device)
     if device.type != "cpu" and hasattr(vendor, "mem_get_info"):
-        return math.floor(vendor.mem_get_info(device)[1])
+        return int(vendor.mem_get_info(device)[1])
     return _C.total_memory()
 
 

@@ -25,8 +25,11 @@ from shardwise._utils.disk import user_cache
 ops = torch.ops.shardwise
 
 _VERSION = 1  # Raise it when a rate is measured in another way.
-_ROUNDS = 5  # A shared machine can be slow for a while, so the median of several counts.
-_ROUND_SECONDS = 0.06
+_ROUNDS = 5  # A shared machine can be slow for a while, so the second best of these counts.
+_ROUND_SECONDS = 0.05
+# Within a step, operators have awkward shapes and find colder caches than they do here.
+_SHARE_IN_A_STEP = 0.95
+_TERMS = 48  # Together these are larger than a cache.
 _OFFLOADED_BYTES = 32 << 20
 
 # It returns a piece of work, and how many operations or bytes that is.
@@ -101,9 +104,14 @@ class _Workpieces:
         return run, 14 * heads.numel() * self.width / 2
 
     def sums(self) -> tuple[Callable[[], object], float]:
-        terms = self._values(16, 2 * self.width, self.width).detach()
+        terms = self._values(2 * self.width, self.width).detach().repeat(_TERMS, 1, 1)
         pairs = itertools.cycle(terms.split(2))
         return lambda: torch.add(*next(pairs)), 3 * terms[0].nbytes
+
+    def masks(self) -> tuple[Callable[[], object], float]:
+        mask = self._values(self.width, self.width).detach()
+        generator = torch.Generator(self.device) if self.device.type == "cpu" else None
+        return lambda: mask.bernoulli_(0.9, generator=generator), mask.nbytes
 
     def calls(self) -> tuple[Callable[[], object], float]:
         layers = torch.nn.Sequential(*(torch.nn.RMSNorm(8) for _ in range(8)))
@@ -119,6 +127,7 @@ def _measure(pieces: _Workpieces, ranks: int, threads: int) -> Rates:
         pieces.frozen_products,
         pieces.attention,
         pieces.sums,
+        pieces.masks,
     ]
     if pieces.device.type == "cpu":
         _C.cache_cpu_memory()
@@ -131,7 +140,7 @@ def _measure(pieces: _Workpieces, ranks: int, threads: int) -> Rates:
         return _rates_of(makers, pieces.device, barrier)
 
     with torch.random.fork_rng([]), ThreadPoolExecutor(ranks) as pool:
-        large, small, frozen, attention, memory = map(
+        large, small, frozen, attention, memory, random = map(
             statistics.fmean, zip(*pool.map(as_one_rank, range(ranks)), strict=True)
         )
         torch.set_num_threads(before)
@@ -142,7 +151,7 @@ def _measure(pieces: _Workpieces, ranks: int, threads: int) -> Rates:
     frozen = 1 / max(1 / frozen - (1 / large - per_row), 1 / frozen / 2)
     offload = _offload_rate(pieces.device) / ranks
     accelerator.empty_cache()
-    return Rates(1 / per_row, frozen, attention, 1 / taking_in, memory, operators, offload)
+    return Rates(1 / per_row, frozen, attention, 1 / taking_in, memory, random, operators, offload)
 
 
 def _rates_of(makers: list[Maker], device: torch.device, barrier: threading.Barrier) -> list[float]:
@@ -153,7 +162,7 @@ def _rates_of(makers: list[Maker], device: torch.device, barrier: threading.Barr
             run()
             count += 1
         torch.ones((), device=device).item()  # This waits for an accelerator.
-        return count * work / (time.perf_counter() - start)
+        return _SHARE_IN_A_STEP * count * work / (time.perf_counter() - start)
 
     try:
         with torch.enable_grad():
@@ -164,7 +173,7 @@ def _rates_of(makers: list[Maker], device: torch.device, barrier: threading.Barr
     except BaseException:
         barrier.abort()
         raise
-    return list(map(statistics.median, zip(*rounds, strict=True)))
+    return [sorted(rates)[-2] for rates in zip(*rounds, strict=True)]
 
 
 def _offload_rate(device: torch.device) -> float:

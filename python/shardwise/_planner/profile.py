@@ -232,8 +232,8 @@ class Profile:
         return heads or (widths[-1] // size if widths and size else 1)
 
 
-def stage_costs_of(model: nn.Module, vision_share: float) -> list[float]:
+def stage_costs_of(model: nn.Module, found: Description, vision_share: float) -> list[float]:
     """There are none for a model that a pipeline cannot cut."""
     with contextlib.suppress(TypeError, ValueError):
-        return Parts.of(model).costs(vision_share)
+        return Parts.of(model, found).costs(vision_share)
     return []

@@ -24,6 +24,15 @@ _BACKWARD_OF_ATTENTION = 2.5  # It makes five products, where forward makes two.
 
 
 @dataclass
+class _Record:
+    """What one part has done."""
+
+    storages: list[Storage] = field(default_factory=list)
+    backward: int = 0
+    operations: list[Operation] = field(default_factory=list)
+
+
+@dataclass
 class _Note:
     """What is known of a storage."""
 
@@ -31,16 +40,13 @@ class _Note:
     style: str | None = None  # A weight that tensor parallelism splits has "column" or "row".
     is_cheap: bool = False
     is_gradient: bool = False  # Whether it is a weight's, or on its way to being one.
+    record: _Record | None = None  # A weight belongs to none.
     born: int = 0
     freed: int | None = None
 
 
-@dataclass
-class _Record:
-    storages: list[Storage] = field(default_factory=list)
-    live: list[Storage] = field(default_factory=list)
-    backward: int = 0
-    operations: list[Operation] = field(default_factory=list)
+class TooLongError(Exception):
+    """A forward has more operators than the recorder was to take."""
 
 
 class Recorder:
@@ -51,7 +57,8 @@ class Recorder:
         has_fused_loss: Whether the head has been computed together with the loss.
     """
 
-    def __init__(self, mode: ShapesOnly, part: Hashable) -> None:
+    def __init__(self, mode: ShapesOnly, part: Hashable, most_operators: float) -> None:
+        self._operators_left = most_operators
         self.part = part
         self.has_fused_loss = False
         self._mode = mode
@@ -64,14 +71,17 @@ class Recorder:
             self._notes[storage] = _Note(Scaling.FIXED, style)
 
     def begin_backward(self) -> None:
+        self._sweep()
         self._is_backward = True
         for record in self._records.values():
-            self._sweep(record)
             record.backward = len(record.storages)
 
     def __call__(self, name: str, inputs: Tensors, outputs: Tensors) -> None:
+        self._operators_left -= 1
+        if self._operators_left < 0 and not self._is_backward:
+            raise TooLongError
         record = self._records[self.part]
-        self._sweep(record)
+        self._sweep()
         known = [note for one in inputs if (note := self._note_of(one))]
         weights = [note for note in known if note.scaling == Scaling.FIXED]
         of_result = self._result_of(name, inputs, known, weights)
@@ -80,9 +90,8 @@ class Recorder:
         for output in outputs:
             if (storage := self._mode.storage_of(output)) and storage not in self._notes:
                 note = self._notes[storage] = _Note(**vars(of_result))
-                note.born = len(record.storages)
+                note.record, note.born = record, len(record.storages)
                 record.storages.append(storage)
-                record.live.append(storage)
         if name == _FUSED_LOSS:
             self.has_fused_loss = True
             for gradient in outputs[2:]:
@@ -114,15 +123,11 @@ class Recorder:
         storage = self._mode.storage_of(tensor)
         return None if storage is None else self._notes.get(storage)
 
-    def _sweep(self, record: _Record) -> None:
+    def _sweep(self) -> None:
         """Notes which storages have gone since the last operator. A saved one outlives forward."""
-        time = len(record.storages)
-        if self._is_backward:
-            time = max(time, record.backward + 1)
-        for storage in record.live:
-            if storage.is_freed:
-                self._notes[storage].freed = time
-        record.live = [storage for storage in record.live if not storage.is_freed]
+        for note in filter(None, map(self._notes.get, self._mode.take_freed())):
+            if record := note.record:
+                note.freed = max(len(record.storages), (record.backward + 1) * self._is_backward)
 
     def _result_of(
         self, name: str, inputs: Tensors, known: list[_Note], weights: list[_Note]
@@ -153,7 +158,7 @@ class Recorder:
         is_split = any(note.style or note.scaling == Scaling.SPLIT for note in known)
         scaling = Scaling.SPLIT if is_split else Scaling.WHOLE
         in_pass = Pass.WEIGHT if result.is_gradient else Pass(self._is_backward)
-        kind, flops, keys = Kind.OTHER, 0.0, 0.0
+        kind, flops, keys = Kind.RANDOM if name == "aten::bernoulli_" else Kind.OTHER, 0.0, 0.0
         if name in _PRODUCTS:
             kind = Kind.FROZEN_PRODUCT if "frozen" in name else Kind.PRODUCT
             flops = 2 * inputs[_PRODUCTS[name]].numel() * outputs[0].shape[-1]
@@ -166,7 +171,7 @@ class Recorder:
 
 def _attention_work(name: str, inputs: Tensors) -> tuple[float, float]:
     """Returns the operations, and the keys that a query sees if fewer would save any."""
-    is_backward = name.endswith("_backward")
+    is_backward = "backward" in name
     query, key, value = inputs[is_backward:][:3]
     if name.startswith("shardwise::"):
         first, stop = [one for one in inputs if one.dtype == torch.int64][:2]

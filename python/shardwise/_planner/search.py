@@ -62,7 +62,9 @@ def search(
             clusters[index],
             Strategy(**strategy, pooled=constraints.pooled),
             Memory(**{name: round(size) for name, size in memory.items()}),
-            *outcome,
+            phase,
+            seconds,
+            fits,
         )
-        for index, strategy, memory, *outcome in found
+        for index, strategy, memory, phase, seconds, fits in found
     ]

@@ -5,15 +5,17 @@ same fused paths as in training, which it would not for fake tensors or on the m
 tensors of integers are computed for real, since models branch on positions, masks and counts.
 """
 
+import functools
 import mmap
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from shardwise._compat import TorchDispatchMode, operator_name, pytree, schema_of
+from shardwise._nn.lazy import LazyTensor
 
 _META = torch.device("meta")
 _MAP_NORESERVE = 0x4000  # The mmap module has this only from Python 3.13.
@@ -27,7 +29,6 @@ _CHOOSING = {"aten::topk", "aten::sort", "aten::argmax", "aten::max"}
 @dataclass(eq=False)
 class Storage:
     bytes: int
-    is_freed: bool = False
 
 
 class Observer(Protocol):
@@ -39,9 +40,10 @@ class Observer(Protocol):
 
 class ShapesOnly(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.observer: Observer | None = None
         self._storages: dict[int, Storage] = {}
+        self._freed: list[Storage] = []
 
     def tensor_like(self, like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Returns a shape-only tensor with the sizes and strides of `like`."""
@@ -50,17 +52,21 @@ class ShapesOnly(TorchDispatchMode):
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         pages = mmap.mmap(-1, count * dtype.itemsize, flags)
         flat = torch.frombuffer(pages, dtype=dtype)
-        storage = self._storages[flat.data_ptr()] = Storage(len(pages))
-        weakref.finalize(pages, setattr, storage, "is_freed", True)
+        self._storages[flat.data_ptr()] = Storage(len(pages))
+        weakref.finalize(pages, _release, self._storages, flat.data_ptr(), self._freed)
         return flat.as_strided(like.shape, like.stride()).detach()
 
     def storage_of(self, tensor: torch.Tensor) -> Storage | None:
         """A tensor with real values has none."""
-        found = self._storages.get(tensor.untyped_storage().data_ptr())
-        return None if found is None or found.is_freed else found
+        return self._storages.get(tensor.untyped_storage().data_ptr())
+
+    def take_freed(self) -> list[Storage]:
+        """Returns those that have gone since the last call."""
+        freed, self._freed[:] = self._freed[:], []
+        return freed
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not torch.Tensor for kind in types):
+        if any(issubclass(kind, LazyTensor) for kind in types):
             return NotImplemented  # A lazy tensor comes back with what it makes of the call.
         kwargs, (name, _) = kwargs or {}, operator_name(op)
         inputs = tensors_of((args, kwargs))
@@ -101,6 +107,10 @@ def tensors_of(value: object) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def _release(storages: dict[int, Storage], address: int, freed: list[Storage]) -> None:
+    freed.append(storages.pop(address))
+
+
 def _is_small(tensor: torch.Tensor) -> bool:
     return tensor.numel() <= (1024 if tensor.is_floating_point() else _MOST_REAL_ELEMENTS)
 
@@ -110,10 +120,33 @@ def _has_only_indices(name: str, args: Any) -> bool:
     return name == "aten::index" and all(one.dtype != torch.bool for one in tensors_of(args[1]))
 
 
-def _on_meta(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    def moved(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+class _Shape(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
 
-    args, kwargs = pytree.tree_map_only(torch.Tensor, moved, (args, kwargs))
+
+def _on_meta(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    leaves, structure = pytree.tree_flatten((args, kwargs))
+    shapes = (
+        _Shape(one.shape, one.stride(), one.dtype) if isinstance(one, torch.Tensor) else one
+        for one in leaves
+    )
+    return _results_for(op, structure, *shapes)
+
+
+# Most shape functions are written in Python, and experts and scans repeat their calls.
+@functools.lru_cache(maxsize=1024, typed=True)
+def _results_for(op: Any, structure: Any, *leaves: Any) -> Any:
+    # That of a grouped product takes only bf16, unlike the CPU's kernel.
+    is_narrowed = operator_name(op)[0] == "aten::_grouped_mm"
+
+    def made(sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        dtype = torch.bfloat16 if is_narrowed and dtype.is_floating_point else dtype
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=_META)
+
+    values = [made(*one) if isinstance(one, _Shape) else one for one in leaves]
+    args, kwargs = pytree.tree_unflatten(values, structure)
     takes_device = any(one.name == "device" and one.kwarg_only for one in schema_of(op).arguments)
-    return op(*args, **(kwargs | {"device": _META} if takes_device else kwargs))
+    results = op(*args, **(kwargs | {"device": _META} if takes_device else kwargs))
+    return results.to(leaves[0].dtype) if is_narrowed else results

@@ -1,7 +1,9 @@
 """Traces a training step of a model, with one block of each kind and no weights."""
 
+import contextlib
 import copy
 import functools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,11 +16,14 @@ from shardwise._nn.changes import Patch
 from shardwise._nn.missing import MissingLayer
 from shardwise._parallelize.fusion.fuse import fuse
 from shardwise._parallelize.fusion.head_loss import HeadLoss, loss_from
-from shardwise._planner.recorder import Recorder
+from shardwise._planner.recorder import Recorder, TooLongError
 from shardwise._planner.shapes_only import ShapesOnly, tensors_of
 from shardwise._planner.workload import Trace
 
 PROLOGUE, EPILOGUE = "prologue", "epilogue"
+
+_MOST_OPERATORS = 2500  # A forward of so many takes about a third of a second.
+_SHORT_ROW = 64  # Chunked scans pad their rows to about this.
 
 
 class Traces(NamedTuple):
@@ -74,9 +79,18 @@ class Tracer:
             setattr(self._model.config, key, value)
 
     def trace(self, length: int, is_packed: bool) -> Traces:
-        """Runs forward and backward on one row, which has two documents if it `is_packed`."""
+        """Runs forward and backward on one row, which has two documents if it `is_packed`.
+
+        A model that loops over the positions would take too long, so it gets a shorter row.
+        """
+        if length > _SHORT_ROW:
+            with contextlib.suppress(TooLongError):
+                return self._trace(length, is_packed, _MOST_OPERATORS)
+        return self._trace(min(length, _SHORT_ROW), is_packed, math.inf)
+
+    def _trace(self, length: int, is_packed: bool, most_operators: float) -> Traces:
         model, found = self._model, self._found
-        recorder = self._mode.observer = Recorder(self._mode, PROLOGUE)
+        recorder = self._mode.observer = Recorder(self._mode, PROLOGUE, most_operators)
         for name, tensor in (*model.named_parameters(), *model.named_buffers()):
             recorder.add_weight(tensor, self._styles.get(name))
         tokens = torch.full((1, length), 2)

@@ -15,7 +15,8 @@ class Kind(IntEnum):
     PRODUCT = 0
     FROZEN_PRODUCT = 1
     ATTENTION = 2
-    OTHER = 3
+    RANDOM = 3
+    OTHER = 4
 
 
 class Pass(IntEnum):
@@ -81,7 +82,8 @@ class Data(NamedTuple):
     length: int
     longest: int
     longest_evaluated: int = 0
-    long_rows: float = 0
+    rows: int = 1
+    long_rows: int = 0
     long_length: float = 0
     labels: float = 1
     keys: float = 0

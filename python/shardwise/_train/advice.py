@@ -71,13 +71,15 @@ def remedies(planner: Planner, clusters: Sequence[Cluster], given: Strategy) -> 
         adapters = f" --model.lora.rank={_LORA_RANK}" * bool(storing.added_rank)
         if found := fitting(planner.workload(free, storing._replace(quantize="nf4"))):
             yield f"{advice('LoRA on quantised weights', found)}{adapters} --model.quantize=nf4"
-    for shorter, options in _with_shorter_rows(workload):
+    # The mildest change that fits is looked for only if the most drastic one does.
+    shortened = list(_with_shorter_rows(workload))
+    for shorter, options in shortened if shortened and fitting(shortened[-1][0]) else ():
         if found := fitting(shorter):
             yield f"{advice('shorter rows', found)} {options}"
             break
-    for larger in _with_more_ranks(clusters[0]):
+    for larger in _with_more_ranks(clusters[0], planner.hardware.rank_counts()[-1]):
         if found := fitting(workload, [larger]):
-            hosts = f"{larger.hosts} hosts of {larger.ranks_per_host} rank(s)"
+            hosts = f"{larger.hosts} host(s) of {larger.ranks_per_host} rank(s)"
             yield advice(f"more ranks, on {hosts}", found)
             break
 
@@ -96,6 +98,9 @@ def _with_shorter_rows(workload: Workload) -> Iterator[tuple[Workload, str]]:
         yield workload._replace(data=shorter), options
 
 
-def _with_more_ranks(cluster: Cluster) -> Iterator[Cluster]:
+def _with_more_ranks(cluster: Cluster, devices: int) -> Iterator[Cluster]:
+    """A host's idle accelerators come first. More ranks on its CPUs would bring no memory."""
+    if cluster.is_accelerator and cluster.ranks_per_host < devices:
+        yield (cluster := cluster._replace(ranks_per_host=devices))
     while (cluster := cluster._replace(hosts=2 * cluster.hosts)).ranks <= _MOST_RANKS:
         yield cluster

@@ -62,7 +62,7 @@ class Planner:
 
     @functools.cached_property
     def _stage_costs(self) -> list[float]:
-        return stage_costs_of(self.inputs.model, self.inputs.vision_share)
+        return stage_costs_of(self.inputs.model, self.inputs.description, self.inputs.vision_share)
 
     def workload(self, constraints: Strategy, storing: Storing | None = None) -> Workload:
         costs = [] if constraints.pipeline == 1 else self._stage_costs
@@ -175,7 +175,8 @@ def _data_of(inputs: Inputs) -> Data:
         length,
         summary.longest,
         inputs.eval_corpus.summary.longest if inputs.eval_corpus else 0,
-        summary.long_rows / summary.rows,
+        summary.rows,
+        summary.long_rows,
         long_length,
         min(summary.labels / positions, 1),
         sum(keys) / max(len(keys), 1) + _TILE_OVERHANG,

@@ -48,7 +48,7 @@ from shardwise.errors import Error, InputError, RankFailedError
 
 
 def dry_run(recipe: Recipe, ranks: int, device_type: str) -> None:
-    inputs, start = _open(recipe, device_type)
+    inputs, start = open_inputs(recipe, device_type)
     kept, device = start.chosen_for(ranks), torch.device(device_type)
     choice = choosing.choose(inputs, kept, ranks, device, is_forked=True, is_dry_run=True)
     inputs = inputs.laid_out(choice.values, ranks)
@@ -59,7 +59,7 @@ def dry_run(recipe: Recipe, ranks: int, device_type: str) -> None:
 
 def rank_count_for(recipe: Recipe) -> int:
     """The CPU ranks that `parallel: auto` takes. A run that resumes keeps its own."""
-    inputs, start = _open(recipe, "cpu")
+    inputs, start = open_inputs(recipe, "cpu")
     if (
         start.ranks is not None
         and "parallel.shard" in start.chosen
@@ -126,7 +126,7 @@ def train(
         results.export_model(inputs, progress, checkpoints.best())
 
 
-def _open(recipe: Recipe, device_type: str) -> tuple[Inputs, run_record.RunStart]:
+def open_inputs(recipe: Recipe, device_type: str) -> tuple[Inputs, run_record.RunStart]:
     recipe, start = run_record.with_run_defaults(recipe)
     with on_every_rank(InputError):
         inputs = Inputs.open(recipe, start.date, start.revisions, fastest_dtype(device_type))
@@ -138,7 +138,7 @@ def _planned(
 ) -> tuple[Inputs, run_record.RunStart]:
     """A run that cannot fit is refused here, before its weights are even downloaded."""
     ranks = dist.get_world_size()
-    inputs, start = _open(recipe, device.type)
+    inputs, start = open_inputs(recipe, device.type)
     choice = choosing.choose(inputs, start.chosen_for(ranks), ranks, device, is_forked)
     with on_every_rank(InputError):
         inputs = inputs.laid_out(choice.values, ranks).with_weights()

@@ -71,8 +71,8 @@ std::vector<Rows> group_by_cost(Rows rows, std::size_t count, std::size_t size,
 }
 
 // Each rank takes consecutive rows, and the first ranks take one more than the others.
-std::vector<Rows> take_consecutive(const Rows& rows, std::size_t size,
-                                   std::size_t rank, std::size_t ranks) {
+std::vector<Rows> take_consecutive(const Rows& rows, std::size_t size, std::size_t rank,
+                                   std::size_t ranks) {
   const std::size_t share = rows.size() / ranks;
   const std::size_t spare = rows.size() % ranks;
   const auto own = std::span(rows).subspan((rank * share) + std::min(rank, spare),

@@ -12,6 +12,7 @@ struct Rates {
   double attention = 1;       // The same in attention.
   double weight_bytes = 1;    // Bytes of a weight that a product takes in, beside its arithmetic.
   double memory_bytes = 1;    // Bytes that elementwise operators read and write.
+  double random_bytes = 1;    // Bytes of the masks that dropout draws.
   double operators = 1;       // Calls from Python that do next to nothing.
   double offload_bytes = 1;   // Bytes that leave memory, or come back.
 };

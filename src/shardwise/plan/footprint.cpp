@@ -30,13 +30,24 @@ Activations replay(const Trace& trace, double tokens, const Strategy& strategy, 
     peak = std::max(peak, live);
   }
   found.backward_peak += largest_cheap;
-  return found;
+  // Context parallelism saves attention's operands both before and after it has exchanged them.
+  const double exchanged = strategy.context > 1 ? attention_bytes(trace, tokens, strategy) : 0;
+  return {found.saved + exchanged, found.forward_peak + exchanged, found.backward_peak + exchanged};
 }
 
 }  // namespace
 
 double hidden_bytes(double tokens, const Workload& workload, const Strategy& strategy) {
   return tokens * workload.width * workload.element_bytes / strategy.divisor(Scaling::kWhole);
+}
+
+double attention_bytes(const Trace& trace, double tokens, const Strategy& strategy) {
+  double bytes = 0;
+  for (const Operation& one : trace.operations) {
+    const bool is_forward = one.pass == Operation::Pass::kForward;
+    if (one.kind == Operation::Kind::kAttention && is_forward) bytes += one.bytes;
+  }
+  return bytes * tokens / trace.length / strategy.divisor(Scaling::kSplit);
 }
 
 Footprint footprint_of(const Part& part, Microbatch microbatch, const Workload& workload,

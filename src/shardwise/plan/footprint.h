@@ -34,4 +34,7 @@ Footprint footprint_of(const Part& part, Microbatch microbatch, const Workload& 
 // The bytes that go from one block to the next.
 double hidden_bytes(double tokens, const Workload& workload, const Strategy& strategy);
 
+// The bytes of the queries, keys, values and outputs of a part's attention.
+double attention_bytes(const Trace& trace, double tokens, const Strategy& strategy);
+
 }  // namespace shardwise::planner

@@ -12,13 +12,16 @@ namespace {
 
 constexpr double kMiB = 1 << 20;
 constexpr double kFloatBytes = 4;
-// These repeat what the engine does: see device/cpu_allocator.cpp, ops/head_chunks.h, optim/muon.h
-// and weight_files.py.
-constexpr double kAllocatorSlack = 1.0 / 16;
+// The CPU allocator keeps up to a sixteenth more than is in use, and about half of that is usual.
+constexpr double kAllocatorSlack = 1.0 / 32;
+// These repeat what the engine does: see ops/head_chunks.h, optim/muon.h and weight_files.py.
 constexpr double kLogitsOnCpu = 1 << 25;
 constexpr double kLogitsOnAccelerator = 1 << 29;
 constexpr double kMuonBucket = 32 * kMiB;
 constexpr double kMappedBytes = 64 * kMiB;
+// A run ends by drawing its losses. A rank that has not been forked also unloads its libraries.
+constexpr double kPlottingBytes = 30 * kMiB;
+constexpr double kUnloadingBytes = 60 * kMiB;
 
 Memory larger(const Memory& a, const Memory& b) { return b.total() > a.total() ? b : a; }
 
@@ -78,7 +81,8 @@ class Rank {
   }
 
   Memory loading() const {
-    const double files = cluster_.is_accelerator ? 0 : kMappedBytes + largest_stored_;
+    const double mapped = std::min(kMappedBytes + largest_stored_, state_.weights);
+    const double files = cluster_.is_accelerator ? 0 : mapped;
     return {.weights = state_.weights, .other = files, .phase = "loading"};
   }
 
@@ -141,7 +145,8 @@ class Rank {
     }
     // The outermost unit's gradients are reduced only when backward ends.
     const bool is_fused = workload_.head.is_fused;
-    const double pending = !has_epilogue_ || is_fused ? head_gradient : parts.epilogue.whole_gradient;
+    const double pending =
+        !has_epilogue_ || is_fused ? head_gradient : parts.epilogue.whole_gradient;
     for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
       const Footprint& kind = parts.kinds[workload_.blocks[*block]];
       const Activations own = activations_of(*block, parts);
@@ -167,10 +172,12 @@ class Rank {
 
   // The export reads a checkpoint a tensor at a time, and may convert it or merge an adapter.
   Memory exporting() const {
-    const double tensors = cluster_.is_accelerator ? 0 : 2 * kFloatBytes * largest_elements_;
+    const double tensors = 2 * kFloatBytes * largest_elements_;
+    const double unloading = cluster_.ranks_per_host == 1 ? kUnloadingBytes : 0;
+    const double plotting = kPlottingBytes / static_cast<double>(cluster_.ranks_per_host);
     return {.weights = state_.weights,
             .optimizer = state_.optimizer,
-            .other = tensors,
+            .other = cluster_.is_accelerator ? 0 : std::max(tensors, unloading) + plotting,
             .phase = "the export"};
   }
 
@@ -179,7 +186,8 @@ class Rank {
     const double bytes = count * weight.stored_bytes * strategy_.stored_share(weight);
     state_.weights += bytes;
     largest_elements_ = std::max(largest_elements_, weight.elements);
-    largest_stored_ = std::max(largest_stored_, weight.stored_bytes * strategy_.stored_share(weight));
+    largest_stored_ =
+        std::max(largest_stored_, weight.stored_bytes * strategy_.stored_share(weight));
     if (!weight.is_trained) return;
     state_.gradients += bytes;
     state_.optimizer += weight.short_side > 0 ? bytes : 2 * bytes;
@@ -230,7 +238,8 @@ class Rank {
   // Outside shared memory, gradients are copied to a bucket, which travels during the next block.
   double unreduced(const Footprint& kind) const {
     if (strategy_.batches() == 1) return 0;
-    const bool has_buckets = cluster_.is_accelerator || strategy_.shard_group().spans_hosts(cluster_);
+    const bool has_buckets =
+        cluster_.is_accelerator || strategy_.shard_group().spans_hosts(cluster_);
     return (has_buckets ? 3 : 1) * kind.whole_gradient;
   }
 
@@ -292,8 +301,8 @@ Memory of_fullest_host(const std::vector<Memory>& ranks, const Cluster& cluster)
     Memory sum;
     Memory largest;
     for (std::int64_t place = first / alike; place * alike < stop; ++place) {
-      const auto count = static_cast<double>(std::min(stop, (place + 1) * alike) -
-                                             std::max(first, place * alike));
+      const auto count =
+          static_cast<double>(std::min(stop, (place + 1) * alike) - std::max(first, place * alike));
       const Memory& own = ranks[place];
       for (const auto figure : {&Memory::weights, &Memory::gradients, &Memory::optimizer,
                                 &Memory::activations, &Memory::other}) {
@@ -303,6 +312,8 @@ Memory of_fullest_host(const std::vector<Memory>& ranks, const Cluster& cluster)
     }
     sum.phase = largest.phase;
     fullest = larger(fullest, sum);
+    // Further hosts that lie wholly within the same place are like this one.
+    host = std::max(host, (((first / alike) + 1) * alike / cluster.ranks_per_host) - 1);
   }
   return fullest;
 }
@@ -315,7 +326,8 @@ InFlight in_flight(pipeline::Family schedule, std::int64_t ranks, std::int64_t m
   if (schedule == pipeline::Family::kGPipe) return {std::vector<double>(ranks, count), count};
   // The other schedules are in their steady state by then. The remainder shapes their last round.
   const std::int64_t enough = std::min(microbatches, (2 * ranks) + (microbatches % ranks));
-  const auto plan = pipeline::make_plan(schedule, static_cast<int>(ranks), static_cast<int>(enough));
+  const auto plan =
+      pipeline::make_plan(schedule, static_cast<int>(ranks), static_cast<int>(enough));
   pipeline::Costs costs{std::vector<pipeline::StageCost>(plan.stages(), {.activations = 0})};
   costs.stages.back().activations = 1;
   return {pipeline::simulate(plan).peak_activations,
@@ -334,12 +346,15 @@ Memory peak_memory(const Workload& workload, const Cluster& cluster, const Strat
       data.longest_evaluated > data.length ? at({1, data.longest_evaluated}) : row;
   const bool accumulates =
       strategy.microbatches(data) > 1 || (has_long_rows && strategy.rows(data) > 1);
+  // The longest rows of a batch run first, so one meets gradients only if a rank gets several.
+  const bool follows =
+      accumulates && (data.long_rows > strategy.batches() || strategy.pipeline > 1);
 
   std::vector<Memory> ranks;
   for (int place = 0; place < strategy.pipeline; ++place) {
     const Rank rank(place, workload, cluster, strategy, stages, in_flight);
     Memory peak = rank.training(usual, accumulates, "a step");
-    if (has_long_rows) peak = larger(peak, rank.training(longest, accumulates, "the longest row"));
+    if (has_long_rows) peak = larger(peak, rank.training(longest, follows, "the longest row"));
     for (const Memory& phase : {rank.updating(), rank.loading(), rank.probing(row),
                                 rank.evaluating(evaluated), rank.exporting()}) {
       peak = larger(peak, phase);

@@ -1,7 +1,9 @@
 #include "shardwise/plan/search.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <map>
 #include <numeric>
@@ -51,16 +53,19 @@ std::vector<Strategy> layouts_on(const Cluster& cluster, const Limits& limits,
   };
   vary(&Strategy::tensor, [&](const Strategy& one) {
     auto sizes = choices(set.tensor, left(one), cluster.ranks_per_host);
-    std::erase_if(sizes, [&](std::int64_t size) { return !set.tensor && limits.heads % size != 0; });
+    std::erase_if(sizes,
+                  [&](std::int64_t size) { return !set.tensor && limits.heads % size != 0; });
     return sizes;
   });
   vary(&Strategy::context, [&](const Strategy& one) {
     return choices(set.context, left(one), limits.allows_context ? limits.heads / one.tensor : 1);
   });
   vary(&Strategy::pipeline, [&](const Strategy& one) {
-    return choices(set.pipeline, left(one), std::max<std::int64_t>(std::ssize(limits.stage_costs), 1));
+    return choices(set.pipeline, left(one),
+                   std::max<std::int64_t>(std::ssize(limits.stage_costs), 1));
   });
-  vary(&Strategy::replicate, [&](const Strategy& one) { return choices(set.replicate, left(one)); });
+  vary(&Strategy::replicate,
+       [&](const Strategy& one) { return choices(set.replicate, left(one)); });
   vary(&Strategy::shard, [&](const Strategy& one) {
     const bool is_allowed = set.shard.value_or(left(one)) == left(one);
     return std::vector<std::int64_t>(is_allowed ? 1 : 0, left(one));
@@ -92,9 +97,20 @@ std::vector<std::int64_t> micro_batches_for(const Strategy& layout, const Data& 
   return sizes;
 }
 
-// Moves the best to the front, then the best of the rest, and so on for `count` places.
-void rank_best(std::vector<Estimate>& estimates, std::size_t count) {
-  const auto size_of = [](const Estimate& one) { return one.memory.total(); };
+// Of two layouts that are about as fast, the one that splits the model in fewer ways is better.
+double complexity(const Estimate& estimate) {
+  const Strategy& one = estimate.strategy;
+  const std::array splits{one.pipeline > 1, one.context > 1, one.tensor > 1,
+                          one.expert > 1,   one.sequence,    one.activation_budget.has_value()};
+  return static_cast<double>(std::ranges::count(splits, true));
+}
+
+double size_of(const Estimate& estimate) { return estimate.memory.total(); }
+
+// Moves the best to the front, then the best of the rest, and so on for `count` places. Among those
+// that are about as fast as the fastest, the best has the lowest `tie_breaker`.
+void rank_best(std::vector<Estimate>& estimates, std::size_t count,
+               double (*tie_breaker)(const Estimate&)) {
   for (std::size_t place = 0; place < std::min(count, estimates.size()); ++place) {
     const auto rest = std::span(estimates).subspan(place);
     double fastest = std::numeric_limits<double>::infinity();
@@ -103,7 +119,7 @@ void rank_best(std::vector<Estimate>& estimates, std::size_t count) {
     }
     const auto best = std::ranges::min_element(rest, {}, [&](const Estimate& one) {
       const bool is_fast = one.fits && one.step_seconds <= (1 + kAsFast) * fastest;
-      return std::tuple(!is_fast, size_of(one), one.step_seconds);
+      return std::tuple(!is_fast, is_fast ? tie_breaker(one) : size_of(one), one.step_seconds);
     });
     std::rotate(rest.begin(), best, best + 1);
   }
@@ -129,6 +145,9 @@ class Search {
     nominal.speeds = cluster.nominal_speeds;
     std::vector<Estimate> estimates;
     for (const Strategy& variant : variants) {
+      // If a microbatch is too large, so is the next, unless that saves accumulating gradients.
+      const bool is_too_large = !estimates.empty() && !estimates.back().fits;
+      if (is_too_large && variant.microbatches(workload_.data) > 1) continue;
       Estimate& estimate = estimates.emplace_back(fitted(cluster, variant, stages));
       estimate.step_seconds = StepTime(workload_, nominal, estimate.strategy, stages).bound();
     }
@@ -140,7 +159,11 @@ class Search {
     for (Estimate& one : estimates) {
       if (one.fits) one.step_seconds = StepTime(workload_, nominal, one.strategy, stages).seconds();
     }
-    rank_best(estimates, 1);
+    const auto keeps_all = [](const Estimate& one) {
+      return one.fits && !one.strategy.activation_budget;
+    };
+    if (std::ranges::any_of(estimates, keeps_all)) std::erase_if(estimates, std::not_fn(keeps_all));
+    rank_best(estimates, 1, size_of);
     Estimate& best = found_.emplace_back(estimates.front());
     best.cluster = index;
     if (!best.fits) return;
@@ -149,7 +172,7 @@ class Search {
   }
 
   std::vector<Estimate> best(std::span<const Cluster> clusters) {
-    rank_best(found_, count_);
+    rank_best(found_, count_, complexity);
     for (Estimate& one : found_) {
       const Strategy& strategy = one.strategy;
       one.step_seconds =

@@ -41,9 +41,9 @@ struct Estimate {
   bool fits = false;
 };
 
-// Returns up to `count` layouts, each with its best microbatch, recomputation and budget. Those that
-// fit come first, from the fastest on, and then the others, from the smallest on. Of two that are
-// about as fast, the smaller comes first. It is empty if no layout meets the constraints.
+// Returns up to `count` layouts, each with its best microbatch, recomputation and budget. Those
+// that fit come first, from the fastest on, and then the others, from the smallest on. It is empty
+// if no layout meets the constraints.
 std::vector<Estimate> search(const Workload& workload, std::span<const Cluster> clusters,
                              const Constraints& constraints, std::size_t count);
 

@@ -14,6 +14,7 @@ using Kind = Operation::Kind;
 // three. Muon moves about as much.
 constexpr double kUpdatePasses = 10;
 constexpr double kNewtonSchulzSteps = 5;
+constexpr double kSymmetricShare = 0.6;  // Only this much of a symmetric product is computed.
 // Finding where the shards of an operator's results lie costs about as much as its call.
 constexpr double kDTensorCalls = 2;
 
@@ -72,8 +73,9 @@ class Costing {
       const double share = count * strategy_.stored_share(*weight);
       seconds += kUpdatePasses * share * weight->stored_bytes / rates_.memory_bytes;
       // A step of the iteration makes a Gram matrix, squares it, and multiplies by the result.
-      const double flops = weight->short_side * weight->elements *
-                           (4 + (2 * weight->short_side / std::max(weight->long_side, 1.0)));
+      const double aspect = weight->short_side / std::max(weight->long_side, 1.0);
+      const double flops =
+          2 * weight->short_side * weight->elements * (1 + (kSymmetricShare * (1 + aspect)));
       seconds += kNewtonSchulzSteps * share * flops / rates_.product;
     }
     return seconds;
@@ -90,7 +92,8 @@ class Costing {
     const bool is_fixed = operation.scaling == Scaling::kFixed;
     const double growth = is_fixed ? 1 : microbatch.tokens() / trace.length;
     const double share = growth / strategy_.divisor(operation.scaling);
-    const double split = operation.scaling == Scaling::kWhole ? 1 : static_cast<double>(strategy_.tensor);
+    const double split =
+        operation.scaling == Scaling::kWhole ? 1 : static_cast<double>(strategy_.tensor);
     const double weights = operation.weight_bytes / split;
     const double calls = strategy_.tensor * strategy_.context > 1 ? kDTensorCalls : 1;
     const double flops = share * operation.flops;
@@ -100,6 +103,8 @@ class Costing {
       const bool is_packed = microbatch.length <= workload_.data.length;
       const double keys = is_packed ? workload_.data.keys : microbatch.length / 2;
       busy = moving + (flops * std::min(keys / operation.keys, 1.0) / rates_.attention);
+    } else if (operation.kind == Kind::kRandom) {
+      busy = share * operation.bytes / rates_.random_bytes;
     } else if (operation.kind != Kind::kOther) {
       const double rate = operation.kind == Kind::kProduct ? rates_.product : rates_.frozen_product;
       busy = (flops / rate) + (weights / rates_.weight_bytes);
@@ -126,7 +131,8 @@ class Costing {
     double seconds = 0;
     for (const Operation& operation : trace.operations) {
       if (operation.pass != Operation::Pass::kForward) break;
-      if (operation.kind != Kind::kOther) seconds = seconds_of(operation, trace, microbatch);
+      if (operation.kind == Kind::kProduct || operation.kind == Kind::kFrozenProduct)
+        seconds = seconds_of(operation, trace, microbatch);
     }
     return seconds;
   }
@@ -145,12 +151,8 @@ class Costing {
     double seconds = 2 * part.sums * collective(strategy_.tensor_group(), hidden);
     const double routed = part.experts_per_token * hidden / static_cast<double>(strategy_.tensor);
     if (routed > 0) seconds += 2 * all_to_all(strategy_.expert_group(), routed);
-    for (const Operation& operation : trace.operations) {
-      if (operation.kind != Kind::kAttention || operation.pass != Operation::Pass::kForward) continue;
-      const double heads = operation.bytes * microbatch.tokens() / trace.length;
-      seconds += all_to_all(strategy_.context_group(), heads / strategy_.divisor(Scaling::kSplit));
-    }
-    return seconds;
+    const double heads = attention_bytes(trace, microbatch.tokens(), strategy_);
+    return heads > 0 ? seconds + all_to_all(strategy_.context_group(), heads) : seconds;
   }
 
   // Unlike a ring, it cannot share the links that leave a host.
@@ -170,10 +172,12 @@ class Costing {
       const double share = strategy_.computed_share(weight);
       const bool is_spread = weight.is_expert && strategy_.expert > 1;
       if (weight.compute_bytes != weight.stored_bytes) {
-        const double own = strategy_.gathers_weights(cluster_) ? strategy_.stored_share(weight) : share;
+        const double own =
+            strategy_.gathers_weights(cluster_) ? strategy_.stored_share(weight) : share;
         casting += own * (weight.stored_bytes + weight.compute_bytes) / rates_.memory_bytes;
       }
-      if (strategy_.gathers_weights(cluster_) && !is_spread) gathered += share * weight.compute_bytes;
+      if (strategy_.gathers_weights(cluster_) && !is_spread)
+        gathered += share * weight.compute_bytes;
       if (weight.is_trained) (is_spread ? spread : gradients) += share * weight.stored_bytes;
     }
     const Group shards = strategy_.shard_group();
@@ -190,7 +194,8 @@ class Costing {
     const double unsharding = casting + (2 * gathered / rates_.memory_bytes);
     // On one rank, a block's products add to it themselves.
     const bool is_block = &part != &workload_.prologue && &part != &workload_.epilogue;
-    const bool is_summed = strategy_.batches() * strategy_.tensor * strategy_.context > 1 || !is_block;
+    const bool is_summed =
+        strategy_.batches() * strategy_.tensor * strategy_.context > 1 || !is_block;
     const double summing = is_summed ? 3 * shard / rates_.memory_bytes : 0;
     // An accelerator communicates while it computes the block before or after.
     const auto exposed = [&](double seconds, double computing) {
@@ -257,8 +262,9 @@ StepTime::StepTime(const Workload& workload, const Cluster& cluster, const Strat
   const Data& data = workload.data;
   const auto rows = static_cast<double>(strategy.rows(data));
   const Microbatch usual{rows / static_cast<double>(scheduled_), data.length};
-  const double usual_count = (1 - data.long_rows) * static_cast<double>(scheduled_);
-  microbatches_ = usual_count + (data.long_rows * rows);
+  const double long_share = static_cast<double>(data.long_rows) / static_cast<double>(data.rows);
+  const double usual_count = (1 - long_share) * static_cast<double>(scheduled_);
+  microbatches_ = usual_count + (long_share * rows);
 
   // The simulator takes one cost for all microbatches of a stage, so this is their mean.
   costs_.stages.assign(stages.size(), kFree);
@@ -270,7 +276,7 @@ StepTime::StepTime(const Workload& workload, const Cluster& cluster, const Strat
     }
   };
   include(usual, usual_count);
-  include({1, data.long_length}, data.long_rows * rows);
+  include({1, data.long_length}, long_share * rows);
 
   const Costing costing(workload, cluster, strategy);
   const double hidden = hidden_bytes(usual.tokens(), workload, strategy);

@@ -14,7 +14,8 @@ class StepTime {
   StepTime(const Workload& workload, const Cluster& cluster, const Strategy& strategy,
            const std::vector<Stage>& stages);
 
-  // No step is shorter than this. It needs no simulation, so a search can rule strategies out by it.
+  // No step is shorter than this. It needs no simulation, so a search can rule strategies out by
+  // it.
   double bound() const;
   double seconds() const;
 

@@ -27,7 +27,7 @@ struct Allocation {
 };
 
 struct Operation {
-  enum class Kind : std::uint8_t { kProduct, kFrozenProduct, kAttention, kOther };
+  enum class Kind : std::uint8_t { kProduct, kFrozenProduct, kAttention, kRandom, kOther };
   enum class Pass : std::uint8_t { kForward, kInput, kWeight };  // As in a pipeline's actions.
 
   Kind kind = Kind::kOther;
@@ -82,10 +82,11 @@ struct Data {
   double length = 1;
   double longest = 1;            // This is the longest row for training,
   double longest_evaluated = 0;  // and this for evaluation, if there is any.
-  double long_rows = 0;          // The share of rows that are over `length`, and so run alone.
-  double long_length = 0;        // Their mean length.
-  double labels = 1;             // The share of positions that have a label.
-  double keys = 0;               // How many a query sees on average, within its own document.
+  std::int64_t rows = 1;
+  std::int64_t long_rows = 0;  // So many of them are over `length`, and run alone.
+  double long_length = 0;      // This is the mean length of those.
+  double labels = 1;           // The share of positions that have a label.
+  double keys = 0;             // How many a query sees on average, within its own document.
 };
 
 // What the model allows.

@@ -11,7 +11,8 @@
 namespace shardwise::shm {
 
 // The number after the word `key`, or with no key the first word. None if it is "max" or negative.
-std::optional<std::size_t> number_in(const std::filesystem::path& path, const std::string& key = {});
+std::optional<std::size_t> number_in(const std::filesystem::path& path,
+                                     const std::string& key = {});
 
 // The folders of this process's cgroup and of those around it. Version 2 has no `controller`.
 std::vector<std::filesystem::path> enclosing_cgroups(const std::filesystem::path& root,

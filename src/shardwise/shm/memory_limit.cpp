@@ -31,7 +31,8 @@ void narrow_by_cgroups(AvailableMemory& room, const fs::path& root, const Cgroup
     if (!limit) continue;
     std::size_t used = number_in(folder / version.usage).value_or(0);
     for (const char* cache : {"active_file", "inactive_file"}) {
-      const auto cached = number_in(folder / "memory.stat", std::string(version.statistic_prefix) + cache);
+      const auto cached =
+          number_in(folder / "memory.stat", std::string(version.statistic_prefix) + cache);
       used -= std::min(used, cached.value_or(0));
     }
     const std::size_t left = *limit - std::min(*limit, used);
