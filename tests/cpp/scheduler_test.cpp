@@ -36,7 +36,7 @@ class CountingLayer {
  public:
   CountingLayer(Demand wanted, bool is_backward)
       : demand_(std::move(wanted)),
-        tiling_(plan(demand_, true)),
+        tiling_(tiling::plan(demand_, true)),
         graph_(is_backward ? tasks::backward(demand_, tiling_, {})
                            : tasks::forward(demand_, tiling_)),
         tokens_(demand_.tokens()),
@@ -161,7 +161,7 @@ TEST(Scheduler, KeepsEveryDependencyPassAfterPass) {
 std::array<std::string, 3> errors_after(const std::function<void()>& trouble,
                                         shm::Duration timeout) {
   const Demand demand({3, 3, 3}, {{1, 1, 1}, {1, 1, 1}, {1, 1, 1}});
-  const tasks::Graph graph = tasks::forward(demand, plan(demand, false));
+  const tasks::Graph graph = tasks::forward(demand, tiling::plan(demand, false));
   std::array<std::string, 3> errors;
   testing::run_as_threads(testing::Hosts(3), [&](transport::Communicator& member) {
     const auto memory = member.allocate(kScoreboardBytes);

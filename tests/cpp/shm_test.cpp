@@ -8,6 +8,7 @@
 
 #include "job.h"
 #include "random_calls.h"
+#include "shardwise/shm/cgroups.h"
 #include "shardwise/shm/heap.h"
 #include "shardwise/shm/memory_limit.h"
 #include "shardwise/shm/signals.h"
@@ -215,7 +216,7 @@ TEST(Heap, GrowsAroundLiveBlocksAndDropsUnusedSegments) {
   large.on(1).back() = std::byte{1};  // Still mapped.
 }
 
-TEST(AvailableMemory, IsTheLeastOfTheHostAndEachCgroupAround) {
+TEST(Limits, AreTheLeastOfTheHostAndEachCgroupAround) {
   const auto root = std::filesystem::path(::testing::TempDir()) / std::to_string(getpid());
   const auto write = [&](const std::string& name, const std::string& text) {
     std::filesystem::create_directories((root / name).parent_path());
@@ -223,17 +224,31 @@ TEST(AvailableMemory, IsTheLeastOfTheHostAndEachCgroupAround) {
   };
   write("proc/meminfo", "MemTotal: 900 kB\nMemAvailable: 100 kB\n");
   EXPECT_EQ(available_memory(root).bytes, 100 * kKiB);
+  EXPECT_EQ(total_memory(root), 900 * kKiB);
 
-  write("proc/self/cgroup", "4:memory:/not/mounted\n0::/job/task\n");
+  write("proc/self/cgroup",
+        "5:cpuset:/\n4:memory:/not/mounted\n3:cpu,cpuacct:/job\n0::/job/task\n");
   write("sys/fs/cgroup/job/task/memory.max", "max\n");
   write("sys/fs/cgroup/job/memory.max", "5000\n");
   write("sys/fs/cgroup/job/memory.current", "4000\n");
   write("sys/fs/cgroup/job/memory.stat", "anon 3000\ninactive_file 600\nactive_file 400\n");
   EXPECT_EQ(available_memory(root).bytes, 2000);
+  EXPECT_EQ(total_memory(root), 5000);
 
   write("sys/fs/cgroup/memory/memory.limit_in_bytes", "1000\n");
   write("sys/fs/cgroup/memory/memory.usage_in_bytes", "300\n");
   EXPECT_EQ(available_memory(root).bytes, 700);
+  EXPECT_EQ(total_memory(root), 1000);
+
+  write("sys/fs/cgroup/job/task/cpu.max", "max 100000\n");
+  write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+  write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(cpu_quota(root), std::nullopt);
+  write("sys/fs/cgroup/job/cpu.max", "250000 100000\n");
+  EXPECT_EQ(cpu_quota(root), 2.5);
+  write("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "25000\n");
+  write("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "50000\n");
+  EXPECT_EQ(cpu_quota(root), 0.5);
   std::filesystem::remove_all(root);
 }
 

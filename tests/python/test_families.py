@@ -189,5 +189,6 @@ def test_every_document_is_dealt_once_and_no_row_is_padded_to_a_long_one(batchin
             if batching == UNPADDED or piece.shape[1] > seq_len:
                 assert len(piece) == 1
                 assert (piece >= 0).all()
+            assert len(piece) == 1 or piece.numel() <= size * seq_len
             if batching != PACKED:
                 assert not (piece[:, 1:] & DOCUMENT_START).any()

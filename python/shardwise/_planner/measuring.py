@@ -139,10 +139,11 @@ def _measure(pieces: _Workpieces, ranks: int, threads: int) -> Rates:
         torch.set_num_threads(threads)
         return _rates_of(makers, pieces.device, barrier)
 
+    # This thread is one of the ranks, since OpenMP slows down if it has more threads than cores.
     with torch.random.fork_rng([]), ThreadPoolExecutor(ranks) as pool:
-        large, small, frozen, attention, memory, random = map(
-            statistics.fmean, zip(*pool.map(as_one_rank, range(ranks)), strict=True)
-        )
+        others = pool.map(as_one_rank, range(1, ranks))
+        by_rate = zip(as_one_rank(0), *others, strict=True)
+        large, small, frozen, attention, memory, random = map(statistics.fmean, by_rate)
         torch.set_num_threads(before)
         [operators] = _rates_of([pieces.calls], pieces.device, threading.Barrier(1))
     # For each weight, a product takes a time for every row and a time for taking the weight in.

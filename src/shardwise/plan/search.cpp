@@ -219,15 +219,15 @@ class Search {
     Estimate least = plain;
     if (const Limits& limits = workload_.limits; !set_.recompute && limits.allows_recomputation) {
       const auto all = std::ssize(workload_.blocks);
-      const Estimate whole = recomputing(all);
-      if (whole.fits && !limits.recomputes_by_block) return whole;
-      if (whole.fits) {
-        std::vector<std::int64_t> counts(all - 1);
-        std::iota(counts.begin(), counts.end(), 1);
-        const auto is_too_few = [&](std::int64_t blocks) { return !recomputing(blocks).fits; };
-        const auto enough = std::ranges::partition_point(counts, is_too_few);
-        return enough == counts.end() ? whole : recomputing(*enough);
+      // Recomputing the last block too saves only in a pipeline, or with a vision encoder.
+      std::vector<std::int64_t> counts(limits.recomputes_by_block ? all - 1 : 0);
+      std::iota(counts.begin(), counts.end(), 1);
+      const auto is_too_few = [&](std::int64_t blocks) { return !recomputing(blocks).fits; };
+      if (!counts.empty() && !is_too_few(counts.back())) {
+        return recomputing(*std::ranges::partition_point(counts, is_too_few));
       }
+      const Estimate whole = recomputing(all);
+      if (whole.fits) return whole;
       if (whole.memory.total() < plain.memory.total()) least = whole;
     }
     if (!set_.may_offload || set_.activation_budget) return least;
