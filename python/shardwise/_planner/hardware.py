@@ -24,7 +24,7 @@ _DEVICE_CONTEXT = 2048 * _MIB  # The driver, NCCL and cuBLAS take this outside o
 _NOMINAL_CPU = Rates(2e11, 2e11, 1e11, 2e10, 2e10, 5e8, 3e4, 1e9)
 _NOMINAL_ACCELERATOR = "a100"
 _NETWORK = Link(1.1e9, 1e-4)  # Hosts of CPUs are taken to have Ethernet of 10 Gb/s.
-_SHARED_MEMORY_LATENCY = 5e-5
+_SHARED_MEMORY_LATENCY = 5e-4  # This is nearly all the wait for the rank that comes last.
 _COPIES = 4  # A collective copies into shared memory and out of it, and each copy reads and writes.
 
 

@@ -30,6 +30,7 @@ KEYS = {name: f"parallel.{name}" for name in LAYOUT} | {
 }
 
 _MOST_RANKS_ON_A_HOST = 256
+_HUGE = 2**20
 _SAMPLED_ROWS = 64
 _TILE_OVERHANG = 32  # Attention computes whole tiles, and so about this many more keys a query.
 
@@ -75,7 +76,7 @@ class Planner:
         names = [one for one in LAYOUT if one in parallel.model_fields_set or not is_layout_open]
         layout = {name: value for name in names if (value := getattr(parallel, name)) != "auto"}
         setting, found = memory.recompute, self.inputs.description
-        return Strategy(
+        given = Strategy(
             **layout,
             micro_batch=None if rows == "auto" else rows,
             recompute=None if setting == "auto" else count_recomputed(setting, found),
@@ -83,6 +84,9 @@ class Planner:
             pooled=parallel.pooled,
             may_offload=is_layout_open and "activation_budget" not in memory.model_fields_set,
         )
+        # No count this large can be met, and a larger one would overflow.
+        counts = {name: getattr(given, name) for name in (*LAYOUT[:6], "micro_batch", "recompute")}
+        return given._replace(**{name: one and min(one, _HUGE) for name, one in counts.items()})
 
     def cluster(self, ranks_per_host: int, is_measured: bool = False) -> Cluster:
         dtype, quantize = self.inputs.dtype, self.inputs.recipe.model.quantize
@@ -144,6 +148,8 @@ class Planner:
             yield f"--nproc={cluster.ranks_per_host}"
         if recipe.parallel.auto:
             yield "--parallel.auto=false"
+        if recipe.memory.limit not in (None, cluster.memory):
+            yield f"--memory.limit={cluster.memory}"
         for key, value in self.values_of(estimate.strategy).items():
             section, name = key.split(".")
             given = getattr(getattr(recipe, section), name)

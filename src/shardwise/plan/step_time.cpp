@@ -36,12 +36,13 @@ class Costing {
 
   StageCost of(const Part& part, Microbatch microbatch, bool is_recomputed) const {
     const Trace& trace = microbatch.length > workload_.data.length ? part.longest : part.usual;
-    StageCost cost = computing(trace, microbatch);
+    StageCost cost = computing(trace, microbatch, share_of_weights(part));
     const double exchange = exchanging_activations(part, trace, microbatch);
     cost.forward += exchange;
     cost.input += exchange;
     // Recomputation stops once it has the input of the last product.
-    if (is_recomputed) cost.input += cost.forward - last_product(trace, microbatch);
+    if (is_recomputed)
+      cost.input += cost.forward - last_product(trace, microbatch, share_of_weights(part));
     add_traffic_of_weights(cost, part);
     return cost;
   }
@@ -88,13 +89,23 @@ class Costing {
   }
 
  private:
-  double seconds_of(const Operation& operation, const Trace& trace, Microbatch microbatch) const {
+  // The share of a part's weights that a rank's products take in.
+  double share_of_weights(const Part& part) const {
+    double own = 0;
+    double all = 0;
+    for (const Weight& weight : part.weights) {
+      own += weight.elements * strategy_.computed_share(weight);
+      all += weight.elements;
+    }
+    return all > 0 ? own / all : 1;
+  }
+
+  double seconds_of(const Operation& operation, const Trace& trace, Microbatch microbatch,
+                    double of_weights) const {
     const bool is_fixed = operation.scaling == Scaling::kFixed;
     const double growth = is_fixed ? 1 : microbatch.tokens() / trace.length;
     const double share = growth / strategy_.divisor(operation.scaling);
-    const double split =
-        operation.scaling == Scaling::kWhole ? 1 : static_cast<double>(strategy_.tensor);
-    const double weights = operation.weight_bytes / split;
+    const double weights = of_weights * operation.weight_bytes;
     const double calls = strategy_.tensor * strategy_.context > 1 ? kDTensorCalls : 1;
     const double flops = share * operation.flops;
     const double moving = share * operation.bytes / rates_.memory_bytes;
@@ -116,23 +127,23 @@ class Costing {
     return cluster_.is_accelerator ? std::max(busy, calling) : busy + calling;
   }
 
-  StageCost computing(const Trace& trace, Microbatch microbatch) const {
+  StageCost computing(const Trace& trace, Microbatch microbatch, double of_weights) const {
     StageCost cost = kFree;
     for (const Operation& operation : trace.operations) {
       const bool is_input = operation.pass == Operation::Pass::kInput;
       double& backward = is_input ? cost.input : cost.weight;
       (operation.pass == Operation::Pass::kForward ? cost.forward : backward) +=
-          seconds_of(operation, trace, microbatch);
+          seconds_of(operation, trace, microbatch, of_weights);
     }
     return cost;
   }
 
-  double last_product(const Trace& trace, Microbatch microbatch) const {
+  double last_product(const Trace& trace, Microbatch microbatch, double of_weights) const {
     double seconds = 0;
     for (const Operation& operation : trace.operations) {
       if (operation.pass != Operation::Pass::kForward) break;
       if (operation.kind == Kind::kProduct || operation.kind == Kind::kFrozenProduct)
-        seconds = seconds_of(operation, trace, microbatch);
+        seconds = seconds_of(operation, trace, microbatch, of_weights);
     }
     return seconds;
   }
