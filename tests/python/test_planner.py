@@ -129,6 +129,16 @@ def test_if_nothing_fits_each_piece_of_advice_does(plan, large):
         assert plan(large, limit, "--nproc=1", *hosts, *advice.partition(": ")[2].split())["fits"]
 
 
+def test_advice_has_fewer_ranks_and_changes_together_and_is_never_empty(plan, large):
+    def advice_for(size, *options):
+        return plan(large, f"--memory={size}", *options)["advice"]
+
+    [fewer] = advice_for("5GiB", "--nproc=16")
+    assert re.match("other settings.*--nproc=1 ", fewer)
+    assert "shorter rows and nf4" in advice_for("1300MiB", "--nproc=1")[0]
+    assert advice_for("100MiB", "--nproc=1")[0].startswith("more memory or a smaller model")
+
+
 def test_a_plan_for_other_hardware_says_that_it_is_an_estimate(plan, large, tmp_path):
     options = "--hosts=4", "--train.global_batch=64"
     text = plan(large, "--cluster=h100", *options, as_json=False)

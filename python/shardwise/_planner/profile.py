@@ -80,6 +80,7 @@ class Profile:
         is_head_trained = head is not None and not storing.added_rank and self._is_trained(head)
         selects_logits = "logits_to_keep" in found.arguments
         probed = min(self._data.length, _PROBED_ROWS) if selects_logits else 2 * self._data.length
+        probed *= 2 if self._usual.changes_logits else 1
         encoder_layers = sum(map(found.vision.has, found.blocks)) if found.vision else 0
         return Workload(
             self._part(PROLOGUE, storing),

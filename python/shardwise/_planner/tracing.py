@@ -29,6 +29,7 @@ _SHORT_ROW = 64  # Chunked scans pad their rows to about this.
 class Traces(NamedTuple):
     of_part: Mapping[str, Trace]  # A kind of block goes by the path of its first.
     has_fused_loss: bool
+    changes_logits: bool = False  # Whether the model scales or caps them, and so makes a copy.
 
 
 def first_of_each_kind(model: nn.Module, blocks: Sequence[str]) -> dict[str, str]:
@@ -102,6 +103,7 @@ class Tracer:
         sources = [weight for weight in model.parameters() if weight.requires_grad]
         with Patch() as patch, torch.random.fork_rng([]), torch.enable_grad(), self._mode:
             self._watch_blocks(patch, recorder, sources)
+            logits = self._watch_logits(patch)
             with head_loss.returned(1):
                 loss = loss_from(model(**arguments).logits, tokens, 1)
             self._outputs.clear()
@@ -112,6 +114,7 @@ class Tracer:
         return Traces(
             {one: recorder.trace_of(one, length, final, one in self._traced) for one in parts},
             recorder.has_fused_loss,
+            changes_logits=len({*logits}) > 1,
         )
 
     def _copy_of(self, model: nn.Module, left_out: list[str], dtype: torch.dtype) -> nn.Module:
@@ -150,6 +153,15 @@ class Tracer:
             block = self._model.get_submodule(path)
             patch.pre_hook(block, functools.partial(before, path), with_kwargs=True)
             patch.hook(block, functools.partial(after, path))
+
+    def _watch_logits(self, patch: Patch) -> list[int]:
+        """The list gets the ids of the head's output and of the model's logits."""
+        ids: list[int] = []
+        if self._found.head:
+            head = self._model.get_submodule(self._found.head)
+            patch.hook(head, lambda _, __, output: ids.append(id(output)))
+            patch.hook(self._model, lambda _, __, output: ids.append(id(output.logits)))
+        return ids
 
     def _repeat(self, first: str, *args: Any, **kwargs: Any) -> Any:
         hidden, output = tensors_of((args, kwargs))[0], self._outputs[first]

@@ -35,47 +35,65 @@ def after_running_out(estimate: Estimate, values: Mapping[str, Any]) -> str:
     changes = {
         "--train.micro_batch=1": values[KEYS["micro_batch"]] > 1,
         "--memory.recompute=true": values[KEYS["recompute"]] is not True,
-        "a lower data.max_len": estimate.phase == "the longest row",
     }
-    options = [change for change, helps in changes.items() if helps] or ["shorter rows, or LoRA"]
+    options = " and ".join(change for change, helps in changes.items() if helps)
+    otherwise = f"; or else try {options}" if options else ""
     peak, limit = map(format_size, (estimate.peak_bytes, estimate.cluster.memory))
     return (
         f"It was planned to take {peak} of {limit}, in {estimate.phase}: {breakdown(estimate)}. If "
         "other programs hold some of that memory, end them, or give what is left as "
-        f"--memory.limit=SIZE. Otherwise try {' and '.join(options)}. The same command then goes "
-        "on from the last checkpoint"
+        f"--memory.limit=SIZE{otherwise}. The run then goes on from its last checkpoint. Shorter "
+        "rows or LoRA save more, but need another --output"
     )
 
 
-def remedies(planner: Planner, clusters: Sequence[Cluster], given: Strategy) -> Iterator[str]:
-    """Yields changes of which each alone makes the run fit, where it does not under `given`."""
-    free = Strategy(pooled=given.pooled, may_offload=True)
-    workload, storing = planner.workload(free), planner.storing
+def remedies(planner: Planner, clusters: Sequence[Cluster]) -> list[str]:
+    """Changes of which each makes the run fit, or else a sentence that says that there is none."""
+    return list(_remedies(planner, clusters)) or [
+        "more memory or a smaller model, since not even short rows and LoRA are enough"
+    ]
 
-    def fitting(other: Workload, on: Sequence[Cluster] = clusters) -> Estimate | None:
+
+def _remedies(planner: Planner, clusters: Sequence[Cluster]) -> Iterator[str]:
+    inputs, storing = planner.inputs, planner.storing
+    free = Strategy(pooled=inputs.recipe.parallel.pooled, may_offload=True)
+    workload = planner.workload(free)
+    # Each CPU rank takes memory of its own, and brings none.
+    fewest = [] if planner.hardware.is_accelerator else [planner.cluster(1)]
+    # A run cannot change its adapters or its rows.
+    anew = " --output=ANOTHER_FOLDER" * (inputs.resumed is not None)
+
+    def fitting(other: Workload, on: Sequence[Cluster] = (*clusters, *fewest)) -> Estimate | None:
         return next((one for one in search(other, on, free) if one.fits), None)
 
     def advice(change: str, estimate: Estimate) -> str:
         layout = " ".join(planner.overrides(estimate))
         return f"{change}, in {format_size(estimate.peak_bytes)}: {layout}"
 
-    if found := fitting(workload):
+    if found := fitting(workload, clusters) or fitting(workload, fewest):
         yield advice("other settings", found)
         return
-    inputs = planner.inputs
+    leanest, is_helped, adapters = storing, False, ""
     if storing.base_dtype is None and not inputs.source.is_random:
-        storing = storing._replace(base_dtype=planner.stored_dtype, added_rank=_LORA_RANK)
-        if found := fitting(planner.workload(free, storing)):
-            yield f"{advice('LoRA', found)} --model.lora.rank={_LORA_RANK}"
-    if storing.base_dtype is not None and storing.quantize != "nf4":
-        adapters = f" --model.lora.rank={_LORA_RANK}" * bool(storing.added_rank)
-        if found := fitting(planner.workload(free, storing._replace(quantize="nf4"))):
-            yield f"{advice('LoRA on quantised weights', found)}{adapters} --model.quantize=nf4"
-    # The mildest change that fits is looked for only if the most drastic one does.
-    shortened = list(_with_shorter_rows(workload))
-    for shorter, options in shortened if shortened and fitting(shortened[-1][0]) else ():
-        if found := fitting(shorter):
-            yield f"{advice('shorter rows', found)} {options}"
+        leanest = storing._replace(base_dtype=planner.stored_dtype, added_rank=_LORA_RANK)
+        adapters = f" --model.lora.rank={_LORA_RANK}"
+        if found := fitting(planner.workload(free, leanest)):
+            is_helped = True
+            yield advice("LoRA", found) + adapters + anew
+    if leanest.base_dtype is not None and leanest.quantize != "nf4":
+        leanest, adapters = leanest._replace(quantize="nf4"), f"{adapters} --model.quantize=nf4"
+        if found := fitting(planner.workload(free, leanest)):
+            is_helped = True
+            yield advice("LoRA on quantised weights", found) + adapters + anew
+    attempts = [("shorter rows", workload, "")]
+    if adapters and not is_helped:
+        attempts.append(("shorter rows and nf4", planner.workload(free, leanest), adapters))
+    for change, whole, more in attempts:
+        # The mildest change that fits is looked for only if the most drastic one does.
+        shortened = list(_with_shorter_rows(whole))
+        if shortened and fitting(shortened[-1][0]):
+            tried = ((fitting(shorter), options) for shorter, options in shortened)
+            yield next(f"{advice(change, one)} {how}{more}{anew}" for one, how in tried if one)
             break
     for larger in _with_more_ranks(clusters[0], planner.hardware.rank_counts()[-1]):
         if found := fitting(workload, [larger]):

@@ -82,7 +82,7 @@ def _choose(planner: Planner, local: int, kept: dict[str, Any], is_dry_run: bool
     if not estimate.fits:
         problem = advice.shortfall(estimate)
         if not is_dry_run:
-            raise InputError(_refusal(problem, [*advice.remedies(planner, [cluster], given)]))
+            raise InputError(_refusal(problem, advice.remedies(planner, [cluster])))
         lines.append(f"warning the run would not fit on this machine: {problem}")
     record = {
         "ranks": cluster.ranks,
@@ -126,10 +126,6 @@ def _memory_in(estimate: Estimate) -> str:
 
 
 def _refusal(problem: str, remedies: list[str]) -> str:
-    lead = "It would with" if remedies else "Nothing that the planner has tried would make it"
-    ending = "If it has more memory than that, say so with --memory.limit=SIZE"
-    return "\n".join(
-        [f"the run does not fit: {problem}.", lead + ":" * bool(remedies)]
-        + [f"  {remedy}" for remedy in remedies]
-        + [ending]
-    )
+    lead = f"the run does not fit: {problem}. It would with"
+    ending = "If there is more memory than that, say so with --memory.limit=SIZE"
+    return "\n".join([lead, *(f"  {remedy}" for remedy in remedies), ending])

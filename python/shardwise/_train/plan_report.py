@@ -23,9 +23,8 @@ class PlanReport:
     def __init__(self, planner: Planner, estimates: list[Estimate]) -> None:
         self._planner, self._inputs, self._estimates = planner, planner.inputs, estimates
         self._steps = self._inputs.sampler.last_step(0, 0)
-        best, given = estimates[0], planner.constraints(is_layout_open=True)
         clusters = list(dict.fromkeys(one.cluster for one in estimates))
-        self._remedies = [] if best.fits else list(advice.remedies(planner, clusters, given))
+        self._remedies = [] if estimates[0].fits else advice.remedies(planner, clusters)
 
     def as_json(self) -> str:
         candidates, best = list(map(self._entry_for, self._estimates)), self._estimates[0]

@@ -176,6 +176,7 @@ class Probe:
             with _TopKWatcher() as watcher:
                 values = self._forward(trial.rows, columns, of_backbone)
             own[index] = None if values is None else _sample_of(values), watcher.candidates
+            del values  # With a large vocabulary, two trials' logits would be the run's peak.
         parts = all_gather_values(own)
 
         def result_of(index: int) -> _Result:

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <numeric>
 #include <utility>
 
 #include "shardwise/plan/footprint.h"
@@ -14,10 +16,12 @@ constexpr double kMiB = 1 << 20;
 constexpr double kFloatBytes = 4;
 // The CPU allocator keeps up to a sixteenth more than is in use, and about half of that is usual.
 constexpr double kAllocatorSlack = 1.0 / 32;
-// These repeat what the engine does: see ops/head_chunks.h, optim/muon.h and weight_files.py.
+// These repeat what the engine does: see ops/head_chunks.h, optim/muon.h, export.py and
+// weight_files.py.
 constexpr double kLogitsOnCpu = 1 << 25;
 constexpr double kLogitsOnAccelerator = 1 << 29;
 constexpr double kMuonBucket = 32 * kMiB;
+constexpr double kExportedFile = 2048 * kMiB;
 constexpr double kMappedBytes = 64 * kMiB;
 // A run ends by drawing its losses. A rank that has not been forked also unloads its libraries.
 constexpr double kPlottingBytes = 30 * kMiB;
@@ -170,9 +174,7 @@ class Rank {
     return with_slack(memory);
   }
 
-  // The export reads a checkpoint a tensor at a time, and may convert it or merge an adapter.
-  Memory exporting() const {
-    const double tensors = 2 * kFloatBytes * largest_elements_;
+  Memory exporting(double tensors) const {
     const double unloading = cluster_.ranks_per_host == 1 ? kUnloadingBytes : 0;
     const double plotting = kPlottingBytes / static_cast<double>(cluster_.ranks_per_host);
     return {.weights = state_.weights,
@@ -185,7 +187,6 @@ class Rank {
   void hold(const Weight& weight, double count) {
     const double bytes = count * weight.stored_bytes * strategy_.stored_share(weight);
     state_.weights += bytes;
-    largest_elements_ = std::max(largest_elements_, weight.elements);
     largest_stored_ =
         std::max(largest_stored_, weight.stored_bytes * strategy_.stored_share(weight));
     if (!weight.is_trained) return;
@@ -286,10 +287,27 @@ class Rank {
   double in_flight_ = 1;
   std::vector<std::size_t> blocks_;
   Memory state_;
-  double largest_elements_ = 0;
   double largest_stored_ = 0;
   double muon_workspace_ = 0;
 };
+
+// The ranks share the export's files. One that has a file reads a tensor at a time, and may convert
+// it or merge an adapter. This is the mean over a host's ranks.
+double export_buffers(const Workload& workload, const Cluster& cluster) {
+  const std::vector<Stage> whole{{0, workload.blocks.size(), 0}};
+  double all = 0;
+  std::vector<double> sizes;
+  for (const auto& [weight, count] : weights_on(0, workload, whole)) {
+    all += kFloatBytes * count * weight->elements;
+    const double both = (kFloatBytes * weight->elements) + weight->stored_bytes;
+    sizes.insert(sizes.end(), static_cast<std::size_t>(count), both);
+  }
+  const auto files = static_cast<std::int64_t>(std::ceil(all / kExportedFile));
+  const auto writers = std::min({files, cluster.ranks_per_host, std::ssize(sizes)});
+  std::ranges::partial_sort(sizes, sizes.begin() + writers, std::greater());
+  return std::accumulate(sizes.begin(), sizes.begin() + writers, 0.0) /
+         static_cast<double>(cluster.ranks_per_host);
+}
 
 // The ranks of a host are neighbours, so they belong to a few consecutive places in the pipeline.
 Memory of_fullest_host(const std::vector<Memory>& ranks, const Cluster& cluster) {
@@ -349,6 +367,7 @@ Memory peak_memory(const Workload& workload, const Cluster& cluster, const Strat
   // The longest rows of a batch run first, so one meets gradients only if a rank gets several.
   const bool follows =
       accumulates && (data.long_rows > strategy.batches() || strategy.pipeline > 1);
+  const double exported = cluster.is_accelerator ? 0 : export_buffers(workload, cluster);
 
   std::vector<Memory> ranks;
   for (int place = 0; place < strategy.pipeline; ++place) {
@@ -356,7 +375,7 @@ Memory peak_memory(const Workload& workload, const Cluster& cluster, const Strat
     Memory peak = rank.training(usual, accumulates, "a step");
     if (has_long_rows) peak = larger(peak, rank.training(longest, follows, "the longest row"));
     for (const Memory& phase : {rank.updating(), rank.loading(), rank.probing(row),
-                                rank.evaluating(evaluated), rank.exporting()}) {
+                                rank.evaluating(evaluated), rank.exporting(exported)}) {
       peak = larger(peak, phase);
     }
     peak.other += cluster.rank_bytes;
