@@ -7,11 +7,11 @@
 #include "shardwise/shm/cgroups.h"
 #include "shardwise/shm/memory_limit.h"
 
-namespace shardwise::bindings {
+namespace shardwise::planner {
 namespace {
 
+namespace py = pybind11;
 using namespace py::literals;
-using namespace planner;
 
 // Reads the fields of one Python object.
 class Reader {
@@ -156,27 +156,32 @@ py::dict as_dict(const Memory& one) {
                   "other"_a = one.other);
 }
 
+py::list search_strategies(py::handle workload, py::handle clusters, py::handle constraints,
+                           std::size_t count) {
+  py::list found;
+  for (const Estimate& one :
+       search(read_from<Workload>(workload), read_from<std::vector<Cluster>>(clusters),
+              read_from<Constraints>(constraints), count)) {
+    found.append(py::make_tuple(one.cluster, as_dict(one.strategy), as_dict(one.memory),
+                                one.memory.phase, one.step_seconds, one.fits));
+  }
+  return found;
+}
+
 }  // namespace
+}  // namespace shardwise::planner
+
+namespace shardwise::bindings {
 
 void bind_planner(py::module_& module) {
-  module.attr("MEMORY_MARGIN") = kMemoryMargin;
+  module.attr("MEMORY_MARGIN") = planner::kMemoryMargin;
   module.def("total_memory", [] { return shm::total_memory(); });
   module.def("cpu_quota", [] { return shm::cpu_quota(); });
-  module.def("is_recomputed", &is_recomputed);
+  module.def("is_recomputed", &planner::is_recomputed);
   module.def(
-      "search_strategies",
-      [](py::handle workload, py::handle clusters, py::handle constraints, std::size_t count) {
-        py::list found;
-        for (const Estimate& one :
-             search(read_from<Workload>(workload), read_from<std::vector<Cluster>>(clusters),
-                    read_from<Constraints>(constraints), count)) {
-          found.append(py::make_tuple(one.cluster, as_dict(one.strategy), as_dict(one.memory),
-                                      one.memory.phase, one.step_seconds, one.fits));
-        }
-        return found;
-      },
-      "Returns, for each of the best layouts: its cluster's index, its strategy, its memory, the "
-      "phase in which that peaks, the seconds of a step, and whether it fits.");
+      "search_strategies", &planner::search_strategies,
+      "Returns, for each of the best layouts: its cluster's index, its strategy, its memory, "
+      "the phase in which that peaks, the seconds of a step, and whether it fits.");
 }
 
 }  // namespace shardwise::bindings

@@ -86,7 +86,8 @@ class Planner:
         )
         # No count this large can be met, and a larger one would overflow.
         counts = {name: getattr(given, name) for name in (*LAYOUT[:6], "micro_batch", "recompute")}
-        return given._replace(**{name: one and min(one, _HUGE) for name, one in counts.items()})
+        bounded: dict[str, Any] = {name: one and min(one, _HUGE) for name, one in counts.items()}
+        return given._replace(**bounded)
 
     def cluster(self, ranks_per_host: int, is_measured: bool = False) -> Cluster:
         dtype, quantize = self.inputs.dtype, self.inputs.recipe.model.quantize

@@ -12,14 +12,14 @@
 namespace shardwise::planner {
 namespace {
 
-constexpr double kMiB = 1 << 20;
+constexpr double kMiB = 1U << 20U;
 constexpr double kFloatBytes = 4;
 // The CPU allocator keeps up to a sixteenth more than is in use, and about half of that is usual.
 constexpr double kAllocatorSlack = 1.0 / 32;
 // These repeat what the engine does: see ops/head_chunks.h, optim/muon.h, export.py and
 // weight_files.py.
-constexpr double kLogitsOnCpu = 1 << 25;
-constexpr double kLogitsOnAccelerator = 1 << 29;
+constexpr double kLogitsOnCpu = 1U << 25U;
+constexpr double kLogitsOnAccelerator = 1U << 29U;
 constexpr double kMuonBucket = 32 * kMiB;
 constexpr double kExportedFile = 2048 * kMiB;
 constexpr double kMappedBytes = 64 * kMiB;
@@ -80,6 +80,7 @@ class Rank {
       ++own_stages;
       for (std::size_t block = stage.first; block < stage.stop; ++block) blocks_.push_back(block);
     }
+    std::ranges::reverse(blocks_);
     in_flight_ = std::max(in_flight.on_rank.at(rank) / own_stages, 1.0);
     for (const auto& [weight, count] : weights_on(rank, workload, stages)) hold(*weight, count);
   }
@@ -151,9 +152,9 @@ class Rank {
     const bool is_fused = workload_.head.is_fused;
     const double pending =
         !has_epilogue_ || is_fused ? head_gradient : parts.epilogue.whole_gradient;
-    for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
-      const Footprint& kind = parts.kinds[workload_.blocks[*block]];
-      const Activations own = activations_of(*block, parts);
+    for (const std::size_t block : blocks_) {
+      const Footprint& kind = parts.kinds[workload_.blocks[block]];
+      const Activations own = activations_of(block, parts);
       saved -= own.saved;
       reach(std::max(own.forward_peak, own.backward_peak), pending + unreduced(kind));
       if (!accumulates) reduced += kind.gradient;
@@ -285,7 +286,7 @@ class Rank {
   double heads_in_flight_;
   std::size_t first_in_backward_;
   double in_flight_ = 1;
-  std::vector<std::size_t> blocks_;
+  std::vector<std::size_t> blocks_;  // It has the last block first.
   Memory state_;
   double largest_stored_ = 0;
   double muon_workspace_ = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -20,8 +21,8 @@ using pipeline::Family;
 // Times that differ by less than this share count as equal, since no estimate is finer.
 constexpr double kAsFast = 0.02;
 // No device multiplies faster with more tokens in a microbatch than this.
-constexpr double kMostTokens = 1 << 17;
-constexpr double kBudgetUnit = 1 << 20;
+constexpr double kMostTokens = 1U << 17U;
+constexpr double kBudgetUnit = 1U << 20U;
 
 // The value that is set, or else the divisors of `whole` up to `most`.
 std::vector<std::int64_t> choices(std::optional<std::int64_t> set, std::int64_t whole,
@@ -91,7 +92,7 @@ std::vector<std::int64_t> micro_batches_for(const Strategy& layout, const Data& 
   const double most = kMostTokens * layout.divisor(Scaling::kWhole) / data.length;
   std::vector<std::int64_t> sizes{1};
   for (std::int64_t size = 2; size <= rows && static_cast<double>(size) <= most; ++size) {
-    const bool is_power_of_two = (size & (size - 1)) == 0;
+    const bool is_power_of_two = std::has_single_bit(static_cast<std::uint64_t>(size));
     if (is_power_of_two || rows % size == 0) sizes.push_back(size);
   }
   return sizes;

@@ -150,6 +150,7 @@ class Costing {
 
   // An all-gather, a reduce-scatter or an all-to-all. An all-reduce is two of them.
   double collective(Group group, double bytes) const {
+    if (bytes == 0) return 0;
     const Link link = group.link(cluster_);
     const auto size = static_cast<double>(group.size);
     return (size - 1) * (link.latency + (bytes / size / link.bandwidth));
@@ -172,47 +173,58 @@ class Costing {
     return (size - 1) * sending(group, bytes / size);
   }
 
-  // Each microbatch unshards the weights twice, and reduces their gradients.
-  void add_traffic_of_weights(StageCost& cost, const Part& part) const {
-    double casting = 0;
+  // The bytes of a part's weights that move in one pass.
+  struct Traffic {
+    double cast = 0;
     double gathered = 0;
     double gradients = 0;
-    double spread = 0;
+    double spread_gradients = 0;  // Those of spread experts are summed only among their copies.
+  };
+
+  Traffic traffic_of(const Part& part) const {
+    Traffic bytes;
     for (const Weight& weight : part.weights) {
       if (weight.is_tied && strategy_.pipeline == 1) continue;
       const double share = strategy_.computed_share(weight);
       const bool is_spread = weight.is_expert && strategy_.expert > 1;
+      const bool is_gathered = strategy_.gathers_weights(cluster_) && !is_spread;
       if (weight.compute_bytes != weight.stored_bytes) {
-        const double own =
-            strategy_.gathers_weights(cluster_) ? strategy_.stored_share(weight) : share;
-        casting += own * (weight.stored_bytes + weight.compute_bytes) / rates_.memory_bytes;
+        const double own = is_gathered ? strategy_.stored_share(weight) : share;
+        bytes.cast += own * (weight.stored_bytes + weight.compute_bytes);
       }
-      if (strategy_.gathers_weights(cluster_) && !is_spread)
-        gathered += share * weight.compute_bytes;
-      if (weight.is_trained) (is_spread ? spread : gradients) += share * weight.stored_bytes;
+      if (is_gathered) bytes.gathered += share * weight.compute_bytes;
+      double& gradients = is_spread ? bytes.spread_gradients : bytes.gradients;
+      if (weight.is_trained) gradients += share * weight.stored_bytes;
     }
+    return bytes;
+  }
+
+  double reducing(const Traffic& bytes) const {
     const Group shards = strategy_.shard_group();
     const Group copies{strategy_.batches() / strategy_.expert, shards.stride * strategy_.expert};
-    const double shard = gradients / static_cast<double>(shards.size);
-    const double gathering = gathered > 0 ? collective(shards, gathered) : 0;
-    const double reducing = gradients + spread == 0
-                                ? 0
-                                : collective(shards, gradients) +
-                                      (2 * collective(strategy_.replica_group(), shard)) +
-                                      (2 * collective(strategy_.context_group(), gradients)) +
-                                      (spread > 0 ? 2 * collective(copies, spread) : 0);
-    // Gathered weights are copied out of their buffer, and reduced gradients are added to the sum.
-    const double unsharding = casting + (2 * gathered / rates_.memory_bytes);
-    // On one rank, a block's products add to it themselves.
+    const double shard = bytes.gradients / static_cast<double>(shards.size);
+    return collective(shards, bytes.gradients) +
+           (2 * collective(strategy_.replica_group(), shard)) +
+           (2 * collective(strategy_.context_group(), bytes.gradients)) +
+           (2 * collective(copies, bytes.spread_gradients));
+  }
+
+  // Each microbatch unshards the weights twice, and reduces their gradients.
+  void add_traffic_of_weights(StageCost& cost, const Part& part) const {
+    const Traffic bytes = traffic_of(part);
+    const double gathering = collective(strategy_.shard_group(), bytes.gathered);
+    // Gathered weights are copied out of their buffer.
+    const double unsharding = (bytes.cast + (2 * bytes.gathered)) / rates_.memory_bytes;
+    // Reduced gradients are added to the sum. On one rank, a block's products do that themselves.
     const bool is_block = &part != &workload_.prologue && &part != &workload_.epilogue;
-    const bool is_summed =
-        strategy_.batches() * strategy_.tensor * strategy_.context > 1 || !is_block;
-    const double summing = is_summed ? 3 * shard / rates_.memory_bytes : 0;
+    const bool is_alone = strategy_.batches() * strategy_.tensor * strategy_.context == 1;
+    const double shard = bytes.gradients / static_cast<double>(strategy_.shard);
+    const double summing = is_block && is_alone ? 0 : 3 * shard / rates_.memory_bytes;
     // An accelerator communicates while it computes the block before or after.
     const auto exposed = [&](double seconds, double computing) {
       return cluster_.is_accelerator ? std::max(seconds - computing, 0.0) : seconds;
     };
-    const double backward = exposed(gathering + reducing, cost.input + cost.weight);
+    const double backward = exposed(gathering + reducing(bytes), cost.input + cost.weight);
     cost.forward += unsharding + exposed(gathering, cost.forward);
     cost.input += unsharding;
     cost.weight += backward + summing;
@@ -234,6 +246,7 @@ std::vector<StageCost> costs_of_stages(Microbatch microbatch, const Workload& wo
     Footprint footprint;
   };
   std::vector<OfKind> kinds;
+  kinds.reserve(workload.kinds.size());
   for (const Part& kind : workload.kinds) {
     kinds.push_back({costing.of(kind, microbatch, false), costing.of(kind, microbatch, true),
                      footprint_of(kind, microbatch, workload, cluster, strategy)});
