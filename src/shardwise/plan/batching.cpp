@@ -34,12 +34,14 @@ Rows some_of(std::span<const Row> rows, std::size_t start, std::size_t count) {
 }
 
 // Documents of like length share a microbatch, so that little of it is padding. With its padding it
-// has at most `most_tokens`, unless it is a single document.
-std::vector<Rows> group_by_length(std::vector<Row> documents, std::size_t most_tokens) {
+// has at most the tokens of `rows` rows of `length`. A longer document runs alone.
+std::vector<Rows> group_by_length(std::vector<Row> documents, std::size_t rows,
+                                  std::size_t length) {
   std::ranges::stable_sort(documents, std::greater(), &Row::size);
   std::vector<Rows> microbatches;
   for (std::size_t start = 0; start < documents.size(); start += microbatches.back().size()) {
-    const std::size_t count = std::max<std::size_t>(most_tokens / documents[start].size(), 1);
+    const std::size_t longest = documents[start].size();
+    const std::size_t count = longest > length ? 1 : rows * length / longest;
     microbatches.push_back(padded_to_longest(some_of(documents, start, count)));
   }
   return microbatches;
@@ -138,7 +140,7 @@ std::vector<Rows> microbatches_for_rank(const Rows& batch, Batching batching, st
   if (batching == Batching::kPadded) {
     // A small batch is spread over all ranks.
     const std::size_t rows = std::min(size, count_microbatches(batch.size(), 1, ranks));
-    microbatches = group_by_length(split_documents(batch), rows * length);
+    microbatches = group_by_length(split_documents(batch), rows, length);
     return take_round_robin(std::move(microbatches), rank, ranks, picture_cost);
   }
 
