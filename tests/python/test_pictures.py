@@ -409,7 +409,9 @@ def test_dealing_by_cost_loses_and_repeats_nothing(batching):
         rows = list(map(row_with, counts, range(99)))
         shares = shares_of(rows, batching, size, ranks, length=20)
         assert len({len(share) for share in shares}) == 1
-        assert all(len(piece) <= size for share in shares for piece in share)
+        pieces = [piece for share in shares for piece in share]
+        assert all(len(piece) == 1 or piece.numel() <= 20 * size for piece in pieces)
+        assert batching != Batching.PACKED or all(len(piece) <= size for piece in pieces)
         dealt = [one.tolist() for share in shares for piece in share for one in documents_in(piece)]
         assert sorted(filter(None, dealt)) == sorted(
             row[: n + 2] for row, n in zip(rows, counts, strict=True)

@@ -86,7 +86,7 @@ def start_ranks(request: Request, caller: Connection | None = None) -> Failure |
     if failure is None or not failure.is_killed:
         return failure
     explanation = out_of_memory.explanation(_plan_of(request))
-    return replace(failure, message=f"{failure.message} {explanation}")
+    return replace(failure, message=f"{failure.message}\n{explanation}")
 
 
 def _settled(request: Request) -> Request:

@@ -69,15 +69,17 @@ class Profile:
         self._kinds = list(dict.fromkeys(self._firsts.values()))
         self._weights = self._weights_by_part()
         self._styles = dict(self._tensor_styles())
-        self._classes = len(model.get_parameter(f"{found.token_embedding}.weight"))
+        table = model.get_submodule(found.token_embedding or "").parameters()
+        self._classes = len(max(table, key=torch.numel))
         self.obstacle: str | None = None
         lengths = data.length, max(data.longest, data.longest_evaluated, data.length)
         traces = self._traces_at(sorted({*lengths}), is_packed)
         self._usual, self._longest = traces[0], traces[-1]
 
     def workload(self, storing: Storing, stage_costs: list[float]) -> Workload:
-        found, head = self._found, self._found.head
-        is_head_trained = head is not None and not storing.added_rank and self._is_trained(head)
+        found = self._found
+        head = max(self._weights[EPILOGUE].values(), key=torch.numel, default=None)
+        is_head_trained = head is not None and head.requires_grad and not storing.added_rank
         selects_logits = "logits_to_keep" in found.arguments
         probed = min(self._data.length, _PROBED_ROWS) if selects_logits else 2 * self._data.length
         probed *= 2 if self._usual.changes_logits else 1

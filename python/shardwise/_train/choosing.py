@@ -11,7 +11,7 @@ import torch.distributed as dist
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._planner.hardware import Hardware, memory_of
 from shardwise._planner.search import Estimate, Strategy
-from shardwise._train import advice
+from shardwise._train import advice, out_of_memory
 from shardwise._train.inputs import Inputs
 from shardwise._train.planning import KEYS, LAYOUT, Planner
 from shardwise._utils.sizes import format_size
@@ -90,7 +90,7 @@ def _choose(planner: Planner, local: int, kept: dict[str, Any], is_dry_run: bool
         "peak_bytes": estimate.peak_bytes,
         "memory": estimate.memory._asdict(),
         "limit_bytes": int(cluster.memory),
-        "if_out_of_memory": advice.after_running_out(estimate, values),
+        out_of_memory.KEY: advice.after_running_out(estimate, values),
     }
     return Choice({key: values[key] for key in open_keys.values()}, record, lines)
 

@@ -12,6 +12,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+KEY = "if_out_of_memory"  # A run's `plan.json` has the explanation under this.
+
 _FAILED_ALLOCATION = re.compile(
     r"out of memory|can't allocate memory|Cannot allocate memory|bad_alloc|cannot have .* of shared"
 )
@@ -27,8 +29,8 @@ def is_failed_allocation(error: BaseException) -> bool:
 def explanation(plan: Path) -> str:
     """What a run's `plan.json` says for this case, if it has got as far as writing one."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return str(json.loads(plan.read_bytes())["if_out_of_memory"])
-    return "It had not been planned yet; `shardwise plan` says what it needs"
+        return str(json.loads(plan.read_bytes())[KEY])
+    return "It had not loaded its weights yet; `shardwise plan` says what it needs, and what helps"
 
 
 @contextlib.contextmanager

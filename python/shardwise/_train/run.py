@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -82,9 +83,9 @@ def train(
             if rank == 0:
                 cleanup.enter_context(output.locked(recipe.output))
                 output.check_is_resumable(recipe.output)
-        inputs, start = _planned(recipe, device, is_forked)
+        inputs, start, plan = _planned(recipe, device, is_forked)
         recipe = inputs.recipe
-        cleanup.enter_context(_explaining_lack_of_memory(recipe))
+        cleanup.enter_context(_explaining_lack_of_memory(plan[out_of_memory.KEY]))
 
         is_compiled = _should_compile(inputs, device)
         if inputs.base is not None:
@@ -97,6 +98,9 @@ def train(
         cleanup.callback(checkpoints.close)
         progress = checkpoints.resume() or _start(recipe, inputs)
         _keep_passthrough(recipe, inputs, progress.step)
+        with on_every_rank(InputError):
+            if rank == 0:
+                output.write_plan(recipe.output, plan)
         checkpoints.prune()
         _probe(trainer, inputs)
         if progress.step == 0 and inputs.eval_corpus is not None:
@@ -135,21 +139,19 @@ def open_inputs(recipe: Recipe, device_type: str) -> tuple[Inputs, run_record.Ru
 
 def _planned(
     recipe: Recipe, device: torch.device, is_forked: bool
-) -> tuple[Inputs, run_record.RunStart]:
+) -> tuple[Inputs, run_record.RunStart, dict[str, Any]]:
     """A run that cannot fit is refused here, before its weights are even downloaded."""
     ranks = dist.get_world_size()
     inputs, start = open_inputs(recipe, device.type)
     choice = choosing.choose(inputs, start.chosen_for(ranks), ranks, device, is_forked)
     with on_every_rank(InputError):
         inputs = inputs.laid_out(choice.values, ranks).with_weights()
-        if dist.get_rank() == 0:
-            output.write_plan(recipe.output, choice.record)
     print_once("\n".join([overview.summary(inputs, ranks, device.type), *choice.lines]))
-    return inputs, start._replace(chosen=choice.values, ranks=ranks)
+    return inputs, start._replace(chosen=choice.values, ranks=ranks), choice.record
 
 
 @contextlib.contextmanager
-def _explaining_lack_of_memory(recipe: Recipe) -> Iterator[None]:
+def _explaining_lack_of_memory(explanation: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -158,7 +160,7 @@ def _explaining_lack_of_memory(recipe: Recipe) -> Iterator[None]:
         raise Error(
             f"rank {dist.get_rank()} has run out of memory, with up to "
             f"{format_size(accelerator.max_memory_allocated())} in use ({first_line(error)}). "
-            f"{out_of_memory.explanation(recipe.output / output.PLAN)}"
+            f"{explanation}"
         ) from error
 
 
