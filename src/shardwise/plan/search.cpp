@@ -99,10 +99,11 @@ std::vector<std::int64_t> micro_batches_for(const Strategy& layout, const Data& 
 }
 
 // Of two layouts that are about as fast, the one that splits the model in fewer ways is better.
+// Spreading experts does not count, since its scheduler gains more than the trace shows.
 double complexity(const Estimate& estimate) {
   const Strategy& one = estimate.strategy;
-  const std::array splits{one.pipeline > 1, one.context > 1, one.tensor > 1,
-                          one.expert > 1,   one.sequence,    one.activation_budget.has_value()};
+  const std::array splits{one.pipeline > 1, one.context > 1, one.tensor > 1, one.sequence,
+                          one.activation_budget.has_value()};
   return static_cast<double>(std::ranges::count(splits, true));
 }
 
