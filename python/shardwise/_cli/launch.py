@@ -23,7 +23,7 @@ from shardwise._cli.spawn import INTERRUPTED, Failure, Job, spawn
 from shardwise._compat import exit_at_once, is_from_compiler
 from shardwise._distributed import backend, teardown
 from shardwise._distributed.agreement import on_every_rank
-from shardwise._distributed.cores import share_cores
+from shardwise._distributed.cores import MOST_PLANNED_RANKS, MOST_RANKS, share_cores
 from shardwise._distributed.groups import native_group
 from shardwise._train import out_of_memory, output
 from shardwise._train.events import Listener
@@ -45,10 +45,6 @@ class Request:
     max_restarts: int = 0
     dry_run: bool = False
     listener: Listener | None = None
-
-
-MOST_RANKS = 256  # One command starts no more, but a dry run may plan for more.
-MOST_PLANNED_RANKS = 2**16
 
 
 def is_under_torchrun() -> bool:

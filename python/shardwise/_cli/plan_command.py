@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from shardwise._cli import launch
 from shardwise._distributed import backend
+from shardwise._distributed.cores import MOST_PLANNED_RANKS, MOST_RANKS
 from shardwise._distributed.devices import fastest_dtype
 from shardwise._planner.cluster_file import ClusterFile
 from shardwise._train.recipe_file import load_recipe
@@ -69,16 +70,16 @@ def report_for(request: Request) -> str:
 
 
 def _check_ranks(request: Request, described: ClusterFile | None) -> None:
-    most = described.devices_per_host if described else launch.MOST_RANKS
+    most = described.devices_per_host if described else MOST_RANKS
     if request.nproc is not None and not 1 <= request.nproc <= most:
         raise InputError(
             f"--nproc is for each host, and must be at least 1 and at most {most}, got "
             f"{request.nproc}; for more ranks, add --hosts"
         )
     ranks = request.hosts * (request.nproc or (described.devices_per_host if described else 1))
-    if not 1 <= ranks <= launch.MOST_PLANNED_RANKS:
+    if not 1 <= ranks <= MOST_PLANNED_RANKS:
         raise InputError(
-            f"--hosts must be at least 1, and make at most {launch.MOST_PLANNED_RANKS:,} ranks, "
+            f"--hosts must be at least 1, and make at most {MOST_PLANNED_RANKS:,} ranks, "
             f"got {request.hosts}"
         )
     if request.memory == 0:

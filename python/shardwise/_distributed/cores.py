@@ -8,6 +8,9 @@ import torch
 
 from shardwise import _C
 
+MOST_RANKS = 256  # One command starts no more, but a dry run may plan for more.
+MOST_PLANNED_RANKS = 2**16
+
 
 def count_cores() -> int:
     """A container may see all of a host's cores, and have time on only a few."""

@@ -20,7 +20,7 @@ import torch
 
 from shardwise import _C, accelerator
 from shardwise._planner.cluster import Rates
-from shardwise._utils.disk import user_cache
+from shardwise._utils.disk import spill_folder, user_cache
 
 ops = torch.ops.shardwise
 
@@ -183,11 +183,7 @@ def _offload_rate(device: torch.device) -> float:
     if device.type != "cpu":
         values.cpu()
     else:
-        with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=_spill_folder()) as file:
+        with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=spill_folder()) as file:
             file.write(values.numpy().data)
             os.fsync(file.fileno())
     return _OFFLOADED_BYTES / (time.perf_counter() - start)
-
-
-def _spill_folder() -> str:
-    return os.environ.get("TMPDIR") or "/var/tmp"

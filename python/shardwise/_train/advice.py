@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from shardwise._distributed.cores import MOST_PLANNED_RANKS
 from shardwise._planner.cluster import Cluster
 from shardwise._planner.search import Estimate, Strategy, search
 from shardwise._planner.workload import Workload
@@ -11,7 +12,6 @@ from shardwise._utils.sizes import format_size
 
 _LORA_RANK = 8
 _SHORTEST_ROW = 64
-_MOST_RANKS = 2**16
 
 
 def breakdown(estimate: Estimate) -> str:
@@ -120,5 +120,5 @@ def _with_more_ranks(cluster: Cluster, devices: int) -> Iterator[Cluster]:
     """A host's idle accelerators come first. More ranks on its CPUs would bring no memory."""
     if cluster.is_accelerator and cluster.ranks_per_host < devices:
         yield (cluster := cluster._replace(ranks_per_host=devices))
-    while (cluster := cluster._replace(hosts=2 * cluster.hosts)).ranks <= _MOST_RANKS:
+    while (cluster := cluster._replace(hosts=2 * cluster.hosts)).ranks <= MOST_PLANNED_RANKS:
         yield cluster

@@ -11,6 +11,7 @@ import torch
 from shardwise._C import PICTURE
 from shardwise._data.batches import Microbatch
 from shardwise._data.corpus import Corpus
+from shardwise._distributed.cores import MOST_RANKS
 from shardwise._models.adapters import lora
 from shardwise._parallelize.recomputation import count_recomputed
 from shardwise._planner.cluster import Cluster
@@ -29,7 +30,6 @@ KEYS = {name: f"parallel.{name}" for name in LAYOUT} | {
     "activation_budget": "memory.activation_budget",
 }
 
-_MOST_RANKS_ON_A_HOST = 256
 _HUGE = 2**20
 _SAMPLED_ROWS = 64
 _TILE_OVERHANG = 32  # Attention computes whole tiles, and so about this many more keys a query.
@@ -115,7 +115,7 @@ class Planner:
         if ranks_per_host is not None or hardware.is_accelerator:
             counts = [ranks_per_host or hardware.rank_counts()[-1]]
         elif given.shard is not None or not counts:
-            counts = sorted({*counts, min(fewest, _MOST_RANKS_ON_A_HOST)})
+            counts = sorted({*counts, min(fewest, MOST_RANKS)})
         clusters = [self.cluster(one, is_measured=True) for one in counts]
         return self._checked_best(clusters, is_layout_open=True, count=count)
 

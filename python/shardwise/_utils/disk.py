@@ -31,3 +31,8 @@ def replace_text(path: Path, text: str) -> None:
 
 def user_cache(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwise", name)
+
+
+def spill_folder() -> str:
+    """Where offloaded activations go by default. /tmp is often in memory."""
+    return os.environ.get("TMPDIR") or "/var/tmp"

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Self
 
 from shardwise import _C, accelerator
+from shardwise._utils.disk import spill_folder
 from shardwise._utils.sizes import parse_size
 from shardwise.errors import Error
 from shardwise.offload._hooks import Hooks
@@ -35,7 +36,7 @@ class OffloadSession:
     def __init__(self, budget: int | str, directory: str | os.PathLike[str] | None = None) -> None:
         self._budget = parse_size(budget)
         # The default is not /tmp, because that is often in memory.
-        default = os.environ.get("TMPDIR") or "/var/tmp"
+        default = spill_folder()
         path = Path(default if directory is None else directory).expanduser().absolute()
         if directory is not None or not accelerator.is_available():
             _check_directory(path)
