@@ -17,12 +17,16 @@
 namespace shardwise::testing {
 
 using Hosts = std::vector<int>;  // Each rank's.
+// A test holds up a send by not returning from this.
+using SendHook = std::function<void(int member)>;
 
 class SocketNetwork final : public transport::Network {
  public:
-  explicit SocketNetwork(std::vector<shm::File> sockets) : sockets_(std::move(sockets)) {}
+  SocketNetwork(std::vector<shm::File> sockets, SendHook before_send)
+      : sockets_(std::move(sockets)), before_send_(std::move(before_send)) {}
 
   void send(int member, shm::Input bytes) override {
+    if (before_send_) before_send_(member);
     while (!bytes.empty()) {
       bytes = bytes.subspan(
           moved(::send(sockets_[member].get(), bytes.data(), bytes.size(), MSG_NOSIGNAL)));
@@ -46,6 +50,7 @@ class SocketNetwork final : public transport::Network {
   }
 
   std::vector<shm::File> sockets_;
+  SendHook before_send_;
 };
 
 class Job {
@@ -72,9 +77,11 @@ class Job {
   }
 
   // Once for each rank.
-  std::unique_ptr<transport::Communicator> join(shm::Membership members) {
+  std::unique_ptr<transport::Communicator> join(shm::Membership members,
+                                                SendHook before_send = {}) {
     members.hosts = hosts_;
-    auto owned = std::make_unique<SocketNetwork>(std::move(sockets_[members.rank]));
+    auto owned =
+        std::make_unique<SocketNetwork>(std::move(sockets_[members.rank]), std::move(before_send));
     transport::Network& network = *owned;
     const std::vector<int> neighbours = members.neighbours();
     const auto share = [&](std::string invitation) {

@@ -141,6 +141,21 @@ TEST(Communicator, AWaitEndsAtTheTimeoutAndTheLateRankLearnsOfIt) {
   });
 }
 
+// Gloo's send waits for the receiver, which may have frozen as soon as its own call returned.
+TEST(Communicator, ACallDoesNotWaitForAStatusToArrive) {
+  testing::Job job({0, 0, 1});
+  std::latch returned(1);
+  testing::run_as_ranks(job.size(), [&](const Membership& members) {
+    // Rank 0 is the proxy of rank 2, so in a barrier rank 1 gets nothing from it but its status.
+    const auto group = job.join(members, [&](int member) {
+      if (members.rank == 2 && member == 1) returned.wait();
+    });
+    EXPECT_NO_THROW(group->barrier({.timeout = 10s}));
+    if (members.rank == 2) returned.count_down();
+    returned.wait();
+  });
+}
+
 TEST(Communicator, ARequestBeyondTheMemoryRaisesOnAllAndTheGroupGoesOn) {
   run_as_threads(Hosts(3), [](Communicator& group) {
     EXPECT_CONTAINS(message_of<Error>([&] { group.allocate(kMiB * kMiB * kKiB); }),

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <exception>
 #include <utility>
 
@@ -28,7 +29,7 @@ void Connection::send(Packet packet) {
 
 std::size_t Connection::backlog() const {
   const std::scoped_lock lock(mutex_);
-  return queue_.size();
+  return std::ranges::count_if(queue_, &Packet::belongs_to_call);
 }
 
 void Connection::write() {

@@ -28,7 +28,8 @@ class Connection {
   ~Connection();
 
   void send(Packet packet);
-  // Returns how many packets would be lost if this process ended now.
+  // Returns how many packets of calls would be lost if this process ended now. A status does not
+  // count, since the member can finish a call without it, and may have frozen before it came.
   std::size_t backlog() const;
 
  private:

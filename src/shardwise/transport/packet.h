@@ -16,6 +16,7 @@ class Packet {
   Packet(Topic topic, shm::Input contents);
 
   Topic topic() const { return envelope().topic; }
+  bool belongs_to_call() const { return topic() != Topic::kStatus && topic() != Topic::kGoodbye; }
   shm::Output contents() const { return {buffer_.get() + shm::kCacheLine, envelope().bytes}; }
 
   void send(Network& network, int member) const;
