@@ -94,11 +94,15 @@ class Reader {
     (*this)("recomputes_by_block", to.recomputes_by_block)("stage_costs", to.stage_costs);
   }
 
+  void read(Buffers& to) const {
+    (*this)("mapped", to.mapped)("muon_bucket", to.muon_bucket)("exported_file", to.exported_file);
+  }
+
   void read(Workload& to) const {
     (*this)("prologue", to.prologue)("kinds", to.kinds)("blocks", to.blocks);
     (*this)("epilogue", to.epilogue)("head", to.head)("width", to.width);
     (*this)("element_bytes", to.element_bytes)("data", to.data)("limits", to.limits);
-    (*this)("recomputed_prologue", to.recomputed_prologue);
+    (*this)("buffers", to.buffers)("recomputed_prologue", to.recomputed_prologue);
   }
 
   void read(Rates& to) const {

@@ -233,6 +233,17 @@ def test_the_choice_is_printed_and_recorded_and_kept_on_as_many_ranks(ranks, rec
     assert resumed(2, 3, operators=1e30)[0] <= 4
 
 
+def test_a_resume_chooses_a_key_that_was_set_before(ranks, recipe_path, tmp_path):
+    options = [AUTO, "--optimizer.schedule=constant", f"--output={tmp_path}"]
+    for steps, recompute, printed in (
+        (1, "true", "recompute all"),
+        (2, "auto", "no recomputation"),
+    ):
+        more = [f"--train.steps={steps}", f"--memory.recompute={recompute}"]
+        [text] = ranks.run(1, printed_by, load_recipe(recipe_path, options + more))
+        assert printed in text
+
+
 def test_parallel_auto_takes_the_plans_layout_and_rank_count(recipe_path, tmp_path, capsys):
     options = ["--parallel=auto", "--parallel.tensor=2", AUTO, f"--output={tmp_path}"]
     outcome = command(*SHARDWISE, recipe_path, *options)

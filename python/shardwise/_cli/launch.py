@@ -62,7 +62,7 @@ def launch(request: Request) -> int:
     except (InputError, KeyboardInterrupt) as error:
         return _report(_failure_from(error))
     if not request.dry_run and (request.nproc != 1 or request.max_restarts != 0):
-        return _report(start_ranks(request))
+        return _report(_spawn_ranks(request))
     share_cores(1)
     with contextlib.nullcontext() if request.dry_run else out_of_memory.watched(_plan_of(request)):
         return _report(_run_rank(request, store=None), is_reported=True)
@@ -70,13 +70,20 @@ def launch(request: Request) -> int:
 
 def start_ranks(request: Request, caller: Connection | None = None) -> Failure | None:
     """Trains in new processes, which stop if the pipe `caller` ends."""
-    may_fork = backend.default_device_type() == "cpu"
     try:
         request = _settled(request)
-        if may_fork:
-            import_trainer()
     except (InputError, KeyboardInterrupt) as error:
         return _failure_from(error)
+    return _spawn_ranks(request, caller)
+
+
+def _spawn_ranks(request: Request, caller: Connection | None = None) -> Failure | None:
+    may_fork = backend.default_device_type() == "cpu"
+    try:
+        if may_fork:
+            import_trainer()
+    except KeyboardInterrupt:
+        return INTERRUPTED
     job = Job(functools.partial(_run_rank, request), request.nproc or 0, may_fork, caller)
     failure = spawn(job, request.max_restarts)
     if failure is None or not failure.is_killed:

@@ -15,6 +15,7 @@ from shardwise._optim.base import Base, Closure, evaluate
 Triple: TypeAlias = Sequence[float]
 Coefficients: TypeAlias = Triple | Sequence[Triple] | Literal["polar_express"]
 
+BUCKET_BYTES = 32 << 20
 _MATRIX_SETTINGS = {"flatten": None, "split": 1, "split_dim": 0}
 
 
@@ -54,7 +55,7 @@ class Muon(Base):
         *,
         ns_dtype: torch.dtype | None = None,
         replica_mesh: AnyMesh | None = None,
-        bucket_bytes: int = 32 << 20,
+        bucket_bytes: int = BUCKET_BYTES,
     ) -> None:
         self._settings = (int(bucket_bytes), replica_mesh)
         self._native = self._create_native()

@@ -9,15 +9,18 @@ import torch
 from torch import nn
 
 from shardwise._models.description import Description
+from shardwise._models.export.export import SHARD_BYTES
 from shardwise._models.files.adapter_names import is_adapter, unwrapped_name
+from shardwise._models.files.weight_files import MOST_RESIDENT_BYTES
 from shardwise._models.pipeline_parts import Parts
 from shardwise._nn.layers import base_of
 from shardwise._nn.paths import is_within, parent_of
+from shardwise._optim.muon import BUCKET_BYTES
 from shardwise._parallelize.recomputation import can_recompute, can_recompute_by_block
 from shardwise._parallelize.tensor_plan import derive_plan
 from shardwise._planner.linear_traces import Layer, joined, trace_of_layers
 from shardwise._planner.tracing import EPILOGUE, PROLOGUE, Tracer, Traces, first_of_each_kind
-from shardwise._planner.workload import Data, Head, Limits, Part, Trace, Weight, Workload
+from shardwise._planner.workload import Buffers, Data, Head, Limits, Part, Trace, Weight, Workload
 from shardwise._tensor_parallel.styles import RowwiseParallel
 from shardwise._utils.input_errors import first_line
 
@@ -94,6 +97,7 @@ class Profile:
             self._dtype.itemsize,
             self._data,
             self._limits(stage_costs),
+            Buffers(MOST_RESIDENT_BYTES, BUCKET_BYTES, SHARD_BYTES),
             min(_INPUT_SHARE + 1 / encoder_layers, 1) if self._is_encoder_trained() else 1,
         )
 

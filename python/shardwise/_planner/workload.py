@@ -99,6 +99,12 @@ class Limits(NamedTuple):
     stage_costs: Sequence[float]
 
 
+class Buffers(NamedTuple):
+    mapped: int
+    muon_bucket: int
+    exported_file: int
+
+
 class Workload(NamedTuple):
     prologue: Part
     kinds: Sequence[Part]
@@ -109,6 +115,7 @@ class Workload(NamedTuple):
     element_bytes: int
     data: Data
     limits: Limits
+    buffers: Buffers
     recomputed_prologue: float = 1
 
     @property

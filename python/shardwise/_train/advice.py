@@ -1,7 +1,7 @@
 """Says what holds a run's memory, and what would make it fit."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwise._distributed.cores import MOST_PLANNED_RANKS
 from shardwise._planner.cluster import Cluster
@@ -49,61 +49,78 @@ def after_running_out(estimate: Estimate, values: Mapping[str, Any]) -> str:
 
 def remedies(planner: Planner, clusters: Sequence[Cluster]) -> list[str]:
     """Changes of which each makes the run fit, or else a sentence that says that there is none."""
-    return list(_remedies(planner, clusters)) or [
+    return _Advisor(planner, clusters).remedies() or [
         "more memory or a smaller model, since not even short rows and LoRA are enough"
     ]
 
 
-def _remedies(planner: Planner, clusters: Sequence[Cluster]) -> Iterator[str]:
-    inputs, storing = planner.inputs, planner.storing
-    free = Strategy(pooled=inputs.recipe.parallel.pooled, may_offload=True)
-    workload = planner.workload(free)
-    # Each CPU rank takes memory of its own, and brings none.
-    fewest = [] if planner.hardware.is_accelerator else [planner.cluster(1)]
-    # A run cannot change its adapters or its rows.
-    anew = " --output=ANOTHER_FOLDER" * (inputs.resumed is not None)
-
-    def fitting(other: Workload, on: Sequence[Cluster] = (*clusters, *fewest)) -> Estimate | None:
-        return next((one for one in search(other, on, free) if one.fits), None)
-
-    def advice(change: str, estimate: Estimate) -> str:
-        layout = " ".join(planner.overrides(estimate))
-        return f"{change}, in {format_size(estimate.peak_bytes)}: {layout}"
-
-    if found := fitting(workload, clusters) or fitting(workload, fewest):
-        yield advice("other settings", found)
-        return
-    leanest, is_helped, adapters = storing, False, ""
-    if storing.base_dtype is None and not inputs.source.is_random:
-        leanest = storing._replace(base_dtype=planner.stored_dtype, added_rank=_LORA_RANK)
-        adapters = f" --model.lora.rank={_LORA_RANK}"
-        if found := fitting(planner.workload(free, leanest)):
-            is_helped = True
-            yield advice("LoRA", found) + adapters + anew
-    if leanest.base_dtype is not None and leanest.quantize != "nf4":
-        leanest, adapters = leanest._replace(quantize="nf4"), f"{adapters} --model.quantize=nf4"
-        if found := fitting(planner.workload(free, leanest)):
-            is_helped = True
-            yield advice("LoRA on quantised weights", found) + adapters + anew
-    attempts = [("shorter rows", workload, "")]
-    if adapters and not is_helped:
-        attempts.append(("shorter rows and nf4", planner.workload(free, leanest), adapters))
-    for change, whole, more in attempts:
-        # The mildest change that fits is looked for only if the most drastic one does.
-        shortened = list(_with_shorter_rows(whole))
-        if shortened and fitting(shortened[-1][0]):
-            tried = ((fitting(shorter), options) for shorter, options in shortened)
-            yield next(f"{advice(change, one)} {how}{more}{anew}" for one, how in tried if one)
-            break
-    for larger in _with_more_ranks(clusters[0], planner.hardware.rank_counts()[-1]):
-        if found := fitting(workload, [larger]):
-            hosts = f"{larger.hosts} host(s) of {larger.ranks_per_host} rank(s)"
-            yield advice(f"more ranks, on {hosts}", found)
-            break
+class _Change(NamedTuple):
+    name: str
+    workload: Workload
+    options: tuple[str, ...] = ()
 
 
-def _with_shorter_rows(workload: Workload) -> Iterator[tuple[Workload, str]]:
-    data = workload.data
+class _Advisor:
+    """Plans the run again after each change, with all keys of its strategy open."""
+
+    def __init__(self, planner: Planner, clusters: Sequence[Cluster]) -> None:
+        self._planner, self._clusters = planner, clusters
+        self._free = Strategy(pooled=planner.inputs.recipe.parallel.pooled, may_offload=True)
+        self._workload = planner.workload(self._free)
+        # Each CPU rank takes memory of its own, and brings none.
+        self._fewest = [] if planner.hardware.is_accelerator else [planner.cluster(1)]
+
+    def remedies(self) -> list[str]:
+        settings = _Change("other settings", self._workload)
+        if advice := self._try(settings, self._clusters) or self._try(settings, self._fewest):
+            return [advice]
+        leaner = list(self._leaner_weights())
+        of_weights = list(filter(None, map(self._try, leaner)))
+        of_rows = self._shorter_rows(_Change("shorter rows", self._workload))
+        if leaner and not (of_weights or of_rows):
+            of_rows = self._shorter_rows(leaner[-1]._replace(name="shorter rows and nf4"))
+        return [*of_weights, *filter(None, [of_rows, self._more_ranks()])]
+
+    def _leaner_weights(self) -> Iterator[_Change]:
+        planner, storing = self._planner, self._planner.storing
+        options: tuple[str, ...] = ()
+        if storing.base_dtype is None and not planner.inputs.source.is_random:
+            storing = storing._replace(base_dtype=planner.stored_dtype, added_rank=_LORA_RANK)
+            options = (f"--model.lora.rank={_LORA_RANK}",)
+            yield _Change("LoRA", planner.workload(self._free, storing), options)
+        if storing.base_dtype is not None and storing.quantize != "nf4":
+            workload = planner.workload(self._free, storing._replace(quantize="nf4"))
+            yield _Change("LoRA on quantised weights", workload, (*options, "--model.quantize=nf4"))
+
+    def _shorter_rows(self, change: _Change) -> str | None:
+        """The mildest cut that fits is looked for only if the most drastic one does."""
+        cuts = list(_with_shorter_rows(change))
+        is_enough = bool(cuts) and self._try(cuts[-1]) is not None
+        return next(filter(None, map(self._try, cuts))) if is_enough else None
+
+    def _more_ranks(self) -> str | None:
+        devices = self._planner.hardware.rank_counts()[-1]
+        for larger in _with_more_ranks(self._clusters[0], devices):
+            name = f"more ranks, on {larger.hosts} host(s) of {larger.ranks_per_host} rank(s)"
+            if advice := self._try(_Change(name, self._workload), [larger]):
+                return advice
+        return None
+
+    def _try(self, change: _Change, clusters: Sequence[Cluster] | None = None) -> str | None:
+        """Returns the advice, if the run then fits."""
+        clusters = [*self._clusters, *self._fewest] if clusters is None else clusters
+        found = search(change.workload, clusters, self._free)
+        if not found or not found[0].fits:
+            return None
+        options = [*self._planner.overrides(found[0]), *change.options]
+        # A run cannot change its adapters or its rows.
+        if change.options and self._planner.inputs.resumed is not None:
+            options.append("--output=ANOTHER_FOLDER")
+        return f"{change.name}, in {format_size(found[0].peak_bytes)}: {' '.join(options)}"
+
+
+def _with_shorter_rows(change: _Change) -> Iterator[_Change]:
+    data = change.workload.data
     most = 1 << (max(data.longest, data.longest_evaluated) - 1).bit_length()
     while (most := most // 2) >= _SHORTEST_ROW:
         shorter = data._replace(
@@ -112,8 +129,9 @@ def _with_shorter_rows(workload: Workload) -> Iterator[tuple[Workload, str]]:
             longest_evaluated=min(data.longest_evaluated, most),
             long_length=min(data.long_length, most),
         )
-        options = f"--data.seq_len={shorter.length} --data.max_len={most} --data.overlong=truncate"
-        yield workload._replace(data=shorter), options
+        lengths = f"--data.seq_len={shorter.length}", f"--data.max_len={most}"
+        options = *lengths, "--data.overlong=truncate", *change.options
+        yield _Change(change.name, change.workload._replace(data=shorter), options)
 
 
 def _with_more_ranks(cluster: Cluster, devices: int) -> Iterator[Cluster]:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
+from shardwise._parallelize.recomputation import count_recomputed
 from shardwise._planner.hardware import Hardware, memory_of
 from shardwise._planner.search import Estimate, Strategy
 from shardwise._train import advice, out_of_memory
@@ -104,9 +105,8 @@ def _is_open(name: str, given: Strategy, is_layout_open: bool) -> bool:
 def _keeping(planner: Planner, given: Strategy, earlier: dict[str, Any]) -> Iterator[Strategy]:
     """If memory has shrunk, more recomputation comes first, since that changes no bit."""
     same = given._replace(**earlier, may_offload=False)
-    if same.recompute is True:
-        same = same._replace(recompute=len(planner.inputs.description.text_blocks))
-    yield same
+    found = planner.inputs.description
+    yield same._replace(recompute=same.recompute and count_recomputed(same.recompute, found))
     yield same._replace(recompute=given.recompute)
 
 

@@ -13,6 +13,7 @@
 #include "shardwise/kernels/cross_entropy.h"
 #include "shardwise/ops/define.h"
 #include "shardwise/ops/row_blocks.h"
+#include "shardwise/plan/logit_chunks.h"
 
 namespace shardwise::ops {
 
@@ -37,7 +38,7 @@ class HeadChunks {
   HeadChunks(std::int64_t rows, std::int64_t classes, std::optional<std::int64_t> chunk_logits,
              at::Device device)
       : rows_(rows) {
-    const std::int64_t logits = chunk_logits.value_or(device.is_cpu() ? kOnCpu : kOnAccelerator);
+    const std::int64_t logits = chunk_logits.value_or(logits_in_a_chunk(!device.is_cpu()));
     count_ =
         std::max<std::int64_t>(at::divup(rows, std::max<std::int64_t>(logits / classes, 1)), 1);
   }
@@ -49,11 +50,6 @@ class HeadChunks {
   }
 
  private:
-  // Fewer logits at a time make the products slower, as each of them reads the whole weight and
-  // adds to its whole gradient. An accelerator multiplies far faster than it does that.
-  static constexpr std::int64_t kOnCpu = 1U << 25U;
-  static constexpr std::int64_t kOnAccelerator = 1U << 29U;
-
   std::int64_t rows_;
   std::int64_t count_;
 };

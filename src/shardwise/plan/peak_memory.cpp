@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "shardwise/plan/footprint.h"
+#include "shardwise/plan/logit_chunks.h"
 #include "shardwise/plan/simulation.h"
 
 namespace shardwise::planner {
@@ -16,13 +17,6 @@ constexpr double kMiB = 1U << 20U;
 constexpr double kFloatBytes = 4;
 // The CPU allocator keeps up to a sixteenth more than is in use, and about half of that is usual.
 constexpr double kAllocatorSlack = 1.0 / 32;
-// These repeat what the engine does: see ops/head_chunks.h, optim/muon.h, export.py and
-// weight_files.py.
-constexpr double kLogitsOnCpu = 1U << 25U;
-constexpr double kLogitsOnAccelerator = 1U << 29U;
-constexpr double kMuonBucket = 32 * kMiB;
-constexpr double kExportedFile = 2048 * kMiB;
-constexpr double kMappedBytes = 64 * kMiB;
 // A run ends by drawing its losses. A rank that has not been forked also unloads its libraries.
 constexpr double kPlottingBytes = 30 * kMiB;
 constexpr double kUnloadingBytes = 60 * kMiB;
@@ -86,7 +80,7 @@ class Rank {
   }
 
   Memory loading() const {
-    const double mapped = std::min(kMappedBytes + largest_stored_, state_.weights);
+    const double mapped = std::min(workload_.buffers.mapped + largest_stored_, state_.weights);
     const double files = cluster_.is_accelerator ? 0 : mapped;
     return {.weights = state_.weights, .other = files, .phase = "loading"};
   }
@@ -196,7 +190,8 @@ class Rank {
     if (weight.short_side == 0) return;
     // A rank holds the matrices that it sends, those that it has got, and the iteration's products.
     const double matrix = weight.short_side * weight.long_side * workload_.element_bytes;
-    muon_workspace_ = std::max(muon_workspace_, (2 * std::max(kMuonBucket, matrix)) + (3 * matrix));
+    const double bucket = std::max(workload_.buffers.muon_bucket, matrix);
+    muon_workspace_ = std::max(muon_workspace_, (2 * bucket) + (3 * matrix));
   }
 
   // Pooled weights lie outside the allocator's heap.
@@ -254,7 +249,7 @@ class Rank {
   }
 
   double chunks(Microbatch microbatch) const {
-    const double most = cluster_.is_accelerator ? kLogitsOnAccelerator : kLogitsOnCpu;
+    const auto most = static_cast<double>(logits_in_a_chunk(cluster_.is_accelerator));
     return std::ceil(all_logits(microbatch) / most);
   }
 
@@ -303,7 +298,7 @@ double export_buffers(const Workload& workload, const Cluster& cluster) {
     const double both = (kFloatBytes * weight->elements) + weight->stored_bytes;
     sizes.insert(sizes.end(), static_cast<std::size_t>(count), both);
   }
-  const auto files = static_cast<std::int64_t>(std::ceil(all / kExportedFile));
+  const auto files = static_cast<std::int64_t>(std::ceil(all / workload.buffers.exported_file));
   const auto writers = std::min({files, cluster.ranks_per_host, std::ssize(sizes)});
   std::ranges::partial_sort(sizes, sizes.begin() + writers, std::greater());
   return std::accumulate(sizes.begin(), sizes.begin() + writers, 0.0) /

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 namespace shardwise::planner {
@@ -100,6 +101,13 @@ struct Limits {
   std::vector<double> stage_costs{};  // What `partition` goes by. Empty if it cannot be cut.
 };
 
+// The engine works on at most so many bytes at a time.
+struct Buffers {
+  double mapped = 0;  // Loading keeps this much of the model's files in memory.
+  double muon_bucket = 0;
+  double exported_file = std::numeric_limits<double>::max();
+};
+
 struct Workload {
   Part prologue{};
   std::vector<Part> kinds{};
@@ -110,6 +118,7 @@ struct Workload {
   double element_bytes = 4;  // This is of the dtype that the model computes in.
   Data data{};
   Limits limits{};
+  Buffers buffers{};
   // The share of the prologue's activations that is left if a vision encoder is recomputed.
   double recomputed_prologue = 1;
 };

@@ -19,7 +19,7 @@ _MODEL_FILES = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
-_MOST_RESIDENT_BYTES = 64 << 20
+MOST_RESIDENT_BYTES = 64 << 20
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _WEIGHTS_IN_ANY_FORMAT = re.compile(
     r".*\.(safetensors|bin|pth?|ckpt|distcp|pkl|h5|keras|msgpack|npz|ot|pb|onnx|onnx_data|ort|gguf"
@@ -114,7 +114,7 @@ class _MappedFile:
         }
 
     def read(self, key: str, index: object) -> torch.Tensor:
-        if self._bytes_read > _MOST_RESIDENT_BYTES:
+        if self._bytes_read > MOST_RESIDENT_BYTES:
             self._parts, self._bytes_read = self._map(), 0
         values: torch.Tensor = self._parts[key][index]
         self._bytes_read += values.nbytes
