@@ -26,7 +26,12 @@ MEAN_MEMORY_ERROR, MOST_UNDER, MEAN_TIME_ERROR, MOST_SLOWER = 0.05, 0.05, 0.10, 
 MOST_START_SECONDS = 2
 MIB = 1 << 20
 TIMED = range(2, 4)  # The first two steps still take new memory.
-RACES = [Case("llama", 256, 4), Case("gpt_neox", 1024, 1), Case("mixtral", 256, 4)]
+RACES = [
+    Case("llama", 256, 4),
+    Case("gpt_neox", 1024, 1),
+    Case("mixtral", 256, 4),
+    Case("olmoe", 512, 2),
+]
 STARTS = [
     Case("smollm2", 1024, 8, data="chats"),
     Case("qwen3_moe", 1024, 8, data="chats"),

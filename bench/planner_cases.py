@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from commands import MODEL, TEXT
 
 _VOCABULARY = 49152
+_TEXT_TOKENS = 12 * 2048
 _LONG_CHAT = 11_000  # These characters make about 2,500 tokens.
 
 
@@ -34,6 +35,7 @@ MODELS: dict[str, Any] = {
     "gpt_neox": _sizes(448, 10, 1792, 7),
     "olmo2": _sizes(256, 24, 1024, 4),
     "mixtral": _sizes(384, 6, 768, 6, **_GROUPED, num_local_experts=8, num_experts_per_tok=2),
+    "olmoe": _sizes(512, 4, 512, 8, num_experts=12, num_experts_per_tok=3),
     "gemma3_text": _sizes(384, 12, 1536, 4, num_key_value_heads=1, head_dim=128),
     "lfm2": _sizes(512, 8, 2048, 8, **_GROUPED, full_attn_idxs=[2, 5]),
     "opt": {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "ffn_dim": 2048},
@@ -112,7 +114,11 @@ def write_inputs(folder: Path) -> None:
         AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder / family)
         tokenizer.save_pretrained(folder / family)
     words = " ".join(TEXT.split())
-    (folder / "text.jsonl").write_text(json.dumps({"text": words[:100_000]}) + "\n")
+    # Padding takes time and counts as no tokens, so the text and its end token fill whole rows.
+    ids = tokenizer.encode(words, verbose=False)[: _TEXT_TOKENS - 1]
+    text = tokenizer.decode(ids)
+    assert tokenizer.encode(text, verbose=False) == ids
+    (folder / "text.jsonl").write_text(json.dumps({"text": text}) + "\n")
     cuts = [(at, at + 150, at + 500) for at in range(0, 15_000, 500)]
     with (folder / "chats.jsonl").open("w") as file:
         for start, middle, stop in [*cuts, (0, 500, _LONG_CHAT)]:
