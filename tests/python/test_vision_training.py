@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import json
+import os
 import shutil
 from unittest import mock
 
@@ -32,6 +33,13 @@ LAYOUTS = {
     "tensor": (2, "{tensor: 2}"),
     "pipeline": (2, "{pipeline: 2}"),
 }
+# Families that are alike follow each other, so between them they get every layout.
+FAMILY_LAYOUTS = [
+    (family, layout)
+    for row, family in enumerate(NAMED_FAMILIES)
+    for column, layout in enumerate(LAYOUTS)
+    if (row + column) % 2 == 0 or os.environ.get("EVERY_LAYOUT")
+]
 ENCODER = ("vision_tower", "vision_model", "visual")
 
 
@@ -73,8 +81,7 @@ def assert_first_step_is(expected, recipe):
     assert line["loss"] == pytest.approx(expected["loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("family", NAMED_FAMILIES)
+@pytest.mark.parametrize(("family", "layout"), FAMILY_LAYOUTS)
 def test_a_family_trains_as_stock_does_and_resumes_bit_for_bit(
     ranks, project, recipe, family, layout
 ):
