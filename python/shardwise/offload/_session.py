@@ -35,9 +35,7 @@ class OffloadSession:
 
     def __init__(self, budget: int | str, directory: str | os.PathLike[str] | None = None) -> None:
         self._budget = parse_size(budget)
-        # The default is not /tmp, because that is often in memory.
-        default = spill_folder()
-        path = Path(default if directory is None else directory).expanduser().absolute()
+        path = Path(spill_folder() if directory is None else directory).expanduser().absolute()
         if directory is not None or not accelerator.is_available():
             _check_directory(path)
         self._native = _C.OffloadSession(self._budget, path)
