@@ -33,12 +33,13 @@ LAYOUTS = {
     "tensor": (2, "{tensor: 2}"),
     "pipeline": (2, "{pipeline: 2}"),
 }
-# Families that are alike follow each other, so between them they get every layout.
+# The families of each pair follow each other and are built alike, so they share the layouts.
+PAIRED = () if os.environ.get("EVERY_LAYOUT") else ("smolvlm", "idefics3", "qwen2_5_vl", "qwen3_vl")
 FAMILY_LAYOUTS = [
     (family, layout)
     for row, family in enumerate(NAMED_FAMILIES)
     for column, layout in enumerate(LAYOUTS)
-    if (row + column) % 2 == 0 or os.environ.get("EVERY_LAYOUT")
+    if family not in PAIRED or (row + column) % 2 == 0
 ]
 ENCODER = ("vision_tower", "vision_model", "visual")
 
