@@ -61,13 +61,14 @@ endfunction()
 
 # The layers that know nothing of torch.
 sources_in(core_sources src/shardwise/kernels src/shardwise/layout src/shardwise/plan
-           src/shardwise/shm src/shardwise/transport)
+           src/shardwise/recovery src/shardwise/shm src/shardwise/transport)
 add_library(shardwise_core OBJECT ${core_sources})
 set_target_properties(shardwise_core PROPERTIES UNITY_BUILD_MODE GROUP)
 target_include_directories(shardwise_core PUBLIC src)
 target_link_libraries(shardwise_core PUBLIC Threads::Threads)
 # The same bits from every instruction set, and selects in place of branches so that loops vectorise.
-target_compile_options(shardwise_core PRIVATE -ffp-contract=off -fno-trapping-math -fopenmp-simd)
+target_compile_options(shardwise_core PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno
+                       -fopenmp-simd)
 
 if(SHARDWISE_TESTS)
   enable_testing()

@@ -26,6 +26,7 @@ void bind_fsdp(py::module_& module);
 void bind_moe(py::module_& module);
 void bind_nn(py::module_& module);
 void bind_offload(py::module_& module);
+void bind_recovery(py::module_& module);
 void bind_muon_options(py::module_& module);
 void bind_optim(py::module_& module);
 void bind_parallel_plans(py::module_& module);

@@ -17,6 +17,7 @@ PYBIND11_MODULE(_C, module) {
   bind_moe(module);
   bind_nn(module);
   bind_offload(module);
+  bind_recovery(module);
   bind_muon_options(module);
   bind_optim(module);
   bind_parallel_plans(module);

@@ -81,61 +81,80 @@ State complete_state(const py::dict& dict, const std::array<Field<State>, kCount
   return state;
 }
 
-void bind_adamw(py::module_& module) {
+optim::AdamWOptions adamw_options_of(const py::dict& group) {
+  const auto number = [](const py::object& value) -> double { return py::float_(value); };
+  const py::object betas = group["betas"];
+  return {number(group["lr"]),         number(betas[py::int_(0)]),    number(betas[py::int_(1)]),
+          number(group["eps"]),        number(group["weight_decay"]), py::bool_(group["amsgrad"]),
+          py::bool_(group["maximize"])};
+}
+
+// Binds a function that takes a group's parameters, which come with their state dicts.
+template <class... Rest>
+void bind_adamw(py::module_& module, const char* name,
+                void (*update)(std::span<const optim::AdamWEntry>, const optim::AdamWOptions&,
+                               Rest...)) {
   using Item = std::pair<at::Tensor, py::dict>;
-  module.def(
-      "adamw_step",
-      [](const std::vector<Item>& items, py::function adopter, const py::dict& group) {
-        const auto number = [](const py::object& value) -> double { return py::float_(value); };
-        const py::object betas = group["betas"];
-        const bool amsgrad = py::bool_(group["amsgrad"]);
-        const optim::AdamWOptions options{number(group["lr"]),           number(betas[py::int_(0)]),
-                                          number(betas[py::int_(1)]),    number(group["eps"]),
-                                          number(group["weight_decay"]), amsgrad,
-                                          py::bool_(group["maximize"])};
-        const Adopter adopt(std::move(adopter));
-        std::vector<optim::AdamWEntry> entries;
-        entries.reserve(items.size());
-        for (const auto& [parameter, dict] : items) {
-          entries.push_back({adopt.writable(parameter), adopt(parameter.grad()),
-                             complete_state(dict, kAdamWFields, adopt, parameter, amsgrad)});
-        }
-        const py::gil_scoped_release without_gil;
-        optim::adamw_step(entries, options);
-      },
-      "One update of a group's parameters, which come with their state dicts.");
+  module.def(name, [update](const std::vector<Item>& items, py::function adopter,
+                            const py::dict& group, Rest... rest) {
+    const optim::AdamWOptions options = adamw_options_of(group);
+    const Adopter adopt(std::move(adopter));
+    std::vector<optim::AdamWEntry> entries;
+    entries.reserve(items.size());
+    for (const auto& [parameter, dict] : items) {
+      entries.push_back({adopt.writable(parameter), adopt(parameter.grad()),
+                         complete_state(dict, kAdamWFields, adopt, parameter, options.amsgrad)});
+    }
+    const py::gil_scoped_release without_gil;
+    update(entries, options, rest...);
+  });
+}
+
+// A parameter without a gradient has no dict.
+using MuonItems = std::vector<std::tuple<at::Tensor, std::optional<py::dict>, const MuonOptions*>>;
+
+std::vector<Muon::Entry> entries_of(const MuonItems& items, py::function adopter) {
+  const Adopter adopt(std::move(adopter));
+  std::vector<Muon::Entry> entries;
+  entries.reserve(items.size());
+  for (const auto& [parameter, dict, options] : items) {
+    if (dict) {
+      entries.push_back({adopt.writable(parameter), adopt(parameter.grad()),
+                         complete_state(*dict, kMuonFields, adopt, parameter), options});
+    } else {
+      entries.push_back({adopt(parameter), {}, {}, options});
+    }
+  }
+  return entries;
 }
 
 void bind_muon(py::module_& module) {
-  // A parameter without a gradient has no dict.
-  using Item = std::tuple<at::Tensor, std::optional<py::dict>, const MuonOptions*>;
   py::class_<Muon>(module, "Muon")
       .def(py::init([](std::int64_t bucket_bytes, std::optional<DeviceMesh> replica_mesh,
                        optim::GroupOfMesh group_of) {
         return std::make_unique<Muon>(
             Muon::Settings{bucket_bytes, std::move(replica_mesh), std::move(group_of)});
       }))
-      .def("step", [](Muon& self, const std::vector<Item>& items, py::function adopter) {
-        const Adopter adopt(std::move(adopter));
-        std::vector<Muon::Entry> entries;
-        entries.reserve(items.size());
-        for (const auto& [parameter, dict, options] : items) {
-          if (dict) {
-            entries.push_back({adopt.writable(parameter), adopt(parameter.grad()),
-                               complete_state(*dict, kMuonFields, adopt, parameter), options});
-          } else {
-            entries.push_back({adopt(parameter), {}, {}, options});
-          }
-        }
+      .def("step",
+           [](Muon& self, const MuonItems& items, py::function adopter) {
+             const std::vector<Muon::Entry> entries = entries_of(items, std::move(adopter));
+             const py::gil_scoped_release without_gil;
+             self.step(entries);
+           })
+      .def("update_state", [](Muon& self, const MuonItems& items, py::function adopter,
+                              recovery::Journal& journal) {
+        const std::vector<Muon::Entry> entries = entries_of(items, std::move(adopter));
         const py::gil_scoped_release without_gil;
-        self.step(entries);
+        return self.update_state(entries, journal);
       });
 }
 
 }  // namespace
 
 void bind_optim(py::module_& module) {
-  bind_adamw(module);
+  bind_adamw(module, "adamw_step", &optim::adamw_step);
+  bind_adamw(module, "adamw_update_state", &optim::adamw_update_state);
+  bind_adamw(module, "adamw_update_weights", &optim::adamw_update_weights);
   bind_muon(module);
 
   module.def("wrap_shard", [](const at::Tensor& shard, const DeviceMesh& mesh,

@@ -7,13 +7,14 @@ import pytest
 
 SOURCE = Path(__file__).parents[2] / "src" / "shardwise"
 ROWS = [
-    {"layout", "shm", "transport", "plan", "kernels"},
+    {"layout", "shm", "transport", "plan", "kernels", "recovery"},
     {"comm", "ops", "cpu", "autograd", "device", "compat"},
     {"dtensor"},
     {"fsdp", "optim", "moe", "pipeline", "offload", "nn", "checkpoint", "debug"},
 ]
 SAME_ROW = {
     "transport": {"shm", "kernels"},
+    "recovery": {"shm", "kernels"},
     "shm": {"kernels"},
     "plan": {"layout", "kernels"},
     "comm": {"autograd", "device", "compat"},

@@ -4,35 +4,42 @@ import contextlib
 import functools
 import gc
 import importlib
-import multiprocessing
 import os
 import sys
+import time
 import traceback
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from shardwise import _C, accelerator
-from shardwise._cli.spawn import INTERRUPTED, Failure, Job, spawn
+from shardwise._cli.failure import INTERRUPTED, Failure
+from shardwise._cli.spawn import Job
+from shardwise._cli.supervisor import Supervisor
 from shardwise._compat import exit_at_once, is_from_compiler
 from shardwise._distributed import backend, teardown
 from shardwise._distributed.agreement import on_every_rank
-from shardwise._distributed.cores import MOST_PLANNED_RANKS, MOST_RANKS, share_cores
+from shardwise._distributed.cores import MOST_PLANNED_RANKS, MOST_RANKS, share_cores, using_threads
 from shardwise._distributed.groups import native_group
 from shardwise._train import out_of_memory, output
 from shardwise._train.events import Listener
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
+from shardwise._train.recovery.attempt import Attempt, DamagedStateError
 from shardwise._train.signals import StoppedError
+from shardwise._utils.forking import call_in_fork
 from shardwise._utils.input_errors import first_line
 from shardwise._utils.text import printable
 from shardwise.errors import CheckpointError, Error, InputError, PooledWriteError, RankFailedError
+
+if TYPE_CHECKING:
+    from shardwise._train.preparation import Prepared
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -42,9 +49,10 @@ class Request:
     recipe: Path | Recipe
     overrides: Sequence[str] = ()
     nproc: int | None = None
-    max_restarts: int = 0
+    max_restarts: int | None = None
     dry_run: bool = False
     listener: Listener | None = None
+    began: float = field(default_factory=time.time)
 
 
 def is_under_torchrun() -> bool:
@@ -54,42 +62,67 @@ def is_under_torchrun() -> bool:
 def launch(request: Request) -> int:
     """Trains in this process or in ranks that it starts, and returns the exit code."""
     if is_under_torchrun():
-        if request.max_restarts != 0:
+        if request.max_restarts:
             return _report(Failure("give --max-restarts to torchrun, before -m shardwise", 2))
-        return _report(_run_rank(request, store=None), is_reported=True)
+        return _report(_run_rank(request), is_reported=True)
     try:
         request = _settled(request)
     except (InputError, KeyboardInterrupt) as error:
         return _report(_failure_from(error))
     if not request.dry_run and (request.nproc != 1 or request.max_restarts != 0):
-        return _report(_spawn_ranks(request))
+        return _report(_supervise(request))
     share_cores(1)
     with contextlib.nullcontext() if request.dry_run else out_of_memory.watched(_plan_of(request)):
-        return _report(_run_rank(request, store=None), is_reported=True)
+        return _report(_run_rank(request), is_reported=True)
 
 
-def start_ranks(request: Request, caller: Connection | None = None) -> Failure | None:
-    """Trains in new processes, which stop if the pipe `caller` ends."""
+def start_ranks(request: Request) -> Failure | None:
+    """Trains in new processes."""
     try:
         request = _settled(request)
     except (InputError, KeyboardInterrupt) as error:
         return _failure_from(error)
-    return _spawn_ranks(request, caller)
+    return _supervise(request)
 
 
-def _spawn_ranks(request: Request, caller: Connection | None = None) -> Failure | None:
-    may_fork = backend.default_device_type() == "cpu"
-    try:
-        if may_fork:
-            import_trainer()
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    job = Job(functools.partial(_run_rank, request), request.nproc or 0, may_fork, caller)
-    failure = spawn(job, request.max_restarts)
+def _supervise(request: Request) -> Failure | None:
+    assert isinstance(request.recipe, Recipe)
+    assert request.nproc is not None
+    folder, is_on_cpu = request.recipe.output, backend.default_device_type() == "cpu"
+    with contextlib.ExitStack() as cleanup:
+        prepared = None
+        try:
+            if is_on_cpu:
+                cleanup.enter_context(output.claimed(folder))
+                with out_of_memory.watched(_plan_of(request)):
+                    prepared = _prepare_to_fork(request.recipe, request.nproc)
+        except (Exception, KeyboardInterrupt) as error:
+            return _failure_from(error)
+        for_rank = replace(request, listener=None)  # Its events go by way of the supervisor.
+        job = Job(
+            functools.partial(_run_rank, for_rank, prepared=prepared), request.nproc, is_on_cpu
+        )
+        failure = Supervisor(job, folder, request.max_restarts).run(request.listener, request.began)
     if failure is None or not failure.is_killed:
         return failure
     explanation = out_of_memory.explanation(_plan_of(request))
     return replace(failure, message=f"{failure.message}\n{explanation}")
+
+
+def _prepare_to_fork(recipe: Recipe, ranks: int) -> "Prepared":
+    """Ranks that replace lost ones then start at once, and with the very same inputs."""
+    import_trainer()
+    from shardwise._train.preparation import prepare
+
+    threads = torch.get_num_threads()
+
+    def call_planner(plan: Callable[[], Result]) -> Result:
+        return call_in_fork(using_threads(threads)(plan))
+
+    with using_threads(1):  # A fork hangs if it inherits OpenMP's pool of threads.
+        prepared = prepare(recipe, ranks, torch.device("cpu"), call_planner)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The same goes for that of the tokenizer.
+    return prepared
 
 
 def _settled(request: Request) -> Request:
@@ -98,17 +131,11 @@ def _settled(request: Request) -> Request:
     recipe = checked_recipe(request, ranks)
     if request.nproc is None and recipe.parallel.auto and backend.default_device_type() == "cpu":
         import_trainer()
+        from shardwise._train.preparation import rank_count_for
+
         # Measuring starts threads, after which this process could not fork the ranks.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as planner:
-            ranks = planner.submit(_rank_count_for, recipe).result()
+        ranks = call_in_fork(functools.partial(rank_count_for, recipe))
     return replace(request, recipe=recipe, nproc=ranks)
-
-
-def _rank_count_for(recipe: Recipe) -> int:
-    start_world("cpu")
-    ranks: int = import_trainer().rank_count_for(recipe)
-    dist.destroy_process_group()
-    return ranks
 
 
 def _plan_of(request: Request) -> Path:
@@ -116,7 +143,7 @@ def _plan_of(request: Request) -> Path:
     return request.recipe.output / output.PLAN
 
 
-def import_trainer() -> ModuleType:
+def import_trainer() -> None:
     """This takes seconds, so it comes after the checks that need no model."""
     if "shardwise._train.run" not in sys.modules:
         # Imports make many objects and little garbage, and each collection would walk them all.
@@ -126,7 +153,6 @@ def import_trainer() -> ModuleType:
         finally:
             gc.freeze()
             gc.enable()
-    return sys.modules["shardwise._train.run"]
 
 
 def _report(failure: Failure | None, is_reported: bool = False) -> int:
@@ -145,10 +171,11 @@ def checked_recipe(request: Request, ranks: int) -> Recipe:
         raise InputError(f"--nproc must be at least 1 and at most {most}, got {request.nproc}")
     if request.nproc not in (None, ranks):
         raise InputError(f"the launcher has started {ranks} rank(s); leave --nproc out")
-    if request.max_restarts < 0:
+    if (request.max_restarts or 0) < 0:
         raise InputError(f"--max-restarts must not be negative, got {request.max_restarts}")
     given = request.recipe
     recipe = load_recipe(given, request.overrides) if isinstance(given, Path) else given
+    recipe = recipe.on_hosts(int(os.environ.get("GROUP_WORLD_SIZE", 1)))
     if not recipe.parallel.auto:
         recipe.parallel.sizes(ranks)
     recipe.origins()
@@ -176,23 +203,28 @@ def _claim_device() -> torch.device:
     return torch.device(device_type, index)
 
 
-def _run_rank(request: Request, store: Path | None) -> Failure | None:
+def _run_rank(
+    request: Request,
+    attempt: Attempt | None = None,
+    store: Path | None = None,
+    prepared: "Prepared | None" = None,
+) -> Failure | None:
     """Runs one rank. It prints its failure unless `spawn` has started it, with a `store`."""
     try:
-        run_in_this_process(request, store)
+        run_in_this_process(request, attempt, store, prepared)
     except (Exception, KeyboardInterrupt) as error:
         failure = _failure_from(error)
+        is_shared = failure.kind in ("on every rank", "damage")
         if store is None:
-            is_first = int(os.environ.get("RANK", 0)) == 0
-            _report(failure, is_reported=failure.is_on_every_rank and not is_first)
+            _report(failure, is_reported=is_shared and int(os.environ.get("RANK", 0)) > 0)
         if dist.is_initialized():
             if store is None and failure.exit_code == 2:
                 native_group(None).barrier()  # torchrun stops all ranks as soon as one exits.
             cause = f"{type(error).__name__}: {first_line(error)}"
-            teardown.give_up(None if failure.is_on_every_rank else printable(cause))
-            if store is None and accelerator.is_available() and not failure.is_on_every_rank:
-                sys.stdout.flush()
-                exit_at_once(failure.exit_code)  # An ordinary exit would wait for NCCL's watchdog.
+            teardown.give_up(None if is_shared else printable(cause))
+        if store is None and accelerator.is_available() and not is_shared:
+            sys.stdout.flush()
+            exit_at_once(failure.exit_code)  # An ordinary exit would wait for NCCL's watchdog.
         return failure
     dist.destroy_process_group()
     return None
@@ -201,17 +233,23 @@ def _run_rank(request: Request, store: Path | None) -> Failure | None:
 def _failure_from(error: BaseException) -> Failure:
     match error:
         case InputError():
-            return Failure(str(error), 2, is_on_every_rank=True)
+            return Failure(str(error), 2, "on every rank")
         case StoppedError():
-            return Failure(str(error), error.exit_code, is_on_every_rank=True)
+            return Failure(str(error), error.exit_code, "on every rank")
         case CheckpointError():
-            return Failure(str(error), is_on_every_rank=True)
+            return Failure(str(error), kind="on every rank")
         case KeyboardInterrupt():
             return INTERRUPTED
+        case DamagedStateError():
+            return Failure(str(error), kind="damage")
+        case RankFailedError():
+            return Failure(str(error), kind="consequence", ranks=tuple(error.ranks))
+        case dist.DistError():
+            return Failure(f"a collective failed: {first_line(error)}", kind="consequence")
         case PooledWriteError():
             return Failure(f"{error}\nWith `shardwise train`, pass --parallel.pooled=false.")
         case Error():
-            return Failure(str(error), is_consequence=isinstance(error, RankFailedError))
+            return Failure(str(error))
     trace = "".join(traceback.format_exception(error))
     if is_from_compiler(error):
         trace += "This comes from torch.compile; pass --model.compile=false to do without it."
@@ -227,7 +265,12 @@ def start_world(device_type: str, store: Path | None = None) -> None:
     backend.ensure_world(device_type, store)
 
 
-def run_in_this_process(request: Request, store: Path | None = None) -> None:
+def run_in_this_process(
+    request: Request,
+    attempt: Attempt | None = None,
+    store: Path | None = None,
+    prepared: "Prepared | None" = None,
+) -> None:
     """Runs this process as one rank, and leaves its group open."""
     device = _claim_device()
     start_world(device.type, store)
@@ -235,16 +278,21 @@ def run_in_this_process(request: Request, store: Path | None = None) -> None:
     if "WORLD_SIZE" not in os.environ and request.nproc is not None:
         ranks = request.nproc  # A dry run plans for ranks that it does not start.
     with on_every_rank(InputError):
-        recipe = checked_recipe(request, ranks)
+        recipe = prepared.inputs.recipe if prepared else checked_recipe(request, ranks)
 
-    run = import_trainer()
+    import_trainer()
+    from shardwise._train import preparation, run
+
     if request.dry_run:
-        run.dry_run(recipe, ranks, device.type)
+        preparation.dry_run(recipe, ranks, device.type)
         return
     # `spawn` names a lost rank and ends the others itself, and on a CPU every wait is checked.
     is_unwatched = store is None and device.type != "cpu" and backend.has_own_backend()
-    watch = _C.ExitOnFailure(native_group(None), "shardwise: error: ") if is_unwatched else None
+    watch = [_C.ExitOnFailure(native_group(None), "shardwise: error: ")] if is_unwatched else []
+    if attempt is None:
+        before_rescue = None if request.max_restarts == 0 else watch.clear
+        attempt = Attempt(request.listener, before_rescue=before_rescue, began=request.began)
     try:
-        run.train(recipe, device, request.listener, is_forked=store is not None)
+        run.train(recipe, device, attempt, prepared)
     finally:
-        del watch
+        watch.clear()

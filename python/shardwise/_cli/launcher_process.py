@@ -1,22 +1,24 @@
 """Runs the launcher in a process of its own, for `sw.train`.
 
 The caller may have threads, a GPU in use, or a `__main__` that cannot be imported again, so it is
-neither forked nor spawned. Its callbacks stay with it: the first rank sends it each event, and
-waits for the reply.
+neither forked nor spawned. Its callbacks stay with it: the launcher passes it each event, while
+the first rank waits for the reply.
 """
 
 import codecs
 import contextlib
+import functools
 import os
 import signal
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe, wait
 
 from shardwise._cli import launch
-from shardwise._cli.spawn import INTERRUPTED, Failure, signals_held
-from shardwise._train.events import Event, Listener, Reply
+from shardwise._cli.failure import INTERRUPTED, Failure
+from shardwise._cli.spawn import ask, signals_held, stop_with
+from shardwise._train.events import Listener
 from shardwise._train.signals import stop_signals
 from shardwise._utils.text import printable
 from shardwise.errors import Error, InputError
@@ -88,23 +90,12 @@ def _answer(events: Connection, listener: Listener) -> None:
         events.close()
 
 
-@dataclass
-class _RemoteListener:
-    events: Connection
-
-    def __call__(self, event: Event) -> Reply:
-        try:
-            self.events.send(event)
-            return Reply(self.events.recv())
-        except (EOFError, ConnectionError):
-            return Reply.ABORT
-
-
 def _launch(control: Connection, events: Connection) -> None:
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
-        request = replace(control.recv(), listener=_RemoteListener(events))
-        failure = launch.start_ranks(request, caller=control)
+        request = replace(control.recv(), listener=functools.partial(ask, events))
+        stop_with(control)
+        failure = launch.start_ranks(request)
     except KeyboardInterrupt:
         failure = INTERRUPTED
     with contextlib.suppress(ConnectionError):

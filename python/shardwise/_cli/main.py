@@ -43,7 +43,10 @@ def _parser() -> argparse.ArgumentParser:
         "--nproc", type=int, metavar="N", help="ranks to start (default: one for each GPU, or 1)"
     )
     train.add_argument(
-        "--max-restarts", type=int, default=0, metavar="N", help="after a lost rank (default: 0)"
+        "--max-restarts",
+        type=int,
+        metavar="N",
+        help="recover from a lost rank at most so often; 0 turns recovery off (default: no limit)",
     )
     train.add_argument(
         "--dry-run", action="store_true", help="check recipe, model and data, and print the plan"

@@ -49,6 +49,7 @@ def report_for(request: Request) -> str:
     recipe.origins()
     described = None if request.cluster is None else ClusterFile.open(request.cluster)
     _check_ranks(request, described)
+    recipe = recipe.on_hosts(request.hosts)
     device = torch.device(backend.default_device_type())
     launch.start_world("cpu")
 

@@ -1,14 +1,14 @@
-"""Runs ranks on this host, and finds the failure that came first.
+"""Runs one attempt's ranks on this host, and finds out how each has ended.
 
 The ranks meet through a private file. PyTorch's launcher would open its store to the network.
 """
 
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
 import signal
-import sys
 import tempfile
 import threading
 import time
@@ -19,103 +19,53 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+from shardwise._cli.failure import Failure
+from shardwise._cli.liveness import LOOK_SECONDS, Liveness
 from shardwise._distributed.cores import share_cores
+from shardwise._train.events import Event, Reply
+from shardwise._train.recovery.attempt import Attempt
 from shardwise._train.signals import stop_signals
-from shardwise._utils.text import printable
 
+# It takes the file through which the ranks meet.
+RunRank = Callable[[Attempt, Path], Failure | None]
 
-@dataclass(frozen=True)
-class Failure:
-    """How a rank ended, if not well."""
-
-    message: str
-    exit_code: int = 1
-    is_on_every_rank: bool = False
-    is_consequence: bool = False  # Whether another rank's failure has caused this one.
-    is_killed: bool = False  # Whether SIGKILL has ended it, as when memory runs out.
-
-
-INTERRUPTED = Failure(
-    "interrupted; the same command resumes from the last checkpoint, if there is one",
-    128 + signal.SIGINT,
-    is_on_every_rank=True,
-)
-
-
-RunRank = Callable[[Path], Failure | None]  # Takes the file through which the ranks meet.
-
-# Once a rank has failed, the others get this long to say why and end.
+# Once a rank has failed, the others get this long to say why and end, or to save a replica.
 _GRACE_SECONDS = 5
+_RESCUE_SECONDS = 1800
+_RESCUING = "rescuing"
+# Ranks that the launcher ends get this before SIGKILL, which tells them from ranks that are lost.
+_DISMISSAL = signal.SIGUSR2
 
 
 @dataclass(frozen=True)
 class Job:
     run_rank: RunRank
     ranks: int
-    # A forked rank has this process's imports, which take longer than all the rest of its start.
-    # An accelerator's driver does not survive a fork.
-    may_fork: bool
-    # If this ends, the ranks stop, as they do when this process dies.
-    caller: Connection | None = None
+    # Ranks on CPUs are forked, and so have this process's imports and inputs. Their state outlives
+    # them. An accelerator's driver does not survive a fork, nor its memory a rank.
+    is_on_cpu: bool
 
 
-def spawn(job: Job, max_restarts: int) -> Failure | None:
-    signals = _Signals()
-    restarts = 0
-    while (failure := _attempt(job, signals)) is not None:
-        if signals.first:
-            told = failure if failure.is_on_every_rank else INTERRUPTED
-            return replace(told, exit_code=128 + signals.first) if told.exit_code > 128 else told
-        if failure.is_on_every_rank or restarts == max_restarts:
-            break
-        restarts += 1
-        cause = printable(failure.message)
-        print(f"shardwise: restart {restarts} of {max_restarts}: {cause}", file=sys.stderr)
-    return failure
-
-
-class _Signals:
+class Signals:
     """Asks the ranks to stop, and kills them at a second Ctrl-C."""
 
     def __init__(self) -> None:
         self.first = 0
+        self.is_urgent = False
         self.ranks: list[BaseProcess] = []
         for number in stop_signals():
             signal.signal(number, self._pass_on)
 
     def _pass_on(self, number: int, _frame: object) -> None:
-        is_urgent = self.first == number == signal.SIGINT
+        self.is_urgent |= self.first == number == signal.SIGINT
         self.first = self.first or number
-        for rank in self.ranks:
-            rank.kill() if is_urgent else rank.terminate()
-        if number == signal.SIGINT and not is_urgent:
+        self.tell_ranks()
+        if number == signal.SIGINT and not self.is_urgent:
             os.write(2, b"shardwise: saving after this step; press Ctrl-C again to quit at once\n")
 
-
-def _attempt(job: Job, signals: _Signals) -> Failure | None:
-    context: Any = multiprocessing.get_context("fork" if job.may_fork else "spawn")
-    running: dict[Connection, tuple[int, BaseProcess]] = {}
-    signals.ranks = []
-    with tempfile.NamedTemporaryFile(prefix="shardwise-store-", delete=False) as file:
-        store = Path(file.name)
-    lifeline = context.Pipe(duplex=False)  # Only this process keeps the end for writing.
-    gc.freeze()  # A collection would make each rank copy the pages that it shares with the others.
-    try:
-        for rank in range(job.ranks):
-            reader, writer = context.Pipe(duplex=False)
-            with writer, signals_held():
-                process = context.Process(target=_serve, args=(job, rank, store, lifeline, writer))
-                process.start()
-                running[reader] = rank, process
-                signals.ranks.append(process)
-            if signals.first:
-                return INTERRUPTED
-        return _first_failure(running)
-    finally:
-        for started in signals.ranks:
-            started.kill()
-            started.join()
-        store.unlink(missing_ok=True)
+    def tell_ranks(self) -> None:
+        for rank in self.ranks if self.first else ():
+            rank.kill() if self.is_urgent else rank.terminate()
 
 
 @contextlib.contextmanager
@@ -128,55 +78,200 @@ def signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _first_failure(running: dict[Connection, tuple[int, BaseProcess]]) -> Failure | None:
-    """Waits for the ranks, but not for one that outlasts a failure, such as a frozen one."""
-    failures: list[Failure] = []
-    deadline = None
-    while running:
-        patience = None if deadline is None else max(deadline - time.monotonic(), 0)
-        if not (ready := wait(list(running), patience)):
-            break
-        for reader in [one for one in running if one in ready]:
-            rank, process = running.pop(reader)
-            try:
-                failure = reader.recv()
-                process.join(_GRACE_SECONDS)
-            except EOFError:
-                process.join()
-                failure = _death_of(rank, process.exitcode or 0)
-            if failure is not None:
-                failures.append(failure)
-                deadline = deadline or time.monotonic() + _GRACE_SECONDS
-    return min(failures, key=lambda failure: failure.is_consequence, default=None)
+def stop_with(owner: Connection) -> None:
+    """Sends this process SIGTERM once the pipe ends. A run that trains saves first."""
+
+    def watch() -> None:
+        wait([owner])
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with signals_held():  # A signal that this thread took would not wake the main one.
+        threading.Thread(target=watch, daemon=True).start()
 
 
-def _death_of(rank: int, exit_code: int) -> Failure:
-    if exit_code >= 0:
-        return Failure(f"rank {rank} exited with code {exit_code}")
-    is_killed = -exit_code == signal.SIGKILL
-    cause = signal.Signals(-exit_code).name + "; was it out of memory?" * is_killed
-    return Failure(f"rank {rank} was killed by {cause}", is_killed=is_killed)
+@dataclass(eq=False)
+class _Rank:
+    number: int
+    process: BaseProcess
+    pipe: Connection  # Events come through this, and at last how the rank has ended.
+    liveness: Liveness
+    has_ended: bool = False
+
+
+def spawn(job: Job, attempt: Attempt, signals: Signals) -> list[Failure]:
+    """Returns the failures in the order in which they came. By then no rank is alive."""
+    context: Any = multiprocessing.get_context("fork" if job.is_on_cpu else "spawn")
+    with tempfile.NamedTemporaryFile(prefix="shardwise-store-", delete=False) as file:
+        store = Path(file.name)
+    lifeline, lifeline_holder = context.Pipe(duplex=False)
+    ranks: list[_Rank] = []
+    gc.freeze()  # A collection would make each rank copy the pages that it shares with the others.
+    try:
+        for number in range(job.ranks):
+            ours, theirs = context.Pipe()
+            # A fork has this process's ends too, which would keep its pipes from ever ending.
+            foreign = [lifeline_holder, ours, *(one.pipe for one in ranks)] * job.is_on_cpu
+            arguments = job, _for_rank(job, attempt, theirs), number, store, lifeline, theirs
+            with theirs, signals_held():
+                process = context.Process(target=_serve, args=(*arguments, foreign))
+                process.start()
+                ranks.append(_Rank(number, process, ours, Liveness(process.pid)))
+                signals.ranks.append(process)
+        signals.tell_ranks()
+        return _Watch(job, attempt, ranks).until_the_end()
+    finally:
+        signals.ranks = []
+        for rank in ranks:
+            rank.process.kill()
+        for rank in ranks:
+            rank.process.join()
+            rank.process.close()
+            rank.pipe.close()
+        lifeline.close()
+        lifeline_holder.close()
+        store.unlink(missing_ok=True)
+
+
+class _Watch:
+    """Waits for the ranks, but not for one that outlasts a failure."""
+
+    def __init__(self, job: Job, attempt: Attempt, ranks: list[_Rank]) -> None:
+        self._attempt, self._ranks = attempt, ranks
+        self._needs_survivors = not job.is_on_cpu or attempt.memory is None
+        self._failures: list[Failure] = []
+        self._deadline = float("inf")
+        self._is_rescuing = False
+
+    def until_the_end(self) -> list[Failure]:
+        next_look = time.monotonic() + LOOK_SECONDS
+        while (running := self._running()) and time.monotonic() < self._deadline:
+            ready = wait([rank.pipe for rank in running], max(next_look - time.monotonic(), 0))
+            for rank in running:
+                # A child of the rank may keep its pipe open.
+                if rank.pipe in ready or rank.process.exitcode is not None:
+                    self._hear_from(rank)
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + LOOK_SECONDS
+                self._end_frozen_ranks()
+        self._dismiss_the_rest()
+        return self._failures
+
+    def _running(self) -> list[_Rank]:
+        return [rank for rank in self._ranks if not rank.has_ended]
+
+    def _hear_from(self, rank: _Rank) -> None:
+        try:
+            if not rank.pipe.poll():
+                raise EOFError
+            message = rank.pipe.recv()
+        except (EOFError, OSError):
+            rank.process.join()
+            self._end(rank, _death_of(rank))
+            return
+        if isinstance(message, Event):
+            assert self._attempt.listener is not None
+            reply = self._attempt.listener(message)
+            with contextlib.suppress(ConnectionError):
+                rank.pipe.send(reply)
+        elif message == _RESCUING:
+            self._is_rescuing, self._deadline = True, time.monotonic() + _RESCUE_SECONDS
+        else:
+            rank.process.join(_GRACE_SECONDS)
+            self._end(rank, message)
+
+    def _end_frozen_ranks(self) -> None:
+        for rank in self._running() if self._attempt.memory is not None else ():
+            if (how := rank.liveness.look()) is not None:
+                rank.process.kill()
+                message, since = f"rank {rank.number} is frozen: {how}", rank.liveness.last_active
+                self._end(rank, Failure(message, kind="lost", ranks=(rank.number,), since=since))
+
+    def _end(self, rank: _Rank, failure: Failure | None) -> None:
+        rank.has_ended = True
+        if failure is None:
+            return
+        self._failures.append(replace(failure, since=failure.since or time.time()))
+        if not self._is_rescuing:
+            is_urgent = failure.kind == "lost" and not self._needs_survivors
+            deadline = time.monotonic() + (0 if is_urgent else _GRACE_SECONDS)
+            self._deadline = min(self._deadline, deadline)
+        elif failure.kind == "consequence":  # Nobody waits for a rank that hangs.
+            for blamed in (one for one in self._running() if one.number in failure.ranks):
+                blamed.process.kill()
+                blamed.has_ended = True
+
+    def _dismiss_the_rest(self) -> None:
+        rest = [rank for rank in self._running() if rank.process.exitcode is None]
+        for rank in rest:
+            assert rank.process.pid is not None
+            os.kill(rank.process.pid, _DISMISSAL)
+            rank.process.kill()
+        # A rank that hangs is better described by those that have waited for it.
+        blamed = {number for failure in self._failures for number in failure.ranks}
+        for rank in self._running():
+            rank.process.join()
+            if rank.process.exitcode not in (0, -_DISMISSAL) and rank.number not in blamed:
+                self._end(rank, _death_of(rank))
+
+
+def _death_of(rank: _Rank) -> Failure:
+    code, ranks = rank.process.exitcode or 0, (rank.number,)
+    if code >= 0:
+        return Failure(f"rank {rank.number} exited with code {code}", kind="lost", ranks=ranks)
+    is_killed = -code == signal.SIGKILL
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    message = f"rank {rank.number} was killed by {name}" + "; was it out of memory?" * is_killed
+    if (
+        -code in stop_signals()
+    ):  # Someone has asked it to stop, before it could do so in good order.
+        return Failure(message)
+    return Failure(message, kind="lost", ranks=ranks, is_killed=is_killed)
+
+
+def _for_rank(job: Job, attempt: Attempt, pipe: Connection) -> Attempt:
+    """A pipe lasts for one attempt, so no message that a kill has cut short stays in it."""
+    may_rescue = not job.is_on_cpu and attempt.memory is not None
+    return replace(
+        attempt,
+        listener=attempt.listener and functools.partial(ask, pipe),
+        before_rescue=functools.partial(_announce_rescue, pipe) if may_rescue else None,
+    )
+
+
+def ask(pipe: Connection, event: Event) -> Reply:
+    """A listener that is in another process."""
+    try:
+        pipe.send(event)
+        return Reply(pipe.recv())
+    except (EOFError, ConnectionError):
+        return Reply.ABORT
+
+
+def _announce_rescue(pipe: Connection) -> None:
+    with contextlib.suppress(ConnectionError):
+        pipe.send(_RESCUING)
 
 
 def _serve(
-    job: Job, rank: int, store: Path, lifeline: tuple[Connection, Connection], result: Connection
+    job: Job,
+    attempt: Attempt,
+    rank: int,
+    store: Path,
+    lifeline: Connection,
+    pipe: Connection,
+    foreign: list[Connection],
 ) -> None:
     for number in stop_signals():
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
+    if not attempt.inherits_state:  # Otherwise they wait until the run can save before it ends.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(job.ranks), LOCAL_WORLD_SIZE=str(job.ranks))
     share_cores(job.ranks)
-    lifeline[1].close()
-    owners = [lifeline[0], *filter(None, [job.caller])]
-    threading.Thread(target=_stop_with, args=(owners,), daemon=True).start()
-    failure = job.run_rank(store)
-    with contextlib.suppress(BrokenPipeError):
-        result.send(failure)
-
-
-def _stop_with(owners: list[Connection]) -> None:
-    """Sends this rank SIGTERM once one of these pipes ends. A rank that trains saves first."""
-    wait(owners)
-    os.kill(os.getpid(), signal.SIGTERM)
+    for end in foreign:
+        end.close()
+    stop_with(lifeline)
+    failure = job.run_rank(attempt, store)
+    with contextlib.suppress(ConnectionError):
+        pipe.send(failure)

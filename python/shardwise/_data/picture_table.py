@@ -86,10 +86,28 @@ class PictureTable:
 
     def __init__(self, file: Path) -> None:
         self._path, self._lock = file, threading.Lock()
-        address = f"{file.absolute().as_uri()}?immutable=1"
-        self._database = sqlite3.connect(address, uri=True, check_same_thread=False)
-        weakref.finalize(self, self._database.close)
-        [self.fingerprint] = self._database.execute("SELECT * FROM about").fetchone()
+        self._connections: dict[int, sqlite3.Connection] = {}
+        self.fingerprint = ""
+        self.fingerprint = self._fingerprint_in(self._database)
+
+    @property
+    def _database(self) -> sqlite3.Connection:
+        """A rank that is forked opens its own, since SQLite's must not cross a fork."""
+        if os.getpid() not in self._connections:
+            address = f"{self._path.absolute().as_uri()}?immutable=1"
+            database = sqlite3.connect(address, uri=True, check_same_thread=False)
+            weakref.finalize(self, database.close)
+            if self.fingerprint not in ("", self._fingerprint_in(database)):
+                raise LostPictureError(
+                    f"another run has replaced the picture cache {self._path}; put the pictures "
+                    "back as they were, and run the same command to resume"
+                )
+            self._connections[os.getpid()] = database
+        return self._connections[os.getpid()]
+
+    @staticmethod
+    def _fingerprint_in(database: sqlite3.Connection) -> str:
+        return str(database.execute("SELECT * FROM about").fetchone()[0])
 
     def is_current(self) -> bool:
         """Whether all the files are as they were when it was written."""

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from collections.abc import Iterator
 
 import torch
 
@@ -24,6 +25,16 @@ def threads_for(ranks: int) -> int:
         return max(int(os.environ["OMP_NUM_THREADS"]), 1)
     share = max(count_cores() // ranks, 1)
     return min(share, torch.get_num_threads()) if ranks == 1 else share
+
+
+@contextlib.contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def share_cores(ranks: int) -> None:

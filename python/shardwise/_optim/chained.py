@@ -14,7 +14,7 @@ class _JointState(MutableMapping[torch.Tensor, Any]):
     """Each parameter's state, where its own optimizer keeps it."""
 
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
-        self._states = {p: one.state for one in optimizers for p in _parameters_of(one)}
+        self._states = {p: one.state for one in optimizers for p in parameters_of(one)}
 
     def __getitem__(self, parameter: torch.Tensor) -> Any:
         return self._states[parameter][parameter]
@@ -38,7 +38,7 @@ class _JointState(MutableMapping[torch.Tensor, Any]):
         return sum(1 for _ in self)
 
 
-def _parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+def parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
@@ -80,8 +80,8 @@ class Chained(Optimizer):
         for one in optimizers:
             if not isinstance(one, Optimizer):
                 raise TypeError(f"Chained takes optimizers, got a {type(one).__name__}")
-            _check_disjoint(_parameters_of(one), taken)
-            taken.update(_parameters_of(one))
+            _check_disjoint(parameters_of(one), taken)
+            taken.update(parameters_of(one))
         # Cyclic schedulers look for "momentum" or "betas" here, and then set it in every group.
         # `step` passes a momentum on to optimizers that call it beta.
         defaults = {
@@ -117,7 +117,7 @@ class Chained(Optimizer):
         """Adds it to the last optimizer. Call another's own method to add it there."""
         *others, last = self.optimizers
         last.add_param_group(_named_like(param_group, last))
-        taken = {parameter for one in others for parameter in _parameters_of(one)}
+        taken = {parameter for one in others for parameter in parameters_of(one)}
         try:
             _check_disjoint(last.param_groups[-1]["params"], taken)
         except ValueError:

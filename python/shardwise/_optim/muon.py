@@ -75,13 +75,7 @@ class Muon(Base):
     def step(self, closure: Closure = None) -> Any:
         """Updates every parameter that has a gradient, and returns what `closure` does."""
         loss = evaluate(closure)
-        items = []
-        for group in self.param_groups:
-            options_with = functools.cache(functools.partial(_C.MuonOptions, group))
-            for p in group["params"]:
-                state = None if p.grad is None else self.state[p]
-                items.append((p, state, options_with(fastest_dtype(p.device.type))))
-        self._native.step(items, TorchDTensorConverter())
+        self._native.step(items_of(self), TorchDTensorConverter())
         return loss
 
     def __getstate__(self) -> dict[str, Any]:
@@ -112,3 +106,14 @@ class Muon(Base):
                 options.count_matrices(parameter.shape)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}" if name else str(error)) from None
+
+
+def items_of(muon: Muon) -> list[tuple[torch.Tensor, dict[str, Any] | None, _C.MuonOptions]]:
+    """Each parameter with its options, and with its state if it has a gradient."""
+    items = []
+    for group in muon.param_groups:
+        options_with = functools.cache(functools.partial(_C.MuonOptions, group))
+        for p in group["params"]:
+            state = None if p.grad is None else muon.state[p]
+            items.append((p, state, options_with(fastest_dtype(p.device.type))))
+    return items

@@ -71,7 +71,7 @@ class Hardware:
             )
             tokenizer = _TOKENIZER_ENTRY * vocabulary
             shared, own = _LIBRARIES + tokenizer, _RANK + tokenizer
-            if self.may_fork and self.hosts == 1 and ranks_per_host > 1:
+            if self.may_fork and self.hosts == 1:
                 shared, own = shared + _IMPORTS + _LAUNCHER, own + _FORKED_RANK
             else:
                 own += _IMPORTS

@@ -1,6 +1,7 @@
 """A run's checkpoints: saving in the background, keeping the last few, and resuming."""
 
 import contextlib
+import functools
 import secrets
 import shutil
 from dataclasses import asdict
@@ -15,7 +16,7 @@ from shardwise._checkpoint.contents import BASE
 from shardwise._checkpoint.failures import checkpoint_step, explained, gather_results
 from shardwise._checkpoint.folder import is_checkpoint_file
 from shardwise._checkpoint.load import load_state
-from shardwise._checkpoint.save import start_save
+from shardwise._checkpoint.save import save, start_save
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._models.export import export
 from shardwise._models.export.passthrough import tensor_of
@@ -25,7 +26,16 @@ from shardwise._train import output, run_record
 from shardwise._train.console import print_once
 from shardwise._train.events import Announcer, Event
 from shardwise._train.inputs import Inputs
+from shardwise._train.position import (
+    Position,
+    RandomState,
+    as_tensors,
+    generators_for,
+    random_state,
+    set_random_state,
+)
 from shardwise._train.progress import Progress
+from shardwise._train.report import StepMetrics
 from shardwise._utils import disk
 from shardwise.errors import DamageError, InputError
 
@@ -45,7 +55,7 @@ class Checkpoints:
     def __init__(
         self,
         inputs: Inputs,
-        start: run_record.RunStart,
+        identity: run_record.Identity,
         optimizer: torch.optim.Optimizer,
         device: torch.device,
         announcer: Announcer,
@@ -62,59 +72,68 @@ class Checkpoints:
             describe(self._model).family.writes_weights or not self._recipe.parallel.pooled
         )
         self._optimizer = optimizer
-        optimizer.register_step_pre_hook(lambda *_: self.wait())
-        self._generators: list[Any] = [torch]
-        if device.type != "cpu" and hasattr(torch.get_device_module(device), "get_rng_state"):
-            self._generators.append(torch.get_device_module(device))
-        self._identity = run_record.identity_of(inputs, start)
-        self._tokenizer = _tokenizer_files(inputs) if dist.get_rank() == 0 else {}
+        self._device = device
+        self._identity = identity
+        self._saved_step = 0
         self._pending: tuple[PendingSave, Event] | None = None
         self._eval_data_since = 0
 
-    def resume(self) -> Progress | None:
+    def resume(self) -> Position | None:
         """Loads the newest checkpoint that is whole. Returns None if the run has none."""
         steps = gather_results(lambda: list(output.checkpoints_in(self._folder)))[0]
         damages: dict[Path, str] = {}
         for step in reversed(steps):
             path = output.checkpoint_of(self._recipe.output, step)
             try:
-                progress = self._load(path)
+                position = self._load(path)
             except DamageError as error:
                 damages[path] = str(error)
                 continue
             with checkpoint_step():
                 self._set_aside(damages)
             print_once(f"resume  from step {step}, {path}")
-            return progress
+            self._saved_step = step
+            _, position.lowest_loss = self.best() or (None, position.lowest_loss)
+            return position
         if damages:
             lead = "no checkpoint is whole; to start over, choose another folder with --output=...:"
             raise InputError("\n  ".join([lead, *damages.values()]))
         return None
 
-    def save(self, progress: Progress) -> None:
-        """Starts a save that reads the state where it lies, so the next update waits for it."""
+    def go_on_from(self, position: Position) -> None:
+        """Takes the place of `resume` if earlier ranks have left the state in memory."""
+        self._eval_data_since = position.progress.eval_data_since
+        self._saved_step = gather_results(lambda: output.newest_step(self._recipe.output))[0]
+        if position.is_save_due and self._saved_step == position.progress.step:
+            self._announcer.announce(self._event_for(self._saved_step))  # They may not have.
+        self.prune()
+
+    def save(self, position: Position) -> None:
+        """Starts a save, unless the step has one. The next update must wait for it."""
+        step = position.progress.step
+        if step <= self._saved_step:
+            return
         self.wait()
-        states = [generator.get_rng_state().numpy().tobytes() for generator in self._generators]
-        extra = {
-            "progress": asdict(progress),
-            run_record.KEY: self._identity,
-            "random": [
-                [torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in of_rank]
-                for of_rank in all_gather_values(states)
-            ],
-            export.TOKENIZER: self._tokenizer,
-        }
-        path = output.checkpoint_of(self._recipe.output, progress.step)
-        save = start_save(path, self._model, self._optimizer, extra, may_borrow=True)
-        self._pending = save, Event("save", progress.step, path=path)
+        extra = self._extra_for(position, all_gather_values(random_state(self._device)))
+        event = self._event_for(step)
+        path = output.checkpoint_of(self._recipe.output, step)
+        self._pending = start_save(path, self._model, self._optimizer, extra, True), event
+        self._saved_step = step
         if self._writes_weights:
             self.wait()
+
+    def save_for_lost_ranks(self, position: Position, random: list[RandomState]) -> None:
+        """Saves when only a replica is left. It prunes nothing, since another may be saving."""
+        path = output.checkpoint_of(self._recipe.output, position.progress.step)
+        if not gather_results(path.exists)[0]:
+            extra = self._extra_for(position, random) | {"from_replica": True}
+            save(path, self._model, self._optimizer, extra)
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
         if pending is not None:
-            save, event = pending
-            save.wait()
+            under_way, event = pending
+            under_way.wait()
             self._announcer.announce(event)
             self.prune()
 
@@ -140,6 +159,22 @@ class Checkpoints:
         for staging in self._folder.glob(disk.staging_path(Path("step-*")).name):
             shutil.rmtree(staging, ignore_errors=True)
 
+    @functools.cached_property
+    def _tokenizer(self) -> export.Tensors:
+        return _tokenizer_files(self._inputs)
+
+    def _event_for(self, step: int) -> Event:
+        return Event("save", step, path=output.checkpoint_of(self._recipe.output, step))
+
+    def _extra_for(self, position: Position, random: list[RandomState]) -> dict[str, Any]:
+        unreported = {"unreported": asdict(position.unreported)} if position.unreported else {}
+        return unreported | {
+            "progress": asdict(position.progress),
+            run_record.KEY: self._identity,
+            "random": list(map(as_tensors, random)),
+            export.TOKENIZER: self._tokenizer if dist.get_rank() == 0 else {},
+        }
+
     def _best(self) -> tuple[int, float] | None:
         saved = output.checkpoints_in(self._folder)
         losses = output.eval_losses_in(self._recipe.output, self._eval_data_since).items()
@@ -149,7 +184,7 @@ class Checkpoints:
             default=None,
         )
 
-    def _load(self, path: Path) -> Progress:
+    def _load(self, path: Path) -> Position:
         extra = load_state(path, None, None)
         if not isinstance(extra, dict) or "progress" not in extra:
             raise InputError(f"{path} was not saved by the trainer; move it out of {self._folder}")
@@ -170,14 +205,17 @@ class Checkpoints:
             group.update(from_recipe)
 
         states, rank = extra["random"], dist.get_rank()
-        if len(states) == dist.get_world_size() and len(states[rank]) == len(self._generators):
-            for generator, state in zip(self._generators, states[rank], strict=True):
-                generator.set_rng_state(state)
+        kinds = len(generators_for(self._device))
+        if len(states) == dist.get_world_size() and len(states[rank]) == kinds:
+            set_random_state(self._device, states[rank])
         else:
             torch.manual_seed(hash((self._recipe.train.seed, rank, progress.step)))
         for change in changes:
             print_once(f"note    {change}")
-        return progress
+        unreported = StepMetrics(**extra["unreported"]) if "unreported" in extra else None
+        return Position(
+            progress, "replica" if "from_replica" in extra else "checkpoint", unreported
+        )
 
     def _set_aside(self, damages: dict[Path, str]) -> None:
         for path, damage in damages.items() if dist.get_rank() == 0 else ():

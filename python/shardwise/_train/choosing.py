@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from shardwise._distributed.agreement import all_gather_values, on_every_rank
+from shardwise._distributed.agreement import all_gather_values, on_every_rank, rank
 from shardwise._parallelize.recomputation import count_recomputed
 from shardwise._planner.hardware import Hardware, memory_of
 from shardwise._planner.search import Estimate, Strategy
@@ -50,7 +49,7 @@ def choose(
     hardware = Hardware(device, memory, ranks // local, may_fork=is_forked)
     choice = None
     with on_every_rank(InputError):
-        if dist.get_rank() == 0:
+        if rank() == 0:
             choice = _choose(Planner(inputs, hardware), local, kept, is_dry_run)
     [first, *_] = all_gather_values(choice)
     assert first is not None

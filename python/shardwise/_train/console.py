@@ -2,13 +2,12 @@
 
 import sys
 
-import torch.distributed as dist
-
+from shardwise._distributed.agreement import rank
 from shardwise._utils.progress_bar import ProgressBar
 from shardwise._utils.text import printable
 
 
 def print_once(text: str, is_alarm: bool = False) -> None:
-    if dist.get_rank() == 0:
+    if rank() == 0:
         with ProgressBar.external_write_mode():
             print(printable(text), file=sys.stderr if is_alarm else sys.stdout, flush=True)

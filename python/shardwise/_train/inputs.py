@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from shardwise import _C
 from shardwise._checkpoint.manifest_file import Base, Manifest
@@ -20,7 +19,7 @@ from shardwise._data.corpus import Corpus
 from shardwise._data.files import DataSource, Origins, names_of
 from shardwise._data.processor import Processor, ProcessorSource
 from shardwise._data.settings import Data
-from shardwise._distributed.agreement import all_gather_values, on_every_rank
+from shardwise._distributed.agreement import all_gather_values, on_every_rank, rank
 from shardwise._models import freezing
 from shardwise._models.adapters import lora
 from shardwise._models.description import Description
@@ -189,7 +188,7 @@ class Inputs:
         """Returns the data's fingerprint as runs in format 1 recorded it. Collective."""
         own = ""
         with on_every_rank(InputError):
-            if dist.get_rank() == 0:
+            if rank() == 0:
                 own = format_1.fingerprint_of(self.origins.training[0], self.reading, template)
         return all_gather_values(own)[0]
 
@@ -250,8 +249,8 @@ def _with_freeze(recipe: Recipe, model: Description) -> Recipe:
 
 def _reference_to_base(model: Any, source: Source, recipe: Recipe, earlier: Base | None) -> Base:
     weights = earlier["weights"] if earlier else frozen_weights(model, source)
-    # Only the first rank writes a manifest, so the others need not read the whole base.
-    has_checksum = dist.get_rank() == 0
+    # One rank is enough to read the whole base.
+    has_checksum = rank() == 0
     base = reference_to(source, weights, output.checkpoint_of(recipe.output, 0), has_checksum)
     if earlier and has_checksum and base["checksum"] != earlier["checksum"]:
         raise InputError(

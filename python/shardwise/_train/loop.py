@@ -4,8 +4,9 @@ import math
 import time
 from dataclasses import dataclass
 from signal import SIGHUP
+from typing import NamedTuple
 
-from shardwise import accelerator
+from shardwise import _C, accelerator
 from shardwise._data.corpus import Corpus
 from shardwise._data.errors import LostPictureError
 from shardwise._data.prefetching import Prefetcher
@@ -13,10 +14,13 @@ from shardwise._distributed.agreement import all_gather_values
 from shardwise._train.checkpoints import Checkpoints
 from shardwise._train.events import Announcer, Event, Reply
 from shardwise._train.inputs import Inputs
+from shardwise._train.monitor import Monitor
+from shardwise._train.position import Position
 from shardwise._train.progress import Progress, schedule_for
+from shardwise._train.recovery.keeper import Keeper
 from shardwise._train.report import Report, StepMetrics
 from shardwise._train.signals import StopRequest
-from shardwise._train.trainer import Trainer
+from shardwise._train.trainer import StepResult, Trainer
 from shardwise._train.utilization import Utilization
 from shardwise.errors import InputError
 
@@ -24,74 +28,150 @@ from shardwise.errors import InputError
 _SKIP_LIMIT, _SKIP_WINDOW = 5, 20
 
 
-@dataclass
+class _Effort(NamedTuple):
+    """What a rank has put into a step."""
+
+    seconds: float = 0.0  # This leaves out its waits for the others.
+    tokens: int = 0
+
+
+class _News(NamedTuple):
+    """What each rank tells the others after a step."""
+
+    peak_memory: int
+    signal: int
+    is_rate_due: bool
+    is_snapshot_due: bool
+    effort: _Effort
+
+
+@dataclass(kw_only=True)
 class Loop:
     inputs: Inputs
     steps: int
     trainer: Trainer
+    keeper: Keeper
     utilization: Utilization
     checkpoints: Checkpoints
     report: Report | None  # Only the first rank has one.
+    monitor: Monitor
     stop: StopRequest
     announcer: Announcer
     prefetcher: Prefetcher | None  # Only data with pictures has one.
     _has_listener: bool = False
-    _lowest_loss: float = math.inf
-    _saved_step: int = 0
 
     def __post_init__(self) -> None:
         self._schedule = schedule_for(self.inputs.recipe.optimizer, self.steps)
 
-    def run(self, progress: Progress) -> int:
+    def run(self, position: Position) -> None:
         """Trains until the run ends or is stopped, and saves the last step that it took.
 
-        Returns the signal that has cut the run short, or 0.
+        It leaves a signal in `position` only if that has cut the run short.
         """
         self._has_listener = all_gather_values(self.announcer.listener is not None)[0]
-        if (best := self.checkpoints.best()) is not None:
-            self._lowest_loss = best[1]
-        self._saved_step = progress.step
+        self.monitor.begin_steps(position, self.steps)
         try:
-            signal = self._take_steps(progress)
+            self._take_steps(position)
         except LostPictureError:
-            self._checkpoint(progress)
+            self._checkpoint(position)
             self.checkpoints.wait()
             raise
         self.checkpoints.wait()
-        return signal if progress.step < self.steps else 0
+        if position.progress.step == self.steps:
+            position.signal = 0
 
-    def _take_steps(self, progress: Progress) -> int:
-        signal, reply = 0, Reply.GO_ON
+    def _take_steps(self, position: Position) -> None:
+        progress = position.progress
         self._prefetch(progress.step, progress.rows)
-        while progress.step < self.steps and not (signal or reply):
-            metrics = self._step(progress)
-            metrics.peak_memory, signal, is_rate_due = self._largest_of_any_rank(
-                accelerator.max_memory_allocated(), self.stop.signal, self.utilization.is_due()
+        # The ranks before these may have left a step unfinished.
+        if position.unreported is not None:
+            self._conclude(position, _Effort(), time.perf_counter())
+        elif position.is_save_due:
+            self._checkpoint(position)
+        while progress.step < self.steps and not (position.signal or position.reply):
+            start = time.perf_counter()
+            self._conclude(position, self._step(position), start)
+
+    def _step(self, position: Position) -> _Effort:
+        progress, start, waited = position.progress, time.perf_counter(), _C.seconds_waited()
+        batch = self.inputs.corpus.take(self.inputs.sampler.next_batch(progress.rows))
+        step, rows = progress.step + 1, progress.rows + len(batch)
+        self._prefetch(step, rows)
+        lr = self._schedule.at(step, self.steps)
+        effort = _Effort()
+
+        def metrics_so_far(outcome: StepResult) -> StepMetrics:
+            seconds = time.perf_counter() - start
+            return StepMetrics(
+                step,
+                epoch=self.inputs.epochs_in(rows),
+                lr=lr,
+                tokens_per_s=int((batch >= 0).sum()) / seconds,
+                mfu=self.utilization.of_step(batch, seconds),
+                skipped=not math.isfinite(outcome.grad_norm),
+                **outcome._asdict(),
             )
-            if is_rate_due:
-                self.utilization.measure()
-            reply = self._record(metrics)
-            self._check_for_divergence(progress, metrics.skipped)
-            if reply == Reply.ABORT:
-                signal = signal or SIGHUP  # The caller has hung up, as a terminal may.
-            is_best = self._is_best_so_far(metrics.eval_loss)
-            is_due = self._is_due(progress.step, self.inputs.recipe.checkpoint.every)
-            if signal or reply or is_best or is_due:
-                self._checkpoint(progress)
-        return signal
 
-    def _checkpoint(self, progress: Progress) -> None:
-        if progress.step > self._saved_step:
-            if self.report is not None:
-                self.report.sync()
-            self.checkpoints.save(progress)
-            self._saved_step = progress.step
+        def update(outcome: StepResult) -> None:
+            nonlocal effort
+            seconds = time.perf_counter() - start - (_C.seconds_waited() - waited)
+            effort = _Effort(seconds, self.trainer.own_tokens)
+            self.checkpoints.wait()  # A save reads the state where it lies.
+            progress.step, progress.rows = step, rows
+            position.unreported, position.is_save_due = metrics_so_far(outcome), False
+            self.keeper.update(position)
 
-    def _record(self, metrics: StepMetrics) -> Reply:
+        position.unreported = metrics_so_far(self.trainer.step(batch, lr, update))
+        return effort
+
+    def _conclude(self, position: Position, effort: _Effort, start: float) -> None:
+        """Evaluates, reports and saves a step whose update is done."""
+        metrics, recipe = position.unreported, self.inputs.recipe
+        assert metrics is not None
+        if self.inputs.eval_corpus and self._is_due(metrics.step, recipe.train.eval_every):
+            self._add_eval_loss(position, metrics, self.inputs.eval_corpus)
+        news = self._exchange_news(effort)
+        metrics.peak_memory = news.peak_memory
+        if news.is_rate_due:
+            self.utilization.measure()
+        reply = self._record(position, metrics)
+        self.monitor.end_step(metrics.step, time.perf_counter() - start)
+        self._check_for_divergence(position.progress, metrics.skipped)
+
+        # A caller that aborts has hung up, as a terminal may.
+        signal = news.signal or (SIGHUP if reply == Reply.ABORT else 0)
+        is_best = self._is_best_so_far(position, metrics.eval_loss)
+        is_due = self._is_due(metrics.step, recipe.checkpoint.every)
+        position.unreported, position.signal, position.reply = None, signal, reply
+        position.is_save_due = bool(signal or reply or is_best or is_due)
+        self.keeper.note(position, news.is_snapshot_due)
+        if position.is_save_due:
+            self._checkpoint(position)
+
+    def _exchange_news(self, effort: _Effort) -> _News:
+        """Returns the largest of any rank, for each figure."""
+        own = _News(
+            accelerator.max_memory_allocated(),
+            self.stop.signal,
+            self.utilization.is_due(),
+            self.keeper.wants_snapshot(),
+            effort,
+        )
+        everyone = all_gather_values(own, stage="a step")
+        seconds, tokens = zip(*(news.effort for news in everyone), strict=True)
+        self.monitor.compare_ranks(list(seconds), list(tokens))
+        return _News(*map(max, zip(*everyone, strict=True)))
+
+    def _checkpoint(self, position: Position) -> None:
+        if self.report is not None:
+            self.report.sync()
+        self.checkpoints.save(position)
+
+    def _record(self, position: Position, metrics: StepMetrics) -> Reply:
         """Tells the callbacks and the report of a step. If that makes it the last, it evaluates."""
         reply = self._tell(Event("step", metrics.step, metrics.as_dict()))
         if reply == Reply.FINISH and self.inputs.eval_corpus and metrics.eval_loss is None:
-            self._add_eval_loss(metrics, self.inputs.eval_corpus)
+            self._add_eval_loss(position, metrics, self.inputs.eval_corpus)
         if self.report is not None:
             self.report.record(metrics)
         if metrics.eval_loss is None:
@@ -103,47 +183,25 @@ class Loop:
         if not self._has_listener:
             return Reply.GO_ON
         self.announcer.announce(event)
-        return Reply(*self._largest_of_any_rank(self.announcer.reply))
+        return max(all_gather_values(self.announcer.reply, stage="a callback"))
 
-    def _is_best_so_far(self, eval_loss: float | None) -> bool:
+    def _is_best_so_far(self, position: Position, eval_loss: float | None) -> bool:
         """Whether these are the weights to export, unless better ones follow."""
         if self.inputs.recipe.export.which != "best" or eval_loss is None:
             return False
-        self._lowest_loss = min(self._lowest_loss, eval_loss)
-        return eval_loss == self._lowest_loss
+        position.lowest_loss = min(position.lowest_loss, eval_loss)
+        return eval_loss == position.lowest_loss
 
     def _is_due(self, step: int, every: int | None) -> bool:
         return step == self.steps or (every is not None and step % every == 0)
 
-    def _step(self, progress: Progress) -> StepMetrics:
-        settings, corpus = self.inputs.recipe.train, self.inputs.corpus
-        start = time.perf_counter()
-        batch = corpus.take(self.inputs.sampler.next_batch(progress.rows))
-        step, rows = progress.step + 1, progress.rows + len(batch)
-        self._prefetch(step, rows)
-        lr = self._schedule.at(step, self.steps)
-        outcome = self.trainer.step(batch, lr)
-        progress.step, progress.rows = step, rows
-        seconds = time.perf_counter() - start
-        metrics = StepMetrics(
-            progress.step,
-            epoch=self.inputs.epochs_in(progress.rows),
-            lr=lr,
-            tokens_per_s=int((batch >= 0).sum()) / seconds,
-            mfu=self.utilization.of_step(batch, seconds),
-            skipped=not math.isfinite(outcome.grad_norm),
-            **outcome._asdict(),
-        )
-        if self.inputs.eval_corpus and self._is_due(progress.step, settings.eval_every):
-            self._add_eval_loss(metrics, self.inputs.eval_corpus)
-        return metrics
-
-    def _add_eval_loss(self, metrics: StepMetrics, corpus: Corpus) -> None:
+    def _add_eval_loss(self, position: Position, metrics: StepMetrics, corpus: Corpus) -> None:
         try:
             metrics.eval_loss = self.trainer.evaluate(corpus)
         except LostPictureError:
             if self.report is not None:
                 self.report.record(metrics)  # The step itself is good, and will be saved.
+            position.unreported = None
             raise
 
     def _prefetch(self, steps: int, rows: int) -> None:
@@ -151,9 +209,6 @@ class Loop:
         if self.prefetcher is not None and steps < self.steps:
             batch = self.inputs.corpus.take(self.inputs.sampler.next_batch(rows))
             self.trainer.prefetch(batch, self.prefetcher)
-
-    def _largest_of_any_rank(self, *values: int) -> list[int]:
-        return [*map(max, zip(*all_gather_values(values, stage="a step"), strict=True))]
 
     def _check_for_divergence(self, progress: Progress, is_skipped: bool) -> None:
         recent = progress.recent_skips = [*progress.recent_skips, is_skipped][-_SKIP_WINDOW:]

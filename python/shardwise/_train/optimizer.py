@@ -15,7 +15,7 @@ from shardwise._train import output
 from shardwise._train.recipe import Recipe
 
 
-def create_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+def create_optimizer(model: nn.Module, recipe: Recipe, verbose: bool) -> torch.optim.Optimizer:
     """Each step sets the rate. A run that resumes keeps each weight in the group that it had."""
     settings, stored = recipe.optimizer, _stored_groups(recipe.output)
     adamw: dict[str, Any] = {"betas": settings.betas, "eps": settings.eps}
@@ -31,7 +31,7 @@ def create_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
             matrices=_names_in([group for group in stored if group["kind"] == "Muon"]) or None,
             no_decay=no_decay,
             ns_dtype=torch.float32 if recipe.model.dtype == "float32" else None,
-            verbose=True,
+            verbose=verbose,
         )
     with as_unsplit(model):
         trained = [(name, one) for name, one in model.named_parameters() if one.requires_grad]

@@ -20,11 +20,13 @@ CHECKPOINTS = "checkpoints"
 METRICS = "metrics.jsonl"
 LOSS_CURVES = "loss.png"
 PLAN = "plan.json"
+STATUS = "status.json"
+FAILURES = "failures"
 MODEL, ADAPTER = "model", "adapter"
 EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}")  # Other writers add the host's name.
 _OURS = re.compile(
     rf"{MODEL}|{ADAPTER}|{CHECKPOINTS}|damaged-step-.*|{METRICS}|{LOSS_CURVES}|{PLAN}"
-    rf"|{EVENTS.pattern}"
+    rf"|{STATUS}|{FAILURES}|{EVENTS.pattern}"
 )
 _EXPORTED = ".exported"  # Says which checkpoint the export was made from, and which files it had.
 _PATIENCE_SECONDS = 2  # The ranks of a run that was just killed take a moment to go.
@@ -51,6 +53,11 @@ def checkpoints_in(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
 
 
+def newest_step(output: Path) -> int:
+    """The step of the newest checkpoint, or 0 if there is none."""
+    return max(checkpoints_in(output / CHECKPOINTS), default=0)
+
+
 def newest_manifest(output: Path) -> Reader | None:
     """A reader of the newest checkpoint whose manifest is whole. Resuming reports the others."""
     for path in reversed(checkpoints_in(output / CHECKPOINTS).values()):
@@ -75,7 +82,15 @@ def eval_losses_in(output: Path, since: int = 0) -> dict[int, float]:
     return losses
 
 
-def check_is_resumable(output: Path) -> None:
+@contextlib.contextmanager
+def claimed(output: Path) -> Iterator[None]:
+    """Refuses a folder that is in use, or in which a run would overwrite what is not its own."""
+    with locked(output):
+        _check_is_resumable(output)
+        yield
+
+
+def _check_is_resumable(output: Path) -> None:
     for name in () if checkpoints_in(output / CHECKPOINTS) else (MODEL, ADAPTER):
         if (output / name).exists():
             raise InputError(
@@ -86,10 +101,17 @@ def check_is_resumable(output: Path) -> None:
         first = lines.readline(1 << 16)
         is_whole = first.endswith(b"\n") or not first.startswith(b'{"step": ')
         if first and is_whole and b'"tokens_per_s"' not in first:
-            raise InputError(
-                f"{output / METRICS} is another program's, and this run would overwrite it; move "
-                "it, or choose another folder with --output=..."
-            )
+            raise _foreign(output / METRICS)
+    with contextlib.suppress(OSError), (output / STATUS).open("rb") as file:
+        if (text := file.read(1 << 10)) and b'"useful_seconds"' not in text:
+            raise _foreign(output / STATUS)
+
+
+def _foreign(file: Path) -> InputError:
+    return InputError(
+        f"{file} is another program's, and this run would overwrite it; move it, or choose "
+        "another folder with --output=..."
+    )
 
 
 class ExportPlan(NamedTuple):

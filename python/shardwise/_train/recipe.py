@@ -112,6 +112,7 @@ class Optimizer(Section):
 
 
 class Parallel(settings.Parallel):
+    replicate: Count | Literal["auto"] = 1  # type: ignore[assignment]  # `on_hosts` settles it.
     auto: bool = False  # Whether the planner chooses the keys that are not given.
 
 
@@ -187,6 +188,11 @@ class Recipe(Section):
                 f"{_MOST_TOKENS_A_STEP:,}; lower one"
             )
         return self
+
+    def on_hosts(self, hosts: int) -> Self:
+        """`parallel.replicate: auto` is one replica for each host, however many are left."""
+        is_auto = self.parallel.replicate == "auto"
+        return self.with_values({"parallel.replicate": hosts}) if is_auto else self
 
     def origins(self) -> Origins:
         """Where the records for training and for evaluation are."""

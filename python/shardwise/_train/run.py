@@ -3,17 +3,13 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
-import yaml
 
 from shardwise import accelerator
 from shardwise._data.corpus import Corpus
 from shardwise._distributed.agreement import on_every_rank
-from shardwise._distributed.cores import count_cores
-from shardwise._distributed.devices import fastest_dtype
 from shardwise._models.adapters import lora
 from shardwise._models.export import passthrough
 from shardwise._models.loading import initial_state
@@ -22,25 +18,25 @@ from shardwise._models.loading.source import silence_transformers
 from shardwise._parallelize import compilation
 from shardwise._parallelize.fsdp import Sharding
 from shardwise._parallelize.layout import Layout, apply_layout
-from shardwise._train import (
-    choosing,
-    loss_curves,
-    out_of_memory,
-    output,
-    overview,
-    probe,
-    results,
-    run_record,
-)
+from shardwise._train import loss_curves, out_of_memory, output, probe, results
 from shardwise._train.checkpoints import Checkpoints
 from shardwise._train.console import print_once
-from shardwise._train.events import Announcer, Event, Listener
+from shardwise._train.events import Announcer, Event
 from shardwise._train.inputs import Inputs
 from shardwise._train.loop import Loop
+from shardwise._train.monitor import Monitor
+from shardwise._train.position import Position, RandomState
+from shardwise._train.preparation import Prepared, prepare
 from shardwise._train.progress import Progress
 from shardwise._train.recipe import Recipe
+from shardwise._train.recovery.attempt import Attempt
+from shardwise._train.recovery.in_place import InPlaceKeeper
+from shardwise._train.recovery.keeper import Keeper
+from shardwise._train.recovery.replica import Replica, ranks_of_own_replica
+from shardwise._train.recovery.snapshots import SnapshotKeeper
 from shardwise._train.report import Report
-from shardwise._train.signals import StoppedError, deferred_signals
+from shardwise._train.run_record import identity_of
+from shardwise._train.signals import StoppedError, StopRequest, deferred_signals
 from shardwise._train.trainer import Trainer
 from shardwise._train.utilization import Utilization
 from shardwise._utils.input_errors import first_line
@@ -48,106 +44,161 @@ from shardwise._utils.sizes import format_size
 from shardwise.errors import Error, InputError, RankFailedError
 
 
-def dry_run(recipe: Recipe, ranks: int, device_type: str) -> None:
-    inputs, start = open_inputs(recipe, device_type)
-    kept, device = start.chosen_for(ranks), torch.device(device_type)
-    choice = choosing.choose(inputs, kept, ranks, device, is_forked=True, is_dry_run=True)
-    inputs = inputs.laid_out(choice.values, ranks)
-    print_once(yaml.safe_dump(inputs.recipe.model_dump(mode="json"), sort_keys=False))
-    print_once("\n".join([overview.summary(inputs, ranks, device_type), *choice.lines]))
-    print_once(overview.samples(inputs))
-
-
-def rank_count_for(recipe: Recipe) -> int:
-    """The CPU ranks that `parallel: auto` takes. A run that resumes keeps its own."""
-    inputs, start = open_inputs(recipe, "cpu")
-    if (
-        start.ranks is not None
-        and "parallel.shard" in start.chosen
-        and start.ranks <= count_cores()
-    ):
-        return start.ranks
-    return choosing.best_rank_count(inputs, torch.device("cpu"))
-
-
 def train(
-    recipe: Recipe, device: torch.device, listener: Listener | None = None, is_forked: bool = False
+    recipe: Recipe,
+    device: torch.device,
+    attempt: Attempt | None = None,
+    prepared: Prepared | None = None,
 ) -> None:
-    """Only the first rank tells its `listener` anything."""
-    rank = dist.get_rank()
-    announcer = Announcer(listener if rank == 0 else None)
+    """A launcher that has `prepared` the run also holds its output."""
+    attempt, rank = attempt or Attempt(), dist.get_rank()
     if rank > 0:
         silence_transformers()
     with contextlib.ExitStack() as cleanup:
+        # State that is only in memory must be saved before a signal may end the run.
+        stop = cleanup.enter_context(deferred_signals()) if attempt.inherits_state else None
         with on_every_rank(InputError):
-            if rank == 0:
-                cleanup.enter_context(output.locked(recipe.output))
-                output.check_is_resumable(recipe.output)
-        inputs, start, plan = _planned(recipe, device, is_forked)
-        recipe = inputs.recipe
-        cleanup.enter_context(_explaining_lack_of_memory(plan[out_of_memory.KEY]))
+            if rank == 0 and prepared is None:
+                cleanup.enter_context(output.claimed(recipe.output))
+        monitor = Monitor(recipe.output, attempt)
+        cleanup.enter_context(monitor.watching())
+        prepared = prepared or prepare(recipe, dist.get_world_size(), device)
+        cleanup.enter_context(_explaining_lack_of_memory(prepared.plan[out_of_memory.KEY]))
+        run = _Run(prepared, device, attempt, monitor)
+        cleanup.callback(run.checkpoints.close)
+        position = run.take_over()
+        if attempt.only_saves:
+            run.save_alone(position)
+            return
+        position = position or run.load()
+        stop = stop or cleanup.enter_context(deferred_signals())
+        with run.rescuing():
+            run.take_steps(position, stop)
+        run.finish(position)
 
-        is_compiled = _should_compile(inputs, device)
+
+class _Run:
+    """Making one lays the model out. Its methods are in the order in which `train` calls them."""
+
+    def __init__(
+        self, prepared: Prepared, device: torch.device, attempt: Attempt, monitor: Monitor
+    ) -> None:
+        self._inputs = inputs = prepared.inputs
+        self._recipe, self._plan = inputs.recipe, prepared.plan
+        self._attempt, self._monitor = attempt, monitor
+        self._announcer = Announcer(attempt.listener if dist.get_rank() == 0 else None)
+        self._is_compiled = _should_compile(inputs, device)
+        identity = identity_of(inputs, prepared.start)
+        self._keeper = _keeper_for(attempt, device, self._recipe, identity)
+
         if inputs.base is not None:
             with on_every_rank(InputError):
-                narrow(inputs.model, inputs.source, inputs.base["weights"], recipe.model.quantize)
+                quantize = self._recipe.model.quantize
+                narrow(inputs.model, inputs.source, inputs.base["weights"], quantize)
         layout = _lay_out(inputs, device)
-        inputs.model.to_empty(device=device)
-        trainer = Trainer(inputs.model, recipe, layout, inputs.pictures)
-        checkpoints = Checkpoints(inputs, start, trainer.optimizer, device, announcer)
-        cleanup.callback(checkpoints.close)
-        progress = checkpoints.resume() or _start(recipe, inputs)
-        _keep_passthrough(recipe, inputs, progress.step)
-        with on_every_rank(InputError):
-            if rank == 0:
-                output.write_plan(recipe.output, plan)
-        checkpoints.prune()
-        _probe(trainer, inputs)
-        if progress.step == 0 and inputs.eval_corpus is not None:
-            _evaluate_baseline(trainer, inputs.eval_corpus, progress, announcer)
-        if is_compiled:  # No sooner, or those runs would use up the few graphs that a block gets.
-            compilation.compile_blocks(inputs.model)
-
-        steps = inputs.sampler.last_step(progress.step, progress.rows)
-        utilization = Utilization(inputs.work, inputs.dtype, device)
-        stop = cleanup.enter_context(deferred_signals())
-        report = None
-        with on_every_rank(InputError):
-            if rank == 0:
-                report = Report(recipe.output, progress.step, steps)
-        prefetcher = cleanup.enter_context(trainer.prefetcher_for(inputs.corpus))
-        loop = Loop(
-            inputs, steps, trainer, utilization, checkpoints, report, stop, announcer, prefetcher
+        self._keeper.materialise(inputs.model, device)
+        self._trainer = Trainer(
+            inputs.model, self._recipe, layout, inputs.pictures, not attempt.inherits_state
         )
-        with contextlib.closing(report) if report else contextlib.nullcontext():
-            ending_signal = loop.run(progress)
+        optimizer = self._trainer.optimizer
+        self.checkpoints = Checkpoints(inputs, identity, optimizer, device, self._announcer)
+
+    def take_over(self) -> Position | None:
+        """Returns None unless earlier ranks have left the state in memory."""
+        if (position := self._keeper.take_over(self._trainer)) is not None:
+            self.checkpoints.go_on_from(position)
+            _keep_passthrough(self._recipe, self._inputs, is_noted=False)
+        return position
+
+    def save_alone(self, position: Position | None) -> None:
+        if position is not None and self._keeper.is_between_updates(position):
+            self.checkpoints.save(position)
+            self.checkpoints.wait()
+
+    def load(self) -> Position:
+        """Takes the newest checkpoint, or else the model's own weights."""
+        inputs, trainer = self._inputs, self._trainer
+        position = self.checkpoints.resume() or _start(self._recipe, inputs)
+        _keep_passthrough(self._recipe, inputs, is_noted=True)
+        with on_every_rank(InputError):
+            if dist.get_rank() == 0:
+                output.write_plan(self._recipe.output, self._plan)
+        self.checkpoints.prune()
+        _probe(trainer, inputs)
+        if position.progress.step == 0 and inputs.eval_corpus is not None:
+            _evaluate_baseline(trainer, inputs.eval_corpus, position.progress, self._announcer)
+        self._keeper.begin(position)
+        return position
+
+    @contextlib.contextmanager
+    def rescuing(self) -> Iterator[None]:
+        """If a rank is lost within this block, and its state with it, a replica saves that."""
+        replica, announce = None, self._attempt.before_rescue
+        if announce is not None and (ranks := ranks_of_own_replica(self._recipe.parallel)):
+            replica = self._keeper.replica = Replica(
+                ranks, self._trainer, self._recipe.output, self._save_replica
+            )
+        try:
+            yield
+        except (RankFailedError, dist.DistError) as error:
+            lost = error.ranks if isinstance(error, RankFailedError) else ()
+            self._monitor.note_loss(lost, first_line(error))
+            if replica is not None and announce is not None:
+                # Another replica may be saving already, and the loss is what the user must hear of.
+                with contextlib.suppress(RuntimeError):
+                    replica.rescue(lost, first_line(error), announce)
+            raise
+
+    def take_steps(self, position: Position, stop: StopRequest) -> None:
+        inputs, trainer, progress = self._inputs, self._trainer, position.progress
+        if self._is_compiled:  # No sooner, or the probe would use up the graphs that a block gets.
+            compilation.compile_blocks(inputs.model)
+        steps = inputs.sampler.last_step(progress.step, progress.rows)
+        utilization = Utilization(inputs.work, inputs.dtype, trainer.device)
+        with contextlib.ExitStack() as cleanup:
+            report = None
+            with on_every_rank(InputError):
+                if dist.get_rank() == 0:
+                    report = Report(self._recipe.output, position.reported_steps, steps)
+                    cleanup.callback(report.close)
+            Loop(
+                inputs=inputs,
+                steps=steps,
+                trainer=trainer,
+                keeper=self._keeper,
+                utilization=utilization,
+                checkpoints=self.checkpoints,
+                report=report,
+                monitor=self._monitor,
+                stop=stop,
+                announcer=self._announcer,
+                prefetcher=cleanup.enter_context(trainer.prefetcher_for(inputs.corpus)),
+            ).run(position)
+
+    def finish(self, position: Position) -> None:
+        progress = position.progress
         accelerator.empty_cache()  # What follows then adds nothing to the peak.
         with on_every_rank(InputError):  # A launcher ends all ranks soon after the first leaves.
-            if rank == 0:
-                loss_curves.draw(recipe.output, progress)
-        if ending_signal:
-            raise StoppedError(ending_signal, progress.step)
-        results.export_model(inputs, progress, checkpoints.best())
+            if dist.get_rank() == 0:
+                loss_curves.draw(self._recipe.output, progress)
+        self._monitor.sum_up()
+        if position.signal:
+            raise StoppedError(position.signal, progress.step)
+        self._monitor.enter("exporting")
+        results.export_model(self._inputs, progress, self.checkpoints.best())
+
+    def _save_replica(self, position: Position, random: list[RandomState]) -> None:
+        self.checkpoints.close()
+        _keep_passthrough(self._recipe, self._inputs, is_noted=False)  # Its first rank may lack it.
+        self.checkpoints.save_for_lost_ranks(position, random)
 
 
-def open_inputs(recipe: Recipe, device_type: str) -> tuple[Inputs, run_record.RunStart]:
-    recipe, start = run_record.with_run_defaults(recipe)
-    with on_every_rank(InputError):
-        inputs = Inputs.open(recipe, start.date, start.revisions, fastest_dtype(device_type))
-    return inputs, start
-
-
-def _planned(
-    recipe: Recipe, device: torch.device, is_forked: bool
-) -> tuple[Inputs, run_record.RunStart, dict[str, Any]]:
-    """A run that cannot fit is refused here, before its weights are even downloaded."""
-    ranks = dist.get_world_size()
-    inputs, start = open_inputs(recipe, device.type)
-    choice = choosing.choose(inputs, start.chosen_for(ranks), ranks, device, is_forked)
-    with on_every_rank(InputError):
-        inputs = inputs.laid_out(choice.values, ranks).with_weights()
-    print_once("\n".join([overview.summary(inputs, ranks, device.type), *choice.lines]))
-    return inputs, start._replace(chosen=choice.values, ranks=ranks), choice.record
+def _keeper_for(attempt: Attempt, device: torch.device, recipe: Recipe, identity: object) -> Keeper:
+    if attempt.memory is None:
+        return Keeper()
+    if device.type == "cpu":
+        return InPlaceKeeper(attempt.memory)
+    return SnapshotKeeper(attempt.memory, recipe.output, identity)
 
 
 @contextlib.contextmanager
@@ -200,24 +251,24 @@ def _probe(trainer: Trainer, inputs: Inputs) -> None:
         print_once(f"note    {note}")
 
 
-def _start(recipe: Recipe, inputs: Inputs) -> Progress:
+def _start(recipe: Recipe, inputs: Inputs) -> Position:
     with on_every_rank(InputError):
         initial_state.load(inputs.model, inputs.source, recipe.train.seed)
     if inputs.source.adapter is None:
         lora.initialise_adapters(inputs.model, recipe.train.seed)
     torch.manual_seed(recipe.train.seed + dist.get_rank())  # The ranks' dropout masks must differ.
-    return Progress()
+    return Position()
 
 
-def _keep_passthrough(recipe: Recipe, inputs: Inputs, step: int) -> None:
-    resumed = output.checkpoint_of(recipe.output, step) if step > 0 else None
+def _keep_passthrough(recipe: Recipe, inputs: Inputs, is_noted: bool) -> None:
     origins = itertools.chain(*inputs.origins)
     data = [path for origin in origins for path in (origin.path, *origin.files)]
     with on_every_rank(InputError):
         if dist.get_rank() == 0:
-            for note in passthrough.attach(
-                inputs.model, inputs.source, recipe.output, data, resumed
-            ):
+            step = output.newest_step(recipe.output)
+            resumed = output.checkpoint_of(recipe.output, step) if step > 0 else None
+            notes = passthrough.attach(inputs.model, inputs.source, recipe.output, data, resumed)
+            for note in notes if is_noted else ():
                 print_once(f"note    {note}")
 
 

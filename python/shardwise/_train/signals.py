@@ -39,4 +39,5 @@ def deferred_signals() -> Iterator[StopRequest]:
         if threading.current_thread() is threading.main_thread():
             for number in stop_signals():
                 restore.callback(signal.signal, number, signal.signal(number, request._note))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())  # A launcher may hold them.
         yield request

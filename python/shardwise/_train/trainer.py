@@ -59,21 +59,27 @@ class Trainer:
     """Losses are means over all labelled tokens of a batch, however it is split. All collective."""
 
     def __init__(
-        self, model: nn.Module, recipe: Recipe, layout: Layout, pictures: Pictures | None = None
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        layout: Layout,
+        pictures: Pictures | None = None,
+        verbose: bool = True,
     ) -> None:
-        self._model = model
+        self.model = model
         self._description = describe(model)
         self._settings = recipe.train
         self._data_mesh = layout.data_mesh
         # This rank's place among those whose data differ.
         self._data_rank = self._data_mesh.mesh.flatten().tolist().index(dist.get_rank())
         self.device = self._data_mesh._native.device
-        self.optimizer = create_optimizer(model, recipe)
+        self.optimizer = create_optimizer(model, recipe, verbose)
         self._budget = ActivationBudget(recipe.memory.activation_budget)
         self._coefficient = balancing_coefficient(self._description, recipe.train.balancing_loss)
         # Numbers have replaced "auto" by now.
         self._seq_len, self._micro_batch = int(recipe.data.seq_len), int(recipe.train.micro_batch)
         self.batching = _C.Batching.UNPADDED  # This is safe until the probe allows more.
+        self.own_tokens = 0  # This rank has had so many in the last step, with their padding.
         self._has_stepped = False
         self._head_loss = HeadLoss(model, self._description)
         self._pictures = pictures
@@ -107,13 +113,13 @@ class Trainer:
             documents = [] if with_pictures is None else documents_with_pictures(with_pictures)
             if documents:
                 self._try(documents[0][None], prefetcher)
-            with self._mode(is_training=False), computing_in_float32(self._model), Patch() as patch:
+            with self._mode(is_training=False), computing_in_float32(self.model), Patch() as patch:
                 patch.set(self._vision, "dtype", torch.float32)
                 self.batching = probe.fastest_batching()
                 if documents:
                     self.batching = probe.with_pictures(self.batching, documents)
         reason = NOTES.get(self.batching, "")
-        record(self._model, Change("packed rows", reason, is_applied=not reason))
+        record(self.model, Change("packed rows", reason, is_applied=not reason))
 
     @contextlib.contextmanager
     def prefetcher_for(self, corpus: Corpus | None) -> Iterator[Prefetcher | None]:
@@ -130,12 +136,15 @@ class Trainer:
         """Starts on the pictures of a batch. The steps must then take the batches in this order."""
         self._prefetched.append(self._microbatches_of(batch, prefetcher))
 
-    def step(self, batch: torch.Tensor, lr: float) -> StepResult:
-        """If the gradient's norm is not finite, which all ranks see alike, nothing is updated."""
+    def step(
+        self, batch: torch.Tensor, lr: float, update: Callable[[StepResult], None]
+    ) -> StepResult:
+        """Calls `update` once the gradients are complete and clipped, to apply or skip them."""
         labels = max(count_labels(batch), 1)
         losses = torch.zeros(2, device=self.device)
         total, total_balancing = losses
         share = self._prefetched.popleft() if self._prefetched else self._microbatches_of(batch)
+        self.own_tokens = sum(microbatch.inputs.numel() for microbatch in share)
 
         def objective(microbatch: Microbatch, output: Any) -> torch.Tensor:
             loss = loss_from(output.logits, microbatch.labels, labels)
@@ -157,20 +166,23 @@ class Trainer:
             check_pictures(share)
         self._has_stepped = True
         self._budget.check()
-        norm = clip_grad_norm_(self._model.parameters(), self._settings.clip or math.inf)
+        norm = clip_grad_norm_(self.model.parameters(), self._settings.clip or math.inf)
         sums = map(self._summed_over_ranks, (losses, self._loads.take_counts()))
         norm, (loss, balancing), loads = self._read(norm, *sums)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        if norm.isfinite():
-            self.optimizer.step()  # The host prepares the next step while a device does this.
-        self.optimizer.zero_grad()
-        return StepResult(
+        result = StepResult(
             loss.item(),
             norm.item(),
             balancing.item() if self._coefficient > 0 else None,
             self._loads.imbalances_of(loads),
         )
+        self.set_rate(lr)
+        update(result)
+        self.optimizer.zero_grad()
+        return result
+
+    def set_rate(self, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
 
     def evaluate(self, corpus: Corpus) -> float:
         total = torch.zeros((), device=self.device)
@@ -197,10 +209,10 @@ class Trainer:
 
     @contextlib.contextmanager
     def _mode(self, *, is_training: bool) -> Iterator[None]:
-        self._model.train(is_training)
+        self.model.train(is_training)
         with torch.set_grad_enabled(is_training), Patch() as patch:
             for key, value in self._description.family.settings.items():
-                patch.set(self._model.config, key, value)
+                patch.set(self.model.config, key, value)
             yield
 
     def _try(self, rows: torch.Tensor, prefetcher: Prefetcher | None) -> None:
@@ -231,7 +243,7 @@ class Trainer:
             values = full_tensor(states[-1] if of_backbone else output.logits)[-1]
             found.append(values if can_select and not of_backbone else values[columns])
 
-        backbone = self._model.get_submodule(self._description.backbone)
+        backbone = self.model.get_submodule(self._description.backbone)
         with seeded(self.device), Patch() as patch:
             patch.hook(backbone, lambda _, __, output: states.append(output[0]))
             self._run([Microbatch.of(rows, False, prefetcher).to(self.device)], keep, **options)
@@ -277,7 +289,7 @@ class Trainer:
                 return
             for microbatch in share:
                 with within_budget():
-                    loss = loss_of(microbatch, self._model(**arguments_for(microbatch)))
+                    loss = loss_of(microbatch, self.model(**arguments_for(microbatch)))
                     if has_backward:
                         loss.backward()
 
@@ -312,7 +324,7 @@ class Trainer:
         if microbatch.positions is not None:
             arguments["position_ids"] = microbatch.positions
         if self._description.has_router_logits:
-            arguments["output_router_logits"] = self._model.training and self._coefficient > 0
+            arguments["output_router_logits"] = self.model.training and self._coefficient > 0
         return arguments | self._vision.of(microbatch, takes_pixels)
 
     def _balancing(self, microbatch: Microbatch, output: Any) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Changes to files that survive a crash."""
 
+import json
 import os
 from pathlib import Path
 
@@ -27,6 +28,16 @@ def staging_path(path: Path) -> Path:
 def replace_text(path: Path, text: str) -> None:
     staging_path(path).write_text(text, encoding="utf-8")
     publish(staging_path(path), path)
+
+
+def replace_json(path: Path, value: object) -> None:
+    """Readers see the old or the new, whole. It does not wait for the disk, as `publish` does."""
+    staging = staging_path(path.with_name(f"{path.name}.{os.getpid()}"))
+    try:
+        staging.write_text(json.dumps(value, indent=2) + "\n")
+        staging.replace(path)
+    finally:
+        staging.unlink(missing_ok=True)
 
 
 def user_cache(name: str) -> Path:

@@ -28,6 +28,7 @@ Sequencer::Turn::~Turn() {
 
 void Sequencer::drain(shm::StatusTable& status_table) {
   while (!is_idle() && !is_worker()) {
+    const shm::Waiting waiting;
     std::unique_lock lock(state_->mutex);
     if (state_->changed.wait_for(lock, shm::kWatchdogInterval, [&] { return is_idle(); })) break;
     lock.unlock();

@@ -70,6 +70,7 @@ void Work::complete(const std::exception_ptr& error) {
 
 bool Work::wait(std::chrono::milliseconds timeout) {
   while (!c10d::Work::isCompleted() && Sequencer::help()) continue;
+  const shm::Waiting waiting;
   const bool is_limited = timeout > kNoTimeout;
   std::unique_lock lock(mutex_);
   for (shm::Duration waited{}; !completed_;) {

@@ -86,6 +86,11 @@ class Heap {
     most_used_ = used_;
   }
 
+  void shrink_by(std::size_t bytes) {
+    const std::scoped_lock lock(mutex);
+    shrink_to(resident_ - std::min(resident_, bytes));
+  }
+
   std::mutex mutex;
 
  private:
@@ -174,10 +179,16 @@ class CachingAllocator final : public c10::Allocator {
   }
 };
 
+bool is_caching() { return dynamic_cast<CachingAllocator*>(c10::GetCPUAllocator()) != nullptr; }
+
 }  // namespace
 
 void empty_cpu_cache() {
-  if (dynamic_cast<CachingAllocator*>(c10::GetCPUAllocator()) != nullptr) heap().trim();
+  if (is_caching()) heap().trim();
+}
+
+void shrink_cpu_cache(std::size_t bytes) {
+  if (is_caching()) heap().shrink_by(bytes);
 }
 
 void cache_cpu_memory() {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+
 namespace shardwise {
 
 // From now on, large CPU tensors of this process come from a heap that keeps freed memory, in huge
@@ -10,5 +12,7 @@ void cache_cpu_memory();
 
 // Gives what that heap keeps back to the kernel.
 void empty_cpu_cache();
+// Gives back about so many bytes of it, for memory that is about to be taken elsewhere.
+void shrink_cpu_cache(std::size_t bytes);
 
 }  // namespace shardwise

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <span>
 
 #include <ATen/core/Tensor.h>
 
@@ -14,6 +15,11 @@ std::optional<kernels::DType> loop_dtype(at::ScalarType dtype);
 
 // A contiguous tensor at the start of `storage`. It is no view of any other, as autograd sees it.
 at::Tensor tensor_over(c10::Storage storage, at::IntArrayRef shape, at::ScalarType dtype);
+
+// The memory of a contiguous CPU tensor.
+inline std::span<const std::byte> bytes_of(const at::Tensor& tensor) {
+  return {static_cast<const std::byte*>(tensor.const_data_ptr()), tensor.nbytes()};
+}
 
 // A storage over the memory of a contiguous tensor, which it keeps alive. It has no allocator, so
 // nothing resizes or offloads it.

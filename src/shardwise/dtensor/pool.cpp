@@ -23,7 +23,29 @@ void forbid_writes(const c10::Storage& storage) {
   storage.unsafeGetStorageImpl()->set_throw_on_mutable_data_ptr();
 }
 
+thread_local recovery::Arena* arena_for_pools = nullptr;
+
+// The pool lies in the file of the group's first rank. Each rank takes a share of its pages.
+std::shared_ptr<shm::Segment> allocate_in(recovery::Arena& arena, const comm::Group& group,
+                                          std::size_t bytes) {
+  using Range = recovery::Arena::Range;
+  arena.check_room_for(bytes);
+  const Range own = group.rank() == 0 ? arena.reserve(bytes) : Range{};
+  const std::vector<std::string> offers =
+      group.exchange({reinterpret_cast<const char*>(&own), sizeof own});
+  const auto range = shm::read_as<Range>(std::as_bytes(std::span(offers.front())));
+  const Interval pages =
+      chunk(static_cast<std::int64_t>(range.bytes / shm::kPage), group.size(), group.rank());
+  arena.commit(range, pages.start * shm::kPage, pages.size() * shm::kPage);
+  group.barrier();
+  return arena.map(range);
+}
+
 }  // namespace
+
+PoolsInArena::PoolsInArena(recovery::Arena& arena) { arena_for_pools = &arena; }
+
+PoolsInArena::~PoolsInArena() { arena_for_pools = nullptr; }
 
 std::vector<Pooled> Pooled::create(const comm::Group& group, std::span<const at::Tensor> dtensors,
                                    std::span<const Shape> shapes) {
@@ -34,7 +56,9 @@ std::vector<Pooled> Pooled::create(const comm::Group& group, std::span<const at:
   for (std::size_t i = 0; i < dtensors.size(); ++i) {
     offsets.push_back(offsets.back() + shm::round_up(bytes_of(i), kAlignment));
   }
-  const auto segment = group.allocate(offsets.back());
+  const auto segment = arena_for_pools != nullptr
+                           ? allocate_in(*arena_for_pools, group, offsets.back())
+                           : group.allocate(offsets.back());
 
   std::vector<Pooled> places(dtensors.size());
   for (std::size_t i = 0; i < dtensors.size(); ++i) {
@@ -70,7 +94,8 @@ void Pooled::hold(const at::Tensor& dtensor) {
         tensor_over(storage_at(own_offset_, local.nbytes()), local.sizes(), local.scalar_type());
   }
   const at::AutoDispatchBelowADInplaceOrView untracked;
-  local = own_rows_.copy_(local).tensor_data();
+  if (arena_for_pools == nullptr) own_rows_.copy_(local);
+  local = own_rows_.tensor_data();
 }
 
 void Pooled::allow_writable_pointers() {

@@ -14,6 +14,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "shardwise/comm/group.h"
+#include "shardwise/recovery/arena.h"
 
 namespace shardwise::dtensor {
 
@@ -48,6 +49,16 @@ class Pooled {
   at::Tensor own_rows_;
   c10::Storage whole_;
   bool is_guarded_ = true;
+};
+
+// While this lives, new pools lie in `arena`. Their tensors leave their own values behind, and have
+// whatever the arena holds.
+class PoolsInArena {
+ public:
+  explicit PoolsInArena(recovery::Arena& arena);
+  PoolsInArena(const PoolsInArena&) = delete;
+  PoolsInArena& operator=(const PoolsInArena&) = delete;
+  ~PoolsInArena();
 };
 
 // Whether `message` is that of the error with which torch refuses a write to a pooled tensor. That

@@ -5,6 +5,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "shardwise/recovery/journal.h"
+
 namespace shardwise::optim {
 
 struct AdamWOptions {
@@ -39,6 +41,13 @@ struct AdamWEntry {
 // and DTensors on any meshes; one whose gradient is undefined is left alone. Communicates only for
 // a gradient that is laid out unlike its parameter.
 void adamw_step(std::span<const AdamWEntry> entries, const AdamWOptions& options);
+
+// `adamw_step` in the two phases of journaled.h, with the same bits. The journal must guard the
+// parameters and their state, in fp32. The second phase reads no gradient, and takes every entry.
+void adamw_update_state(std::span<const AdamWEntry> entries, const AdamWOptions& options,
+                        recovery::Journal& journal);
+void adamw_update_weights(std::span<const AdamWEntry> entries, const AdamWOptions& options,
+                          recovery::Journal& journal);
 
 // An optimizer that keeps the state itself, and calls `adamw_step` with each parameter's `.grad`.
 class AdamW {

@@ -8,6 +8,7 @@
 #include <c10/util/hash.h>
 
 #include "shardwise/dtensor/impl.h"
+#include "shardwise/optim/journaled.h"
 #include "shardwise/optim/shards.h"
 
 namespace shardwise::optim {
@@ -35,17 +36,28 @@ struct Member {
   bool operator==(const Member&) const = default;
 };
 
-// One step on this rank's shard of a parameter.
+// One step on this rank's shard of a parameter. With a journal, the weight stays as it is.
 class Update {
  public:
-  explicit Update(const Muon::Entry& entry)
+  Update(const Muon::Entry& entry, recovery::Journal* journal)
       : options_(*entry.options),
         weight_(entry.parameter, entry.state.master, at::MemoryFormat::Preserve),
         momentum_(entry.state.momentum_buffer, entry.parameter, at::MemoryFormat::Preserve),
-        gradient_(shard_of(entry.gradient, entry.parameter)) {
+        gradient_(shard_of(entry.gradient, entry.parameter)),
+        result_(weight_.values()) {
     const at::Tensor& momentum = momentum_.values();
-    momentum.lerp_(gradient_.to(momentum.scalar_type()), 1 - options_.momentum);
+    const at::Tensor gradient = gradient_.to(momentum.scalar_type());
+    if (journal == nullptr) {
+      momentum.lerp_(gradient, 1 - options_.momentum);
+      return;
+    }
+    assign(*journal, momentum, momentum.lerp(gradient, 1 - options_.momentum));
+    // A box's gradient is not needed again once its result has come back.
+    const bool is_reusable = gradient.is_contiguous() && gradient.storage().use_count() == 1;
+    result_ = is_reusable ? gradient : at::empty_like(momentum);
   }
+
+  const at::Tensor& result() const { return result_; }
 
   at::Tensor direction(const plan::Box& box) const {
     at::Tensor momentum = select_box(momentum_.values(), box);
@@ -54,21 +66,25 @@ class Update {
   }
 
   void apply(const plan::Box& box, const at::Tensor& orthogonal, const Matrix& matrix) const {
-    const at::Tensor weight = select_box(weight_.values(), box);
+    const at::Tensor weight = select_box(result_, box);
+    if (!is_in_place()) weight.copy_(select_box(weight_.values(), box));
     if (options_.weight_decay != 0) weight.mul_(1 - (options_.lr * options_.weight_decay));
     weight.sub_(orthogonal.to(weight.device()), options_.lr * scale_of(matrix, options_.scaling));
   }
 
   void commit() const {
-    weight_.commit();
+    if (is_in_place()) weight_.commit();
     momentum_.commit();
   }
 
  private:
+  bool is_in_place() const { return result_.is_same(weight_.values()); }
+
   const MuonOptions& options_;
   Weight weight_;
   WritableShard momentum_;
   at::Tensor gradient_;
+  at::Tensor result_;
 };
 
 // The mesh whose ranks share the work on a parameter, and its layout there.
@@ -105,10 +121,14 @@ class Muon::MatrixGroup {
     exchange_.prepare();
   }
 
-  void step(std::span<const Entry> entries) const {
+  // Puts the new shard of each member at its entry's index in `results`.
+  void step(std::span<const Entry> entries, recovery::Journal* journal,
+            std::span<at::Tensor> results) const {
     std::vector<Update> updates;
     updates.reserve(members_.size());
-    for (const Member& member : members_) updates.emplace_back(entries[member.entry]);
+    for (const Member& member : members_) {
+      results[member.entry] = updates.emplace_back(entries[member.entry], journal).result();
+    }
     exchange_.run({
         .supply =
             [&](const plan::Piece& piece) {
@@ -192,7 +212,14 @@ Muon::Muon(Settings settings) : settings_(std::move(settings)) {
 
 Muon::~Muon() = default;
 
-void Muon::step(std::span<const Entry> entries) {
+void Muon::step(std::span<const Entry> entries) { run(entries, nullptr); }
+
+std::vector<at::Tensor> Muon::update_state(std::span<const Entry> entries,
+                                           recovery::Journal& journal) {
+  return run(entries, &journal);
+}
+
+std::vector<at::Tensor> Muon::run(std::span<const Entry> entries, recovery::Journal* journal) {
   const at::NoGradGuard no_grad;
   const comm::OptimizerPhase phase;
   struct GroupWork {
@@ -217,7 +244,9 @@ void Muon::step(std::span<const Entry> entries) {
         {i, position, layout, parameter.sizes().vec(), options->reading, options->iteration});
   }
   for (GroupWork& work : work_by_group) work.group->prepare(std::move(work.members));
-  for (const GroupWork& work : work_by_group) work.group->step(entries);
+  std::vector<at::Tensor> results(entries.size());
+  for (const GroupWork& work : work_by_group) work.group->step(entries, journal, results);
+  return results;
 }
 
 Muon::MatrixGroup& Muon::group_for(const std::optional<DeviceMesh>& mesh,

@@ -11,6 +11,7 @@
 #include "shardwise/optim/matrices.h"
 #include "shardwise/optim/matrix_exchange.h"
 #include "shardwise/optim/newton_schulz.h"
+#include "shardwise/recovery/journal.h"
 
 namespace shardwise::optim {
 
@@ -72,9 +73,14 @@ class Muon {
   // of the same ones undefined. Those are left alone.
   void step(std::span<const Entry> entries);
 
+  // The first phase of journaled.h, for parameters in fp32. It leaves them alone, and returns the
+  // shards that `step` would give them. Those take the memory of the gradients.
+  std::vector<at::Tensor> update_state(std::span<const Entry> entries, recovery::Journal& journal);
+
  private:
   class MatrixGroup;
 
+  std::vector<at::Tensor> run(std::span<const Entry> entries, recovery::Journal* journal);
   MatrixGroup& group_for(const std::optional<DeviceMesh>& mesh, at::TensorOptions options);
 
   Settings settings_;

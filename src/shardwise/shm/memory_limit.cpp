@@ -8,6 +8,7 @@
 
 #include "shardwise/shm/bytes.h"
 #include "shardwise/shm/cgroups.h"
+#include "shardwise/shm/file.h"
 
 namespace shardwise::shm {
 namespace {
@@ -69,12 +70,12 @@ void check_room_for(std::size_t bytes) {
          describe_bytes(usable) + " is free " + room.bound + "; ask for less, or free some"});
 }
 
-void commit(const File& file, std::size_t offset, std::size_t bytes) {
+void commit(int file, std::size_t offset, std::size_t bytes) {
   // The pages are taken in steps, since a signal undoes a whole call.
   constexpr std::size_t kStep = 16 * kMiB;
   for (std::size_t done = 0; done < bytes; done += kStep) {
     const auto length = static_cast<off_t>(std::min(kStep, bytes - done));
-    checked(TEMP_FAILURE_RETRY(fallocate(file.get(), 0, static_cast<off_t>(offset + done), length)),
+    checked(TEMP_FAILURE_RETRY(fallocate(file, 0, static_cast<off_t>(offset + done), length)),
             "take " + describe_bytes(bytes) + " of shared memory");
   }
 }

@@ -7,8 +7,6 @@
 #include <filesystem>
 #include <string>
 
-#include "shardwise/shm/file.h"
-
 namespace shardwise::shm {
 
 struct AvailableMemory {
@@ -27,6 +25,6 @@ std::size_t total_memory(const std::filesystem::path& root = "/");
 void check_room_for(std::size_t bytes);
 
 // Takes the pages of part of a memory file.
-void commit(const File& file, std::size_t offset, std::size_t bytes);
+void commit(int file, std::size_t offset, std::size_t bytes);
 
 }  // namespace shardwise::shm

@@ -30,6 +30,12 @@ Mappings::Mappings() {
   pthread_atfork([] { mappings().mutex.lock(); }, unlock, unlock);
 }
 
+struct stat facts_of(int file) {
+  struct stat facts{};
+  checked(fstat(file, &facts), "examine shared memory");
+  return facts;
+}
+
 }  // namespace
 
 File create_memory_file(std::size_t bytes) {
@@ -40,13 +46,16 @@ File create_memory_file(std::size_t bytes) {
 }
 
 std::shared_ptr<Segment> Segment::map(const File& file) {
-  struct stat facts{};
-  checked(fstat(file.get(), &facts), "examine shared memory");
-  const std::uint64_t id = facts.st_ino + 1;
+  return map(file.get(), 0, facts_of(file.get()).st_size);
+}
+
+std::shared_ptr<Segment> Segment::map(int file, std::size_t offset, std::size_t bytes) {
+  // The inode number of a memory file has 32 bits.
+  const std::uint64_t id = (offset / kPage << 32U) + facts_of(file).st_ino + 1;
   const std::scoped_lock lock(mappings().mutex);
   std::shared_ptr<Segment> segment = mappings().by_id[id].lock();
   if (!segment) {
-    segment.reset(new Segment(file, facts.st_size, id));
+    segment.reset(new Segment(file, offset, bytes, id));
     mappings().by_id[id] = segment;
     mappings().by_address[segment->data()] = segment.get();
   }
@@ -61,8 +70,10 @@ const Segment* Segment::containing(Input bytes) {
   return bytes.data() + bytes.size() <= segment->data() + segment->size() ? segment : nullptr;
 }
 
-Segment::Segment(const File& file, std::size_t bytes, std::uint64_t id) : size_(bytes), id_(id) {
-  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+Segment::Segment(int file, std::size_t offset, std::size_t bytes, std::uint64_t id)
+    : size_(bytes), id_(id) {
+  void* address =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, static_cast<off_t>(offset));
   checked(address == MAP_FAILED ? -1 : 0, "map " + describe_bytes(bytes) + " of shared memory");
   data_ = static_cast<std::byte*>(address);
   // This is only a hint, since most systems allow no huge pages for shared memory.

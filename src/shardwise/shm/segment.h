@@ -17,6 +17,8 @@ class Segment {
  public:
   // Threads that act as ranks get one and the same mapping, as ThreadSanitizer needs.
   static std::shared_ptr<Segment> map(const File& file);
+  // Maps a range of whole pages, which may overlap no other that is mapped.
+  static std::shared_ptr<Segment> map(int file, std::size_t offset, std::size_t bytes);
   // The segment in which all of `bytes` lie, if any. Whoever owns the bytes keeps it alive.
   static const Segment* containing(Input bytes);
 
@@ -36,7 +38,7 @@ class Segment {
   }
 
  private:
-  Segment(const File& file, std::size_t bytes, std::uint64_t id);
+  Segment(int file, std::size_t offset, std::size_t bytes, std::uint64_t id);
 
   std::byte* data_ = nullptr;
   std::size_t size_;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "shardwise/shm/status_table.h"
+#include "shardwise/shm/waiting_time.h"
 
 namespace shardwise::shm {
 
@@ -84,7 +85,9 @@ bool spin_until(const Ready& is_ready) {
 template <class Ready, class Look>
 void wait_until(StatusTable& status_table, const futex::Word& word, futex::Word& sleepers,
                 const Ready& is_ready, const Look& look, Duration interval = kWatchdogInterval) {
-  if (status_table.may_spin() ? spin_until(is_ready) : is_ready()) return;
+  if (is_ready()) return;
+  const Waiting waiting;
+  if (status_table.may_spin() && spin_until(is_ready)) return;
   auto next_look = Clock::now() + interval;
   while (true) {
     ++sleepers;

@@ -257,7 +257,7 @@ std::shared_ptr<shm::Segment> Communicator::allocate(std::size_t bytes,
     segment = shm::Segment::map(file);
     const std::size_t share = shm::round_up(bytes, size() * shm::kPage) / size();
     const shm::Input mine = shm::piece(shm::Input{segment->data(), bytes}, rank() * share, share);
-    commit(file, mine.data() - segment->data(), mine.size());
+    shm::commit(file.get(), mine.data() - segment->data(), mine.size());
   });
   return segment;
 }

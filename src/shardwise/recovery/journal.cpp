@@ -1,0 +1,137 @@
+#include "shardwise/recovery/journal.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+
+#include "shardwise/kernels/checksum.h"
+#include "shardwise/recovery/files.h"
+
+namespace shardwise::recovery {
+namespace {
+
+// The step is summed too, so that a stray write to the table shows.
+std::uint64_t checksum_of(shm::Input bytes, std::uint64_t step) {
+  const std::size_t whole = shm::round_down(bytes.size(), shm::kCacheLine);
+  const std::uint64_t sum = kernels::checksum(bytes.first(whole), step + 1);
+  if (whole == bytes.size()) return sum;
+  std::array<std::byte, shm::kCacheLine> padded{};
+  shm::copy(padded.data(), bytes.subspan(whole));
+  return kernels::checksum(padded, sum);
+}
+
+// A kill lands between two instructions, as a signal handler does, so only the compiler could show
+// a successor the stores out of order.
+void store_in_order(std::atomic<std::uint64_t>& word, std::uint64_t value) {
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  word.store(value, std::memory_order_release);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+}
+
+}  // namespace
+
+Journal::Journal(Arena& arena, std::span<const shm::Output> regions, int writers,
+                 std::size_t piece_bytes)
+    : writers_(writers), piece_bytes_(piece_bytes), file_(arena.file()) {
+  for (const shm::Output region : regions) {
+    for (std::size_t offset = 0; offset < region.size(); offset += piece_bytes) {
+      pieces_.push_back({shm::piece(region, offset, piece_bytes), offset, pieces_.size()});
+    }
+  }
+  std::span<const Piece> rest = pieces_;
+  for (const shm::Output region : regions) {
+    const std::size_t count = shm::round_up(region.size(), piece_bytes) / piece_bytes;
+    if (count > 0) pieces_by_region_[region.data()] = rest.first(count);
+    rest = rest.subspan(count);
+  }
+  table_ = arena.allocate(pieces_.size() * sizeof(Entry));
+  entries_ = table_->as<Entry>();
+  buffers_ = arena.allocate(writers * (sizeof(UndoBuffer) + piece_bytes));
+  log_start_ = arena.end();
+  for (int writer = 0; writer < writers; ++writer) undo(buffer_of(writer));
+}
+
+std::span<const Journal::Piece> Journal::pieces_of(shm::Input region) const {
+  if (region.empty()) return {};
+  const auto found = pieces_by_region_.find(region.data());
+  if (found == pieces_by_region_.end() ||
+      found->second.back().offset + found->second.back().bytes.size() != region.size()) {
+    throw std::invalid_argument(
+        "a weight or its state has left the memory that outlives its rank; pass --max-restarts=0 "
+        "to train without recovery");
+  }
+  return found->second;
+}
+
+void Journal::seal(const Piece& piece) { entries_[piece.index] = {0, checksum_of(piece.bytes, 0)}; }
+
+bool Journal::is_intact(const Piece& piece) const {
+  const Entry& entry = entries_[piece.index];
+  return checksum_of(piece.bytes, entry.step) == entry.checksum;
+}
+
+std::uint64_t Journal::latest_step() const {
+  std::uint64_t latest = 0;
+  for (const Piece& piece : pieces_) latest = std::max(latest, entries_[piece.index].step);
+  return latest;
+}
+
+void Journal::log(shm::Input region, shm::Input values) const {
+  if (!region.empty()) write_at(file_, place_in_log(pieces_of(region).front()), values);
+}
+
+void Journal::redo(int writer, const Piece& piece) {
+  update(writer, piece, [&] {
+    if (!read_at(file_, place_in_log(piece), piece.bytes)) raise({"the redo log lacks a weight"});
+  });
+}
+
+void Journal::clear_log() const {
+  const auto bytes = static_cast<off_t>((pieces_.size() + 1) * piece_bytes_);
+  shm::checked(fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                         static_cast<off_t>(log_start_), bytes),
+               "free the redo log");
+}
+
+Journal::UndoBuffer& Journal::buffer_of(int writer) const {
+  std::byte* start = buffers_->data() + (writer * (sizeof(UndoBuffer) + piece_bytes_));
+  return *reinterpret_cast<UndoBuffer*>(start);
+}
+
+std::byte* Journal::saved_in(UndoBuffer& buffer) {
+  return reinterpret_cast<std::byte*>(&buffer + 1);
+}
+
+std::size_t Journal::place_in_log(const Piece& piece) const {
+  return log_start_ + (piece.index * piece_bytes_);
+}
+
+bool Journal::save(int writer, const Piece& piece) {
+  UndoBuffer& buffer = buffer_of(writer);
+  shm::copy(saved_in(buffer), piece.bytes);
+  buffer.entry = entries_[piece.index];
+  store_in_order(buffer.piece, piece.index + 1);
+  return is_intact(piece);
+}
+
+void Journal::commit(int writer, const Piece& piece, bool was_intact) {
+  // An update must not hide damage that was there before it.
+  const std::uint64_t checksum = checksum_of(piece.bytes, step_);
+  entries_[piece.index] = {step_, was_intact ? checksum : ~checksum};
+  store_in_order(buffer_of(writer).piece, 0);
+}
+
+void Journal::undo(UndoBuffer& buffer) {
+  const std::uint64_t index = buffer.piece - 1;
+  // A buffer that a stray write has hit can only spoil a piece, which then fails its check.
+  if (index < pieces_.size()) {
+    const shm::Output bytes = pieces_[index].bytes;
+    shm::copy(bytes.data(), {saved_in(buffer), bytes.size()});
+    entries_[index] = buffer.entry;
+  }
+  store_in_order(buffer.piece, 0);
+}
+
+}  // namespace shardwise::recovery
