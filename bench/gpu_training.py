@@ -79,8 +79,10 @@ def shardwise(workload: Workload, device: torch.device, figures: dict[str, Any])
     compile_blocks(model)
 
     def step(ids: torch.Tensor, starts: torch.Tensor) -> float:
-        result = trainer.step(rows_of(ids, starts), LEARNING_RATE)
-        assert result.grad_norm < torch.inf, "the step has skipped its update"
+        result = trainer.step(
+            rows_of(ids, starts), LEARNING_RATE, lambda _: trainer.optimizer.step()
+        )
+        assert result.grad_norm < torch.inf, "the gradient is not finite"
         return result.loss
 
     return step

@@ -19,7 +19,7 @@ import planner_clusters
 from jobs import verdict
 from planner_cases import HELD_OUT, TUNED, Case
 from shardwise._cli import launch, plan_command
-from shardwise._train import choosing, run
+from shardwise._train import choosing, preparation
 from shardwise._train.recipe_file import load_recipe
 
 MEAN_MEMORY_ERROR, MOST_UNDER, MEAN_TIME_ERROR, MOST_SLOWER = 0.05, 0.05, 0.10, 0.05
@@ -132,7 +132,7 @@ def race(case: Case, folder: Path) -> bool:
 
 def time_start(case: Case, folder: Path) -> bool:
     """A run plans, and then builds its model a second time."""
-    inputs, _ = run.open_inputs(load_recipe(recipe_file(case, folder)), "cpu")
+    inputs, _ = preparation.open_inputs(load_recipe(recipe_file(case, folder)), "cpu")
     start = time.perf_counter()
     choice = choosing.choose(inputs, {}, 1, torch.device("cpu"), is_forked=False)
     inputs.laid_out(choice.values, 1).with_weights()

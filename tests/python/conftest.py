@@ -1,10 +1,15 @@
+import contextlib
 import functools
+import json
 import os
+import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 import devices
 import simulated_device
@@ -23,6 +28,7 @@ os.environ.setdefault(
 )
 _CACHE = tempfile.TemporaryDirectory(prefix="shardwise-tests-")
 os.environ["XDG_CACHE_HOME"] = _CACHE.name
+os.environ["HF_MODULES_CACHE"] = f"{_CACHE.name}/modules"
 
 
 def pytest_addoption(parser):
@@ -54,6 +60,44 @@ def recipe_path(tmp_path_factory):
     from training import make_project
 
     return make_project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture
+def project(recipe_path, tmp_path):
+    """A recipe of its own, for a GPT-2 with dropout."""
+    from training import RECIPE
+
+    for name in ("train.jsonl", "eval.txt"):
+        shutil.copy(recipe_path.parent / name, tmp_path)
+    config = shutil.copytree(recipe_path.parent / "gpt2", tmp_path / "gpt2") / "config.json"
+    dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.2)
+    config.write_text(json.dumps(json.loads(config.read_text()) | dropout))
+    changes = {"model": {"name": "gpt2", "dtype": "float32"}, "checkpoint": {"every": 2}}
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(RECIPE | changes))
+    return tmp_path / "recipe.yaml"
+
+
+@pytest.fixture
+def two_hosts():
+    """Network namespaces joined by a cable, with the addresses 10.0.0.1 and 10.0.0.2."""
+    names = [f"shardwise-{os.getpid()}-{host}" for host in range(2)]
+
+    def ip(command):
+        subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+    with contextlib.ExitStack() as cleanup:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                cleanup.callback(ip, f"netns delete {name}")
+            ip(f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}")
+        except (FileNotFoundError, subprocess.CalledProcessError):
+            pytest.skip("making network namespaces needs root and iproute2")
+        for host, name in enumerate(names):
+            ip(f"-n {name} address add 10.0.0.{host + 1}/24 dev cable")
+            ip(f"-n {name} link set cable up")
+            ip(f"-n {name} link set lo up")
+        yield names
 
 
 @pytest.fixture(params=["pooled", "gathered", "kept", "gloo"])

@@ -13,8 +13,10 @@ import torch
 import torch.distributed as dist
 
 # Ranks are forked from a server that has imported these, so a new one costs milliseconds.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["shardwise", "torch._dynamo", "models", "pytest"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["shardwise", "torch._dynamo", "shardwise._train.run", "models", "pytest"]
+)
 
 DIED = "died"
 
@@ -44,8 +46,8 @@ def _serve(connection, prepare):
 
 class _Worker:
     def __init__(self, prepare):
-        self.connection, theirs = _CONTEXT.Pipe()
-        self.process = _CONTEXT.Process(target=_serve, args=(theirs, prepare), daemon=True)
+        self.connection, theirs = CONTEXT.Pipe()
+        self.process = CONTEXT.Process(target=_serve, args=(theirs, prepare), daemon=True)
         self.process.start()
         theirs.close()
 

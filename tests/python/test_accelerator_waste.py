@@ -39,13 +39,13 @@ def profile_of_the_fourth_step(recipe):
     profile, step = torch.profiler.profile(), Loop._step
     with contextlib.ExitStack() as during:
 
-        def profiled(loop, progress):
-            if progress.step == 3:
+        def profiled(loop, position):
+            if position.progress.step == 3:
                 during.enter_context(profile)
                 during.enter_context(torch.profiler.record_function(STEP))
-            if progress.step == 4:
+            if position.progress.step == 4:
                 during.close()
-            return step(loop, progress)
+            return step(loop, position)
 
         with (
             mock.patch.object(Loop, "_step", profiled),
@@ -119,7 +119,7 @@ def dtypes_on_the_device(recipe):
     found, step = {}, Trainer.step
 
     def noting(trainer, *arguments):
-        found.update({one.requires_grad: one.dtype for one in trainer._model.parameters()})
+        found.update({one.requires_grad: one.dtype for one in trainer.model.parameters()})
         return step(trainer, *arguments)
 
     with mock.patch.object(Trainer, "step", noting):

@@ -50,9 +50,9 @@ def documents_seen(recipe):
     """The steps are left out, which would take long."""
     seen, step = [], Trainer.step
 
-    def recording(trainer, batch, lr):
+    def recording(trainer, batch, *arguments):
         seen.extend(document.tolist() for document in documents_in(batch))
-        return step(trainer, batch[:1, :8], lr)
+        return step(trainer, batch[:1, :8], *arguments)
 
     with mock.patch.object(Trainer, "step", recording):
         train(recipe)

@@ -18,12 +18,12 @@ from transformers import LlamaConfig
 from model_folders import losses_of, tokenizer
 from shardwise import _C
 from shardwise._cli import launch
+from shardwise._cli.failure import Failure
 from shardwise._cli.main import main
-from shardwise._cli.spawn import Failure
 from shardwise._distributed import cores
 from shardwise._planner import hardware, measuring
 from shardwise._planner.cluster import Rates
-from shardwise._train import out_of_memory, run
+from shardwise._train import out_of_memory, preparation
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.trainer import Trainer
 from shardwise._utils.sizes import parse_size
@@ -193,7 +193,7 @@ def _recomputed_blocks(recipe):
     found, step = [], Trainer.step
 
     def spy(trainer, *args):
-        found[:] = [block.gradient_checkpointing for block in trainer._model.model.layers]
+        found[:] = [block.gradient_checkpointing for block in trainer.model.model.layers]
         return step(trainer, *args)
 
     with mock.patch.object(Trainer, "step", spy):
@@ -276,7 +276,11 @@ def test_running_out_of_memory_says_what_held_it_and_what_to_change(ranks, recip
     assert re.search(f"rank 0 has run out of memory.*can't allocate memory.*{advice}", message)
 
     killed = Failure("rank 1 was killed by SIGKILL; was it out of memory?", is_killed=True)
-    with mock.patch.object(launch, "spawn", return_value=killed):
+    with (
+        mock.patch.object(launch, "Supervisor") as supervisor,
+        mock.patch.object(launch, "_prepare_to_fork"),
+    ):
+        supervisor().run.return_value = killed
         assert re.search(advice, launch.start_ranks(launch.Request(recipe, nproc=2)).message)
 
     # A process that the kernel kills has its watcher speak for it, and one that a user kills not.
@@ -297,7 +301,7 @@ with watched(counters.with_name("plan.json"), counters):
 
 def _dry_run(recipe):
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        run.dry_run(recipe, 1, "cpu")
+        preparation.dry_run(recipe, 1, "cpu")
     return out.getvalue()
 
 

@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
+from forked_command import shardwise
 from model_folders import VOCABULARY, edit_json, losses_of, recipe_for, saved
 from models import language_model
-from training import SHARDWISE, command
+from training import command
 
 CONFIG = """
 import os, pathlib
@@ -39,7 +40,6 @@ for name in sys.argv[1:]:
 
 def test_its_code_runs_only_when_trusted_and_goes_to_the_export(tmp_path, monkeypatch):
     monkeypatch.setenv("MARK", str(mark := tmp_path / "ran"))
-    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     base = saved(language_model("llama", vocabulary=VOCABULARY), tmp_path / "base")
     (base / "configuration_loud.py").write_text(CONFIG)
     (base / "modeling_loud.py").write_text(MODEL)
@@ -51,32 +51,31 @@ def test_its_code_runs_only_when_trusted_and_goes_to_the_export(tmp_path, monkey
         base / "config.json", model_type="loud", auto_map=classes, architectures=["LoudForCausalLM"]
     )
     recipe = recipe_for(base, tmp_path)
-    train = [*SHARDWISE, tmp_path / "recipe.yaml", "--nproc=2"]
+    train = ["train", tmp_path / "recipe.yaml", "--nproc=2"]
 
-    refused = command(*train)
+    refused = shardwise(*train)
     assert (refused.returncode, mark.exists()) == (2, False)
     assert "set model.trust_remote_code to true" in refused.stderr
-    trusted = command(
+    trusted = shardwise(
         *train, "--model.trust_remote_code=true", "--train.steps=3", "--checkpoint.every=2"
     )
     assert trusted.returncode == 0, trusted.stderr
 
     anew = "--model.trust_remote_code=true", "--model.init=random", f"--output={tmp_path / 'anew'}"
-    assert (done := command(*train, *anew)).returncode == 0, done.stderr
+    assert (done := shardwise(*train, *anew)).returncode == 0, done.stderr
 
     mark.unlink()
     export = [
-        *SHARDWISE[:-1],
         "export",
         recipe.output / "checkpoints/step-00000002",
         tmp_path / "second",
     ]
-    chat = [*SHARDWISE[:-1], "chat", recipe.output, "--prompt=the", "--max-new-tokens=2"]
+    chat = ["chat", recipe.output, "--prompt=the", "--max-new-tokens=2"]
     for arguments in (export, chat):
-        refused = command(*arguments)
+        refused = shardwise(*arguments)
         assert (refused.returncode, mark.exists()) == (2, False)
         assert "pass --trust-remote-code" in refused.stderr
     for arguments in (export, chat):
-        assert (done := command(*arguments, "--trust-remote-code")).returncode == 0, done.stderr
+        assert (done := shardwise(*arguments, "--trust-remote-code")).returncode == 0, done.stderr
     stock = command(sys.executable, "-c", LOSS, base, tmp_path / "second")
     assert losses_of(recipe)[::2] == pytest.approx(list(map(float, stock.stdout.split())), rel=2e-5)

@@ -15,37 +15,25 @@ from unittest import mock
 import psutil
 import pytest
 import torch.distributed as dist
-import yaml
 
 from checkpoints import flip_bit
+from forked_command import Command, status_when
 from shardwise._train import checkpoints, output, run_record
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.signals import StoppedError
 from shardwise._train.trainer import Trainer
 from shardwise._utils import safetensors_file
-from training import RECIPE, SHARDWISE, TORCHRUN, metrics_of, printed_by, refusal, train
-
-
-@pytest.fixture
-def project(recipe_path, tmp_path):
-    """A recipe of its own, for a GPT-2 with dropout."""
-    for name in ("train.jsonl", "eval.txt"):
-        shutil.copy(recipe_path.parent / name, tmp_path)
-    config = shutil.copytree(recipe_path.parent / "gpt2", tmp_path / "gpt2") / "config.json"
-    dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.2)
-    config.write_text(json.dumps(json.loads(config.read_text()) | dropout))
-    changes = {"model": {"name": "gpt2", "dtype": "float32"}, "checkpoint": {"every": 2}}
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(RECIPE | changes))
-    return tmp_path / "recipe.yaml"
-
-
-def results_of(folder):
-    lines = [line | {"tokens_per_s": 0, "mfu": 0, "peak_memory": 0} for line in metrics_of(folder)]
-    return lines, (folder / "model" / "model.safetensors").read_bytes()
-
-
-def steps_saved(folder):
-    return [int(path.name.partition("-")[2]) for path in sorted(folder.glob("checkpoints/*"))]
+from training import (
+    SHARDWISE,
+    TORCHRUN,
+    failures_of,
+    metrics_of,
+    printed_by,
+    refusal,
+    results_of,
+    steps_saved,
+    train,
+)
 
 
 def train_until(recipe, calls, number):
@@ -280,14 +268,14 @@ def wait_for_steps(launcher, folder, count):
     ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)]
 )
 def test_a_signal_finishes_the_step_and_saves(project, send, number):
-    options = ["--nproc=2", "--train.steps=1000000", "--checkpoint.every=null", "--max-restarts=1"]
-    with running(*SHARDWISE, project, *options) as launcher:
-        wait_for_steps(launcher, project.parent / "out", 2)
+    options = ["--nproc=2", "--train.steps=1000000", "--checkpoint.every=null"]
+    with Command("train", project, *options) as launcher:
+        status_when(launcher, project.parent / "out", lambda now: now["step"] >= 2)
         send(launcher.pid, number)
-        message = launcher.communicate(timeout=120)[1]
+        result = launcher.result()
     steps = len(metrics_of(project.parent / "out"))
-    assert (launcher.returncode, steps_saved(project.parent / "out")) == (128 + number, [steps])
-    assert message.endswith(
+    assert (result.returncode, steps_saved(project.parent / "out")) == (128 + number, [steps])
+    assert result.stderr.endswith(
         f"stopped after step {steps}, which is saved; the same command resumes\n"
     )
 
@@ -315,18 +303,16 @@ def test_the_ranks_end_if_their_launcher_is_killed_while_they_start(project, chi
     assert not (project.parent / "out" / "metrics.jsonl").exists()
 
 
-@pytest.mark.parametrize("launcher", ["nproc", "torchrun"])
-def test_a_lost_rank_is_restarted(ranks, project, launcher):
-    start = [*SHARDWISE, "--nproc=2", "--max-restarts=1"]
-    if launcher == "torchrun":
-        start = [*TORCHRUN, "--max-restarts=1", *SHARDWISE[1:]]
+def test_torchrun_restarts_from_the_newest_checkpoint(ranks, project):
+    start = [*TORCHRUN, "--max-restarts=1", *SHARDWISE[1:]]
     options = ["--train.steps=60", "--checkpoint.every=5"]
     with running(*start, project, *options) as process:
         wait_for_steps(process, project.parent / "out", 12)
         max(psutil.Process(process.pid).children(), key=lambda child: child.pid).kill()
         message = process.communicate(timeout=240)[1]
     assert process.returncode == 0, message
-    assert launcher == "torchrun" or "restart 1 of 1: rank 1 was killed by SIGKILL" in message
+    [failure] = failures_of(project.parent / "out")
+    assert (failure["rank"], failure["state_from"]) == (1, "checkpoint")
     whole = load_recipe(project, [*options, f"--output={project.parent / 'whole'}"])
     ranks.run(2, train, whole)
     assert results_of(project.parent / "out") == results_of(whole.output)

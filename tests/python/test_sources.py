@@ -14,7 +14,7 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from shardwise._C import ID_BITS
-from shardwise._train import run
+from shardwise._train import preparation
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.trainer import Trainer
 from shardwise.errors import InputError
@@ -64,7 +64,7 @@ def records_seen(recipe):
 
 def dry_run(recipe):
     with contextlib.redirect_stdout(out := io.StringIO()):
-        run.dry_run(recipe, 1, "cpu")
+        preparation.dry_run(recipe, 1, "cpu")
     return out.getvalue()
 
 

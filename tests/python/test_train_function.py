@@ -1,5 +1,7 @@
 """`sw.train`, from a script and from a notebook."""
 
+import json
+import os
 import signal
 import subprocess
 import sys
@@ -12,7 +14,14 @@ import yaml
 
 import shardwise as sw
 from shardwise._train.recipe_file import load_recipe
-from training import RECIPE, TORCHRUN, assert_matches_plain_pytorch, command, metrics_of
+from training import (
+    RECIPE,
+    TORCHRUN,
+    assert_matches_plain_pytorch,
+    command,
+    failures_of,
+    metrics_of,
+)
 
 SCRIPT = """
 import signal, sys
@@ -98,13 +107,23 @@ def test_mistakes_are_raised(recipe):
         sw.train(recipe | {"parallel": {"expert": 2}}, nproc=2)
 
 
-def test_a_lost_rank_is_named(recipe):
-    def kill(_event):
-        launcher = max(psutil.Process().children(), key=psutil.Process.create_time)
-        min(launcher.children(), key=lambda child: child.pid).kill()
+def test_callbacks_hear_of_each_step_once_though_a_rank_is_lost(recipe):
+    events = []
 
-    with pytest.raises(sw.Error, match="rank 0 was killed by SIGKILL"):
-        sw.train(recipe, nproc=2, callbacks=[kill])
+    def kill(event):
+        events.append(f"{event.kind} {event.step}")
+        if events[-1] in ("step 1", "save 2", "step 3"):
+            status = json.loads((recipe["output"] / "status.json").read_text())
+            os.kill(status["ranks"][0]["pid"], signal.SIGKILL)
+        if events[-1] == "step 3":
+            event.stop()
+
+    result = sw.train(recipe, nproc=2, callbacks=[kill])
+    assert events == [
+        *("evaluation 0", "step 1", "step 2", "save 2", "step 3", "evaluation 3", "save 3")
+    ]
+    assert [line["step"] for line in result.metrics] == [1, 2, 3]
+    assert len(failures_of(recipe["output"])) == 3
 
 
 @pytest.mark.parametrize("start", [[sys.executable], TORCHRUN], ids=["python", "torchrun"])

@@ -181,10 +181,10 @@ def train_with_overflows(recipe, steps):
     step = Trainer.step
     numbers = itertools.count(1)
 
-    def overflowing_step(self, batch, lr):
+    def overflowing_step(self, *arguments):
         factor = torch.inf if next(numbers) in steps and dist.get_rank() == 1 else 1
-        with self._model.lm_head.register_forward_hook(lambda _, __, logits: logits * factor):
-            return step(self, batch, lr)
+        with self.model.lm_head.register_forward_hook(lambda _, __, logits: logits * factor):
+            return step(self, *arguments)
 
     with (
         mock.patch.object(Trainer, "step", overflowing_step),
@@ -244,8 +244,8 @@ def check_token_mean(label_counts, micro_batch):
         Layout(sw.init_device_mesh("cpu", (dist.get_world_size(),)), stages=[]),
     )
     trainer.probe(rows)
-    trainer.optimizer.register_step_pre_hook(lambda *_: assert_same_gradients(model, reference))
-    assert trainer.step(rows, lr=0)[0] == pytest.approx(expected.item(), rel=1e-6)
+    result = trainer.step(rows, 0, update=lambda _: assert_same_gradients(model, reference))
+    assert result.loss == pytest.approx(expected.item(), rel=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def weights_in_training(recipe):
     step, found = Trainer.step, {}
 
     def noting(trainer, *arguments):
-        found.update({name: one.dtype for name, one in trainer._model.named_parameters()})
+        found.update({name: one.dtype for name, one in trainer.model.named_parameters()})
         return step(trainer, *arguments)
 
     with mock.patch.object(Trainer, "step", noting):

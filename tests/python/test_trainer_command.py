@@ -4,17 +4,15 @@ import contextlib
 import json
 import os
 import pty
-import signal
 import subprocess
 import sys
 import termios
-import time
 from unittest import mock
 
-import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from forked_command import shardwise
 from shardwise._cli.main import main
 from shardwise._train.recipe_file import load_recipe
 from training import (
@@ -36,7 +34,7 @@ def test_the_command_trains_once(recipe_path, tmp_path, launcher):
     events = EventAccumulator(str(tmp_path)).Reload().Scalars("loss")
     assert [event.value for event in events] == [line["loss"] for line in metrics_of(tmp_path)]
 
-    again = command(*start, recipe_path, f"--output={tmp_path}")
+    again = shardwise("train", recipe_path, "--nproc=2", f"--output={tmp_path}")
     assert (again.returncode, again.stdout.count("done    all 4 steps")) == (0, 1)
     assert_matches_plain_pytorch(load_recipe(recipe_path, [f"--output={tmp_path}"]))
 
@@ -55,14 +53,14 @@ def test_the_command_trains_once(recipe_path, tmp_path, launcher):
     ],
 )
 def test_bad_input_gives_one_line_and_no_traceback(recipe_path, argument, message):
-    result = command(*SHARDWISE, recipe_path, "--nproc=2", argument)
+    result = shardwise("train", recipe_path, "--nproc=2", argument)
     assert result.returncode == 2
     assert len(result.stderr.splitlines()) == 1, result.stderr
     assert message in result.stderr
 
 
 def test_a_dry_run_plans_and_writes_nothing(recipe_path):
-    result = command(*SHARDWISE, recipe_path, "--nproc=6", "--dry-run", "--parallel.replicate=2")
+    result = shardwise("train", recipe_path, "--nproc=6", "--dry-run", "--parallel.replicate=2")
     assert "replicate 2, shard 3" in result.stdout
     assert "labelled) of 4 documents" in result.stdout
     assert f'  "«{json.dumps(TEXTS[0])[1:9]}' in result.stdout
@@ -98,58 +96,6 @@ def test_text_from_files_cannot_steer_the_terminal(recipe_path, tmp_path, capfd)
     assert "a\\u001b[2J.jsonl, line 1" in printed({"\x1b[31m": "a"})
     lines = printed({"text": "\x1b\x9b\u202e"}).splitlines()
     assert json.loads(lines[-1]).startswith("«\x1b\x9b\u202e")
-
-
-@pytest.mark.parametrize(
-    ("blow", "verdict"),
-    [
-        (signal.SIGKILL, "rank 1 was killed by SIGKILL; was it out of memory?\n"),
-        (signal.SIGSTOP, "rank 1 failed: did not arrive within the timeout of 15 s"),
-    ],
-)
-def test_the_launcher_blames_the_rank_that_was_hit(recipe_path, tmp_path, blow, verdict):
-    arguments = [recipe_path, "--nproc=2", f"--output={tmp_path}", "--train.steps=1000000"]
-    with subprocess.Popen(
-        [*SHARDWISE, *arguments],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        env=os.environ | {"SHARDWISE_TIMEOUT": "15"},
-    ) as launcher:
-        try:
-            while launcher.poll() is None and not (tmp_path / "metrics.jsonl").exists():
-                time.sleep(0.1)
-            children = psutil.Process(launcher.pid).children()
-            max(children, key=lambda child: child.pid).send_signal(blow)
-            message = launcher.communicate(timeout=120)[1]
-        finally:
-            launcher.terminate()
-    assert launcher.returncode == 1
-    assert message.startswith(f"shardwise: error: {verdict}")
-    assert "Traceback" not in message
-
-
-@pytest.fixture
-def two_hosts():
-    """Network namespaces joined by a cable, with the addresses 10.0.0.1 and 10.0.0.2."""
-    names = [f"shardwise-{os.getpid()}-{host}" for host in range(2)]
-
-    def ip(command):
-        subprocess.run(["ip", *command.split()], check=True, capture_output=True)
-
-    with contextlib.ExitStack() as cleanup:
-        try:
-            for name in names:
-                ip(f"netns add {name}")
-                cleanup.callback(ip, f"netns delete {name}")
-            ip(f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}")
-        except (FileNotFoundError, subprocess.CalledProcessError):
-            pytest.skip("making network namespaces needs root and iproute2")
-        for host, name in enumerate(names):
-            ip(f"-n {name} address add 10.0.0.{host + 1}/24 dev cable")
-            ip(f"-n {name} link set cable up")
-            ip(f"-n {name} link set lo up")
-        yield names
 
 
 def test_torchrun_trains_across_two_hosts(recipe_path, tmp_path, two_hosts):

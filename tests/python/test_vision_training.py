@@ -21,7 +21,7 @@ from picture_chats import inputs_of, mean_loss, records_of, reopened, write_proj
 from shardwise._C import Batching
 from shardwise._cli.main import main
 from shardwise._models.pipeline_parts import Parts
-from shardwise._train import run
+from shardwise._train import preparation, run
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.trainer import Trainer
 from training import metrics_of, printed_by, refusal, train
@@ -127,7 +127,7 @@ def test_it_does_on_an_accelerator_too(on_device, project, recipe, family):
 
 def dry_run(recipe, ranks=1):
     with contextlib.redirect_stdout(io.StringIO()) as out:
-        run.dry_run(recipe, ranks, "cpu")
+        preparation.dry_run(recipe, ranks, "cpu")
     return out.getvalue()
 
 

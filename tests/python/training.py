@@ -16,6 +16,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Tokenizer
 
 import shardwise as sw
+from devices import own_device
 from models import language_model, relative_error
 from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED, shuffled
 from shardwise._data.building import Tokenization
@@ -58,6 +59,10 @@ def train(recipe):
     run.train(recipe, torch.device("cpu"))
 
 
+def train_on_own_device(recipe):
+    run.train(recipe, own_device())
+
+
 def refusal(recipe):
     with pytest.raises(InputError) as caught:
         train(recipe)
@@ -76,6 +81,19 @@ def command(*arguments):
 
 def metrics_of(output):
     return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+
+
+def results_of(folder):
+    lines = [line | {"tokens_per_s": 0, "mfu": 0, "peak_memory": 0} for line in metrics_of(folder)]
+    return lines, (folder / "model" / "model.safetensors").read_bytes()
+
+
+def steps_saved(folder):
+    return [int(path.name.partition("-")[2]) for path in sorted(folder.glob("checkpoints/*"))]
+
+
+def failures_of(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("failures/*"))]
 
 
 def corpus_of(path, settings, tokenizer, stop_ids=()):

@@ -1,4 +1,5 @@
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -68,13 +69,17 @@ def start_save(
     optimizer: Optimizer | None,
     extra: Any,
     may_borrow: bool,
+    check: Callable[[], None] | None = None,
 ) -> PendingSave:
-    """Saves in the background. If it may borrow the state, wait for it before the next update."""
+    """Saves in the background. If it may borrow the state, wait for it before the next update.
+
+    Each rank calls `check` once it has written its part. If that raises, nothing is saved.
+    """
     finish_pending_save()
     with checkpoint_step(), torch.no_grad():
         contents = Contents(model, optimizer, extra)
         contents.snapshot(may_borrow)
-        saver = _Saver(Path(path).resolve(), contents)
+        saver = _Saver(Path(path).resolve(), contents, check)
     return PendingSave(saver.run)
 
 
@@ -84,7 +89,10 @@ def _block_bytes(size: int) -> int:
 
 
 class _Saver:
-    def __init__(self, path: Path, contents: Contents) -> None:
+    def __init__(
+        self, path: Path, contents: Contents, check: Callable[[], None] | None = None
+    ) -> None:
+        self._check = check
         self._path = path
         self._contents = contents
         self._rank = rank()
@@ -94,6 +102,8 @@ class _Saver:
         try:
             plans = gather_results(self._local_plan, group)
             written = gather_results(lambda: self._write(plans), group)
+            if self._check is not None:
+                gather_results(self._check, group)
             with checkpoint_step(group):
                 self._commit(plans, written)
         finally:

@@ -54,13 +54,13 @@ class Supervisor:
             attempt = replace(attempt, listener=_OnlyOnce(listener))
         while failures := self._spawn(attempt):
             cause = _cause_among(failures)
-            if cause.kind == "damage" and memory is not None:
-                self._log.note_damage(cause.message)
-                _say(f"{cause.message}, so the run falls back to its newest checkpoint")
-                memory.clear()
-                continue
             if memory is not None:
-                memory.hand_over()
+                memory.clear() if cause.kind == "damage" else memory.hand_over()
+            if cause.kind == "damage":
+                _say(f"{cause.message}, so the run falls back to its newest checkpoint")
+                if self._log.note_damage(cause.message):
+                    continue
+                cause = replace(cause, kind="lost")  # A save has found it, and no rank has failed.
             if cause.kind != "lost" or (cause := self._after_loss(cause, failures)).kind != "lost":
                 return self._end(cause, attempt)
         return None

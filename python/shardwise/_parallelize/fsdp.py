@@ -46,7 +46,7 @@ def shard(
     found = describe(model)
     # Inputs are not cast, since the model's own code chooses the dtypes between its layers.
     policy = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
-    pooled = None if may_pool and not _writes_weights(model, found) else False
+    pooled = None if may_pool and not writes_weights(model, found) else False
     for table in present(model, filter(None, [found.token_embedding])).values():
         if original_class(type(table)) is nn.Embedding and mesh.device_type == "cpu":
             _make_gradient_sparse(table)
@@ -64,7 +64,7 @@ def shard(
         parameter.keeps_dtype = parameter.tensor in exact
 
 
-def _writes_weights(model: nn.Module, found: Description) -> bool:
+def writes_weights(model: nn.Module, found: Description) -> bool:
     """Whether a forward writes to a weight, or asks for a pointer that could."""
     return found.family.writes_weights or any(
         isinstance(one, nn.RNNBase) or getattr(one, "max_norm", None) for one in model.modules()

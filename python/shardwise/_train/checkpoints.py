@@ -4,6 +4,7 @@ import contextlib
 import functools
 import secrets
 import shutil
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._models.export import export
 from shardwise._models.export.passthrough import tensor_of
 from shardwise._models.files.weights import StoredWeights
-from shardwise._models.structure import describe
+from shardwise._parallelize.fsdp import writes_weights
 from shardwise._train import output, run_record
 from shardwise._train.console import print_once
 from shardwise._train.events import Announcer, Event
@@ -35,6 +36,7 @@ from shardwise._train.position import (
     set_random_state,
 )
 from shardwise._train.progress import Progress
+from shardwise._train.recovery.attempt import DamagedStateError
 from shardwise._train.report import StepMetrics
 from shardwise._utils import disk
 from shardwise.errors import DamageError, InputError
@@ -59,6 +61,7 @@ class Checkpoints:
         optimizer: torch.optim.Optimizer,
         device: torch.device,
         announcer: Announcer,
+        check_saved: Callable[[], None],
     ) -> None:
         self._announcer = announcer
         self._inputs = inputs
@@ -68,9 +71,10 @@ class Checkpoints:
         if inputs.base is not None:
             vars(self._model)[BASE] = inputs.base
         # Elsewhere a forward that writes to a weight is an error.
-        self._writes_weights = (
-            describe(self._model).family.writes_weights or not self._recipe.parallel.pooled
+        self._writes_weights = not self._recipe.parallel.pooled or writes_weights(
+            self._model, inputs.description
         )
+        self._check_saved = None if self._writes_weights else check_saved
         self._optimizer = optimizer
         self._device = device
         self._identity = identity
@@ -117,7 +121,8 @@ class Checkpoints:
         extra = self._extra_for(position, all_gather_values(random_state(self._device)))
         event = self._event_for(step)
         path = output.checkpoint_of(self._recipe.output, step)
-        self._pending = start_save(path, self._model, self._optimizer, extra, True), event
+        state = self._model, self._optimizer, extra
+        self._pending = start_save(path, *state, may_borrow=True, check=self._check_saved), event
         self._saved_step = step
         if self._writes_weights:
             self.wait()
@@ -133,7 +138,10 @@ class Checkpoints:
         pending, self._pending = self._pending, None
         if pending is not None:
             under_way, event = pending
-            under_way.wait()
+            try:
+                under_way.wait()
+            except DamageError as error:
+                raise DamagedStateError(str(error)) from error
             self._announcer.announce(event)
             self.prune()
 

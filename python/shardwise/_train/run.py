@@ -101,7 +101,9 @@ class _Run:
             inputs.model, self._recipe, layout, inputs.pictures, not attempt.inherits_state
         )
         optimizer = self._trainer.optimizer
-        self.checkpoints = Checkpoints(inputs, identity, optimizer, device, self._announcer)
+        self.checkpoints = Checkpoints(
+            inputs, identity, optimizer, device, self._announcer, self._keeper.check_saved
+        )
 
     def take_over(self) -> Position | None:
         """Returns None unless earlier ranks have left the state in memory."""

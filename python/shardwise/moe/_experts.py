@@ -127,3 +127,10 @@ class FusedExperts(SelfShardingLayer):
     def extra_repr(self) -> str:
         experts, hidden, intermediate = self.down_proj.shape
         return f"{hidden=}, {intermediate=}, num_experts={experts}, ranks={self._mesh.size()}"
+
+
+def pool_experts(model: nn.Module) -> None:
+    """Does now what the first forward after `to_empty` would. Collective."""
+    for layer in model.modules():
+        if isinstance(layer, FusedExperts) and layer._native.settings.may_pool:
+            layer._move_into_pool()

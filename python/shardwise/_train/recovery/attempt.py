@@ -13,7 +13,7 @@ from shardwise.errors import Error
 
 
 class DamagedStateError(Error):
-    """The state that earlier ranks have left does not match its checksums."""
+    """The state in the launcher's memory does not match its checksums."""
 
 
 class _MemoryFile:

@@ -38,9 +38,11 @@ class FailureLog:
     def are_any_open(self) -> bool:
         return bool(self._open())
 
-    def note_damage(self, damage: str) -> None:
-        for path, record in self._open().items():
+    def note_damage(self, damage: str) -> bool:
+        """Returns whether there is an open record to put it down to."""
+        for path, record in (found := self._open()).items():
             self._write(path, record | {"damage": damage})
+        return bool(found)
 
     def close(self, state_from: str | None, step: int) -> tuple[float, int] | None:
         """The run goes on after `step`, or ends with that if it has no state.

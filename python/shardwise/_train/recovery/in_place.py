@@ -4,11 +4,11 @@ A step has two records. The first comes between the two phases of its update, an
 weight until all have written it. So the ranks either repeat the step or can finish it.
 """
 
-import functools
 from dataclasses import replace
 from typing import cast
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from shardwise import _C
@@ -16,13 +16,19 @@ from shardwise._distributed.agreement import all_gather_values
 from shardwise._distributed.groups import native_group
 from shardwise._optim import journaled
 from shardwise._train.position import Position
-from shardwise._train.recovery.keeper import LedgerKeeper
+from shardwise._train.recovery.keeper import LedgerKeeper, describe_damage
 from shardwise._train.trainer import Trainer
+from shardwise.errors import DamageError
+from shardwise.moe._experts import pool_experts
 
 
 class InPlaceKeeper(LedgerKeeper):
     def materialise(self, model: nn.Module, device: torch.device) -> None:
-        self._arena.with_pools(functools.partial(super().materialise, model, device))
+        def make_pools() -> None:
+            model.to_empty(device=device)
+            pool_experts(model)
+
+        self._arena.with_pools(make_pools)
         weights = list(model.parameters())
         self._arena.keep(weights, has_values=[False] * len(weights))
 
@@ -60,6 +66,11 @@ class InPlaceKeeper(LedgerKeeper):
 
     def is_between_updates(self, position: Position) -> bool:
         return max(all_gather_values(self._journal.latest_step())) <= position.progress.step
+
+    def check_saved(self) -> None:
+        """A checkpoint is what the run falls back to, so a stray write must not get into it."""
+        if not self._journal.is_intact():
+            raise DamageError(describe_damage([dist.get_rank()]))
 
     def _keep_optimizer(self) -> None:
         optimizer = self.trainer.optimizer

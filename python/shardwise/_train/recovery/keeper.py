@@ -25,7 +25,7 @@ from shardwise._utils.text import listed
 
 
 class Keeper:
-    """This one keeps nothing itself. Its methods are in the order of a run, and all collective."""
+    """This one keeps nothing itself. Its methods are in the order of a run, and collective."""
 
     trainer: Trainer
     replica: Replica | None = None
@@ -50,7 +50,7 @@ class Keeper:
                 self.trainer.optimizer.step()  # The host goes on while a device does this.
 
     def wants_snapshot(self) -> bool:
-        """This alone is not collective."""
+        """It is not collective."""
         return False
 
     def note(self, position: Position, takes_snapshot: bool) -> None:
@@ -59,6 +59,9 @@ class Keeper:
     def is_between_updates(self, position: Position) -> bool:
         """Whether the state that was taken over is all that of `position`, and so can be saved."""
         return True
+
+    def check_saved(self) -> None:
+        """A save calls this in its own thread once it has read the state. It is not collective."""
 
 
 class Record(NamedTuple):
@@ -94,12 +97,14 @@ class LedgerKeeper(Keeper):
 
     def _verify(self) -> None:
         verdicts = all_gather_values(self._journal.is_intact())
-        if damaged := [str(rank) for rank, is_intact in enumerate(verdicts) if not is_intact]:
-            raise DamagedStateError(
-                f"the state of rank {listed(damaged)} in memory does not match its checksums"
-            )
+        if damaged := [rank for rank, is_intact in enumerate(verdicts) if not is_intact]:
+            raise DamagedStateError(describe_damage(damaged))
 
     def _restore(self, record: Record) -> None:
         set_random_state(self.trainer.device, as_tensors(record.random))
         self._buffers.restore(record.buffers)
         self.trainer.batching = record.batching
+
+
+def describe_damage(ranks: list[int]) -> str:
+    return f"the state of rank {listed(map(str, ranks))} in memory does not match its checksums"
