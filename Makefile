@@ -31,7 +31,7 @@ BUILD_INPUTS += $(wildcard build_support/*.py $(VENV)/lib/*/site-packages/torch/
 
 .PHONY: build environment demo lint format wheel sdist payload clean
 .PHONY: test test-suite rehearsal gpu-report gpu-wheels test-install test-fine-tuning opinfo families learning-rates cpp-tests cpp-example sanitize
-.PHONY: bench bench-attach bench-checkpoint bench-collectives bench-dtensor bench-experts bench-fine-tuning bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-planner bench-quantized bench-scaling bench-start bench-step bench-vision
+.PHONY: bench bench-attach bench-checkpoint bench-collectives bench-dtensor bench-experts bench-fine-tuning bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-planner bench-quantized bench-recovery bench-scaling bench-start bench-step bench-vision
 
 build: $(VENV)/.built
 
@@ -95,7 +95,7 @@ format: $(VENV)/.lint-group
 
 # One at a time, and all of them even if one misses a target.
 bench:
-	$(MAKE) -j1 --keep-going bench-attach bench-checkpoint bench-collectives bench-dtensor bench-experts bench-fine-tuning bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-planner bench-quantized bench-scaling bench-start bench-step bench-vision
+	$(MAKE) -j1 --keep-going bench-attach bench-checkpoint bench-collectives bench-dtensor bench-experts bench-fine-tuning bench-import bench-muon bench-offload bench-parallel bench-pipeline bench-planner bench-quantized bench-recovery bench-scaling bench-start bench-step bench-vision
 
 bench-attach: build $(VENV)/.bench-group
 	$(BIN)/python bench/attached_trl.py
@@ -137,6 +137,9 @@ bench-pipeline: build $(VENV)/.bench-group
 
 bench-quantized: build $(VENV)/.bench-group
 	$(BIN)/python bench/quantized_training.py
+
+bench-recovery: build $(VENV)/.bench-group
+	$(BIN)/python bench/recovery.py
 
 bench-scaling: build $(VENV)/.bench-group
 	$(BIN)/python bench/long_run.py

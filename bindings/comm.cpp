@@ -59,6 +59,19 @@ void bind_backend(py::module_& module) {
             self.give_up(Failure::of_ranks({self.job_ranks()[self.rank()]}, cause));
           },
           "Makes the other ranks raise that this one has failed, for this cause.")
+      .def(
+          "pass_on",
+          [](const Group& self, std::vector<int> ranks, std::string message) {
+            self.give_up({std::move(message), Failure::Kind::kRankFailed, std::move(ranks)});
+          },
+          "Gives up too, but leaves the blame with the ranks that are lost.")
+      .def(
+          "loss",
+          [](const Group& self) -> std::optional<std::pair<std::vector<int>, std::string>> {
+            const std::optional<Failure> loss = comm::loss_in(self);
+            return loss ? std::optional(std::pair(loss->ranks, loss->message)) : std::nullopt;
+          },
+          "The ranks that have died or given up, and a message, if any have.")
       .def("barrier", &Group::barrier, WithoutGil())
       .def("abandon_calls",
            [](const Group& self) {

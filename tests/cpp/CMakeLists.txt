@@ -17,7 +17,8 @@ endfunction()
 
 add_tests(core_tests shardwise_core kernels_test.cpp layout_test.cpp mixture_test.cpp
           packing_test.cpp panels_test.cpp pieces_test.cpp plan_test.cpp planner_test.cpp
-          residency_test.cpp schedule_test.cpp sequences_test.cpp shm_test.cpp task_graph_test.cpp)
+          recovery_test.cpp residency_test.cpp schedule_test.cpp sequences_test.cpp shm_test.cpp
+          task_graph_test.cpp)
 # These need no torch, and have threads for the sanitizers to watch.
 target_sources(core_tests PRIVATE scheduler_test.cpp spill_file_test.cpp
                "${PROJECT_SOURCE_DIR}/src/shardwise/moe/profile.cpp"

@@ -140,6 +140,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   c10::Stream getDefaultStream(c10::Device device) const override {
     return on(device, stream_of(StreamId::kCompute));
   }
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    return getStreamFromGlobalPool(device, /*is_high_priority=*/false);
+  }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
     return on(device, stream_of(StreamId::kSide));
   }

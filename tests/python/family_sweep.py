@@ -16,24 +16,24 @@ import os
 import string
 import sys
 import tempfile
-import time
 import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch._dynamo  # Here and below, what each rank would import after it is forked.
-import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 import yaml
 
+import faults
 import picture_chats
 import shardwise._cli.launch
 import shardwise._train.run  # noqa: F401
 from shardwise._cli.main import main as shardwise_main
 from shardwise._utils.input_errors import first_line
 from tiny_models import CAUSAL_FAMILIES, tiny_config, tiny_model
+from training import failures_of
 from vision_models import VISION_FAMILIES
 
 SEQ_LEN = 48
@@ -139,30 +139,25 @@ def differences(folder, expected, dtype="float32"):
     ]
 
 
-def _be_rank(folder, rank, ranks, overrides):
-    log = (folder / f"rank{rank}.log").open("w")
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(log.fileno(), stream.fileno())
-    os.environ |= {"RANK": str(rank), "WORLD_SIZE": str(ranks), "XDG_CACHE_HOME": str(folder)}
-    store = dist.FileStore(str(folder / "store"), ranks)
-    dist.init_process_group("shardwise", store=store, rank=rank, world_size=ranks)
-    sys.exit(shardwise_main(["train", str(folder / "recipe.yaml"), *overrides]))
-
-
 def _run_command(folder, ranks, overrides):
-    """Returns the ranks' exit codes, and the lines that they printed."""
-    processes = [
-        _FORK.Process(target=_be_rank, args=(folder, rank, ranks, overrides))
-        for rank in range(ranks)
-    ]
-    for process in processes:
-        process.start()
-    deadline = time.monotonic() + _TIME_LIMIT
-    for process in processes:
-        process.join(max(deadline - time.monotonic(), 0))
-        process.kill()
-    logs = "".join((folder / f"rank{rank}.log").read_text() for rank in range(ranks))
-    return {process.exitcode for process in processes}, logs.splitlines() or [""]
+    """Returns the exit code and the printed lines. A rank is lost in the step, and after it."""
+
+    def launch():
+        log = (folder / "command.log").open("w")
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+        os.environ["XDG_CACHE_HOME"] = str(folder)
+        faults.follow_steps()
+        for place in ("a collective", "evaluation"):
+            faults.Fault(place, 1, marks=folder)()
+        arguments = [str(folder / "recipe.yaml"), f"--nproc={ranks}", *overrides]
+        sys.exit(shardwise_main(["train", *arguments]))
+
+    process = _FORK.Process(target=launch)
+    process.start()
+    process.join(_TIME_LIMIT)
+    process.kill()
+    return process.exitcode, (folder / "command.log").read_text().splitlines() or [""]
 
 
 def try_family(family, folder, ranks, dtype, overrides):
@@ -175,14 +170,16 @@ def try_family(family, folder, ranks, dtype, overrides):
         expected = stock_metrics(folder, dtype)
     except Exception as error:
         return Result("unbuilt", first_line(error))
-    codes, lines = _run_command(folder, ranks, overrides)
-    if codes != {0}:
-        return Result("refused" if codes == {2} else "crashed", _last_error(lines))
+    code, lines = _run_command(folder, ranks, overrides)
+    if code != 0:
+        return Result("refused" if code == 2 else "crashed", _last_error(lines))
     try:
         problems = differences(folder, expected, dtype)
     except Exception as error:
         problems = [f"the export does not run: {first_line(error)}"]
     notes = [line.removeprefix("note").strip() for line in lines if line.startswith("note")]
+    sources = {failure["state_from"] for failure in failures_of(folder / "out")} - {"memory"}
+    notes += [f"a lost rank sends it back to the {source}" for source in sources]
     return Result("wrong" if problems else "right", "; ".join(problems + notes))
 
 

@@ -76,6 +76,7 @@ def test_under_torchrun_a_job_goes_on_with_fewer_hosts_and_with_more(
             *["-m", "shardwise", "train", recipe_path, *options, f"--output={out}"],
             *["--train.steps=1000000", "--parallel.replicate=auto"],
             GLOO_SOCKET_IFNAME="cable",
+            TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1",
             OMP_NUM_THREADS="1",
         )
 

@@ -1,5 +1,6 @@
 """What one rank has to save."""
 
+import copy
 import functools
 from typing import Any
 
@@ -11,7 +12,6 @@ from shardwise._checkpoint import encoding, naming
 from shardwise._checkpoint.manifest_file import Group, Metadata, OptimizerState
 from shardwise._checkpoint.shards import Shard, materialized, shard_of
 from shardwise._compat import version_of
-from shardwise._distributed.agreement import rank
 from shardwise._dtensor.interop import TorchDTensorConverter
 from shardwise._dtensor.tensor import is_dtensor
 
@@ -23,7 +23,10 @@ BASE = "_shardwise_base"
 
 
 class Contents:
-    def __init__(self, model: nn.Module | None, optimizer: Optimizer | None, extra: Any) -> None:
+    def __init__(
+        self, model: nn.Module | None, optimizer: Optimizer | None, extra: Any, rank: int
+    ) -> None:
+        self.rank = rank  # This is its place among the ranks that save.
         naming.check_arguments(model, optimizer)
         self.shards: dict[str, Shard] = {}
         # Ranks may disagree on these plain tensors, such as running statistics.
@@ -36,7 +39,7 @@ class Contents:
             model=None if bare is None else self._of_model(bare),
             optimizer=None if optimizer is None else self._of_optimizer(optimizer, model),
             extra=encoding.encode(extra, "extra", self._store_extra),
-            transformers=naming.transformers_description(bare) if rank() == 0 else None,
+            transformers=naming.transformers_description(bare) if rank == 0 else None,
         )
         if (base := getattr(bare, BASE, None)) is not None:
             self.metadata["base"] = base
@@ -57,8 +60,25 @@ class Contents:
             if may_borrow and shard.local.is_cpu and name not in self.unshared:
                 self._borrowed[name] = version_of(shard.local)
             else:
-                copy = shard.local.to("cpu", copy=True, memory_format=torch.contiguous_format)
-                self.shards[name] = shard._replace(local=copy)
+                local = shard.local.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                self.shards[name] = shard._replace(local=local)
+
+    @property
+    def buffers(self) -> set[str]:
+        """The tensors that something else than an optimizer may change."""
+        return self.unshared.intersection(self._changing)
+
+    def copy_buffers(self) -> None:
+        for name in self.buffers:
+            self.shards[name] = self.shards[name]._replace(local=self.shards[name].local.clone())
+
+    def with_extra(self, extra: Any) -> "Contents":
+        """Returns other contents with the same model and optimizer, which a save may use up."""
+        other = copy.copy(self)
+        other.shards, other.unshared, other._seen = dict(self.shards), set(self.unshared), {}
+        other.metadata = copy.deepcopy(self.metadata)
+        other.metadata["extra"] = encoding.encode(extra, "extra", other._store_extra)
+        return other
 
     def check_borrowed(self) -> None:
         for name, version in self._borrowed.items():
@@ -78,7 +98,7 @@ class Contents:
         return name
 
     def _store_extra(self, tensor: torch.Tensor, place: str) -> str:
-        return self._store(tensor, place) if rank() == 0 or is_dtensor(tensor) else place
+        return self._store(tensor, place) if self.rank == 0 or is_dtensor(tensor) else place
 
     def _of_model(self, model: nn.Module) -> dict[str, Any]:
         state = {naming.plain_name(k): v for k, v in model.state_dict(keep_vars=True).items()}

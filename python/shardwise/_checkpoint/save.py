@@ -58,7 +58,7 @@ def save(
         return start_save(path, model, optimizer, extra, may_borrow=False)
     finish_pending_save()
     with checkpoint_step(), torch.no_grad():
-        saver = _Saver(Path(path).resolve(), Contents(model, optimizer, extra))
+        saver = _Saver(Path(path).resolve(), Contents(model, optimizer, extra, rank()))
     saver.run(None)
     return None
 
@@ -77,10 +77,15 @@ def start_save(
     """
     finish_pending_save()
     with checkpoint_step(), torch.no_grad():
-        contents = Contents(model, optimizer, extra)
+        contents = Contents(model, optimizer, extra, rank())
         contents.snapshot(may_borrow)
         saver = _Saver(Path(path).resolve(), contents, check)
     return PendingSave(saver.run)
+
+
+def save_contents(path: Path, contents: Contents, group: dist.ProcessGroup) -> None:
+    """Only the ranks of `group` take part, so they must have every shard between them."""
+    _Saver(path.resolve(), contents).run(group)
 
 
 def _block_bytes(size: int) -> int:
@@ -95,7 +100,7 @@ class _Saver:
         self._check = check
         self._path = path
         self._contents = contents
-        self._rank = rank()
+        self._rank = contents.rank
         self._staged: StagedSave | None = None
 
     def run(self, group: dist.ProcessGroup | None) -> None:

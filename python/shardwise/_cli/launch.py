@@ -8,7 +8,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -288,11 +288,32 @@ def run_in_this_process(
         return
     # `spawn` names a lost rank and ends the others itself, and on a CPU every wait is checked.
     is_unwatched = store is None and device.type != "cpu" and backend.has_own_backend()
-    watch = [_C.ExitOnFailure(native_group(None), "shardwise: error: ")] if is_unwatched else []
-    if attempt is None:
-        before_rescue = None if request.max_restarts == 0 else watch.clear
-        attempt = Attempt(request.listener, before_rescue=before_rescue, began=request.began)
-    try:
+    with contextlib.closing(_ExitOnFailure(is_unwatched)) as exit_on_failure:
+        if attempt is None:
+            may_rescue = is_under_torchrun() and request.max_restarts != 0
+            while_rescuing = exit_on_failure.paused if may_rescue else None
+            attempt = Attempt(request.listener, while_rescuing=while_rescuing, began=request.began)
         run.train(recipe, device, attempt, prepared)
-    finally:
-        watch.clear()
+
+
+class _ExitOnFailure:
+    _native: _C.ExitOnFailure | None
+
+    def __init__(self, is_needed: bool) -> None:
+        self._is_needed = is_needed
+        self._start()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.close()
+        try:
+            yield
+        finally:
+            self._start()
+
+    def close(self) -> None:
+        self._native = None
+
+    def _start(self) -> None:
+        prefix = "shardwise: error: "
+        self._native = _C.ExitOnFailure(native_group(None), prefix) if self._is_needed else None

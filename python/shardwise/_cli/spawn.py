@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwise._cli.failure import Failure
 from shardwise._cli.liveness import LOOK_SECONDS, Liveness
@@ -29,10 +29,8 @@ from shardwise._train.signals import stop_signals
 # It takes the file through which the ranks meet.
 RunRank = Callable[[Attempt, Path], Failure | None]
 
-# Once a rank has failed, the others get this long to say why and end, or to save a replica.
+# Once a rank has failed, the others get this long to say why and end, or to begin a rescue.
 _GRACE_SECONDS = 5
-_RESCUE_SECONDS = 1800
-_RESCUING = "rescuing"
 # Ranks that the launcher ends get this before SIGKILL, which tells them from ranks that are lost.
 _DISMISSAL = signal.SIGUSR2
 
@@ -89,6 +87,10 @@ def stop_with(owner: Connection) -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
+class _Rescue(NamedTuple):
+    is_under_way: bool
+
+
 @dataclass(eq=False)
 class _Rank:
     number: int
@@ -96,6 +98,7 @@ class _Rank:
     pipe: Connection  # Events come through this, and at last how the rank has ended.
     liveness: Liveness
     has_ended: bool = False
+    is_rescuing: bool = False
 
 
 def spawn(job: Job, attempt: Attempt, signals: Signals) -> list[Failure]:
@@ -140,11 +143,10 @@ class _Watch:
         self._needs_survivors = not job.is_on_cpu or attempt.memory is None
         self._failures: list[Failure] = []
         self._deadline = float("inf")
-        self._is_rescuing = False
 
     def until_the_end(self) -> list[Failure]:
         next_look = time.monotonic() + LOOK_SECONDS
-        while (running := self._running()) and time.monotonic() < self._deadline:
+        while (running := self._running()) and self._is_patient():
             ready = wait([rank.pipe for rank in running], max(next_look - time.monotonic(), 0))
             for rank in running:
                 # A child of the rank may keep its pipe open.
@@ -158,6 +160,9 @@ class _Watch:
 
     def _running(self) -> list[_Rank]:
         return [rank for rank in self._ranks if not rank.has_ended]
+
+    def _is_patient(self) -> bool:
+        return time.monotonic() < self._deadline or any(one.is_rescuing for one in self._running())
 
     def _hear_from(self, rank: _Rank) -> None:
         try:
@@ -173,8 +178,8 @@ class _Watch:
             reply = self._attempt.listener(message)
             with contextlib.suppress(ConnectionError):
                 rank.pipe.send(reply)
-        elif message == _RESCUING:
-            self._is_rescuing, self._deadline = True, time.monotonic() + _RESCUE_SECONDS
+        elif isinstance(message, _Rescue):
+            rank.is_rescuing = message.is_under_way
         else:
             rank.process.join(_GRACE_SECONDS)
             self._end(rank, message)
@@ -191,14 +196,10 @@ class _Watch:
         if failure is None:
             return
         self._failures.append(replace(failure, since=failure.since or time.time()))
-        if not self._is_rescuing:
-            is_urgent = failure.kind == "lost" and not self._needs_survivors
-            deadline = time.monotonic() + (0 if is_urgent else _GRACE_SECONDS)
-            self._deadline = min(self._deadline, deadline)
-        elif failure.kind == "consequence":  # Nobody waits for a rank that hangs.
-            for blamed in (one for one in self._running() if one.number in failure.ranks):
-                blamed.process.kill()
-                blamed.has_ended = True
+        is_urgent = failure.kind == "lost" and not self._needs_survivors
+        self._deadline = min(
+            self._deadline, time.monotonic() + (0 if is_urgent else _GRACE_SECONDS)
+        )
 
     def _dismiss_the_rest(self) -> None:
         rest = [rank for rank in self._running() if rank.process.exitcode is None]
@@ -234,7 +235,7 @@ def _for_rank(job: Job, attempt: Attempt, pipe: Connection) -> Attempt:
     return replace(
         attempt,
         listener=attempt.listener and functools.partial(ask, pipe),
-        before_rescue=functools.partial(_announce_rescue, pipe) if may_rescue else None,
+        while_rescuing=functools.partial(_announcing_rescue, pipe) if may_rescue else None,
     )
 
 
@@ -247,9 +248,15 @@ def ask(pipe: Connection, event: Event) -> Reply:
         return Reply.ABORT
 
 
-def _announce_rescue(pipe: Connection) -> None:
+@contextlib.contextmanager
+def _announcing_rescue(pipe: Connection) -> Iterator[None]:
     with contextlib.suppress(ConnectionError):
-        pipe.send(_RESCUING)
+        pipe.send(_Rescue(is_under_way=True))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ConnectionError):
+            pipe.send(_Rescue(is_under_way=False))
 
 
 def _serve(

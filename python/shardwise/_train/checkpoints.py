@@ -17,7 +17,7 @@ from shardwise._checkpoint.contents import BASE
 from shardwise._checkpoint.failures import checkpoint_step, explained, gather_results
 from shardwise._checkpoint.folder import is_checkpoint_file
 from shardwise._checkpoint.load import load_state
-from shardwise._checkpoint.save import save, start_save
+from shardwise._checkpoint.save import start_save
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._models.export import export
 from shardwise._models.export.passthrough import tensor_of
@@ -41,6 +41,8 @@ from shardwise._train.report import StepMetrics
 from shardwise._utils import disk
 from shardwise.errors import DamageError, InputError
 
+FROM_REPLICA = "from_replica"  # A checkpoint's `extra` has this key if a rescue has made it.
+
 
 def _tokenizer_files(inputs: Inputs) -> export.Tensors:
     """With them come those of the processor, where it may differ from the base model's."""
@@ -52,7 +54,7 @@ def _tokenizer_files(inputs: Inputs) -> export.Tensors:
 
 
 class Checkpoints:
-    """Saves and resumes a run's checkpoints. All methods are collective."""
+    """Saves and resumes a run's checkpoints. The methods that do so are collective."""
 
     def __init__(
         self,
@@ -109,7 +111,8 @@ class Checkpoints:
         self._eval_data_since = position.progress.eval_data_since
         self._saved_step = gather_results(lambda: output.newest_step(self._recipe.output))[0]
         if position.is_save_due and self._saved_step == position.progress.step:
-            self._announcer.announce(self._event_for(self._saved_step))  # They may not have.
+            # They may not have lived to say so.
+            self._announcer.announce(Event("save", self._saved_step, path=self.path_for(position)))
         self.prune()
 
     def save(self, position: Position) -> None:
@@ -118,21 +121,32 @@ class Checkpoints:
         if step <= self._saved_step:
             return
         self.wait()
-        extra = self._extra_for(position, all_gather_values(random_state(self._device)))
-        event = self._event_for(step)
-        path = output.checkpoint_of(self._recipe.output, step)
+        random = all_gather_values(random_state(self._device))
+        path, extra = (
+            self.path_for(position),
+            self.extra_for(position, random, dist.get_rank() == 0),
+        )
+        event = Event("save", step, path=path)
         state = self._model, self._optimizer, extra
         self._pending = start_save(path, *state, may_borrow=True, check=self._check_saved), event
         self._saved_step = step
         if self._writes_weights:
             self.wait()
 
-    def save_for_lost_ranks(self, position: Position, random: list[RandomState]) -> None:
-        """Saves when only a replica is left. It prunes nothing, since another may be saving."""
-        path = output.checkpoint_of(self._recipe.output, position.progress.step)
-        if not gather_results(path.exists)[0]:
-            extra = self._extra_for(position, random) | {"from_replica": True}
-            save(path, self._model, self._optimizer, extra)
+    def path_for(self, position: Position) -> Path:
+        return output.checkpoint_of(self._recipe.output, position.progress.step)
+
+    def extra_for(
+        self, position: Position, random: list[RandomState], is_first: bool
+    ) -> dict[str, Any]:
+        """`random` has the state of each rank. Only what the first to save has is kept."""
+        unreported = {"unreported": asdict(position.unreported)} if position.unreported else {}
+        return unreported | {
+            "progress": asdict(position.progress),
+            run_record.KEY: self._identity,
+            "random": list(map(as_tensors, random)),
+            export.TOKENIZER: self._tokenizer if is_first else {},
+        }
 
     def wait(self) -> None:
         pending, self._pending = self._pending, None
@@ -170,18 +184,6 @@ class Checkpoints:
     @functools.cached_property
     def _tokenizer(self) -> export.Tensors:
         return _tokenizer_files(self._inputs)
-
-    def _event_for(self, step: int) -> Event:
-        return Event("save", step, path=output.checkpoint_of(self._recipe.output, step))
-
-    def _extra_for(self, position: Position, random: list[RandomState]) -> dict[str, Any]:
-        unreported = {"unreported": asdict(position.unreported)} if position.unreported else {}
-        return unreported | {
-            "progress": asdict(position.progress),
-            run_record.KEY: self._identity,
-            "random": list(map(as_tensors, random)),
-            export.TOKENIZER: self._tokenizer if dist.get_rank() == 0 else {},
-        }
 
     def _best(self) -> tuple[int, float] | None:
         saved = output.checkpoints_in(self._folder)
@@ -221,9 +223,7 @@ class Checkpoints:
         for change in changes:
             print_once(f"note    {change}")
         unreported = StepMetrics(**extra["unreported"]) if "unreported" in extra else None
-        return Position(
-            progress, "replica" if "from_replica" in extra else "checkpoint", unreported
-        )
+        return Position(progress, "replica" if FROM_REPLICA in extra else "checkpoint", unreported)
 
     def _set_aside(self, damages: dict[Path, str]) -> None:
         for path, damage in damages.items() if dist.get_rank() == 0 else ():

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ import torch.distributed as dist
 from shardwise import accelerator
 from shardwise._data.corpus import Corpus
 from shardwise._distributed.agreement import on_every_rank
+from shardwise._distributed.backend import has_own_backend
 from shardwise._models.adapters import lora
 from shardwise._models.export import passthrough
 from shardwise._models.loading import initial_state
@@ -25,14 +26,15 @@ from shardwise._train.events import Announcer, Event
 from shardwise._train.inputs import Inputs
 from shardwise._train.loop import Loop
 from shardwise._train.monitor import Monitor
-from shardwise._train.position import Position, RandomState
+from shardwise._train.position import Position
 from shardwise._train.preparation import Prepared, prepare
 from shardwise._train.progress import Progress
 from shardwise._train.recipe import Recipe
 from shardwise._train.recovery.attempt import Attempt
 from shardwise._train.recovery.in_place import InPlaceKeeper
 from shardwise._train.recovery.keeper import Keeper
-from shardwise._train.recovery.replica import Replica, ranks_of_own_replica
+from shardwise._train.recovery.loss_watch import on_loss
+from shardwise._train.recovery.replica import Replica, replicas_of
 from shardwise._train.recovery.snapshots import SnapshotKeeper
 from shardwise._train.report import Report
 from shardwise._train.run_record import identity_of
@@ -72,7 +74,7 @@ def train(
             return
         position = position or run.load()
         stop = stop or cleanup.enter_context(deferred_signals())
-        with run.rescuing():
+        with run.watching_for_losses():
             run.take_steps(position, stop)
         run.finish(position)
 
@@ -90,6 +92,7 @@ class _Run:
         self._is_compiled = _should_compile(inputs, device)
         identity = identity_of(inputs, prepared.start)
         self._keeper = _keeper_for(attempt, device, self._recipe, identity)
+        self._replicas = replicas_of(self._recipe) if attempt.while_rescuing else []
 
         if inputs.base is not None:
             with on_every_rank(InputError):
@@ -109,7 +112,7 @@ class _Run:
         """Returns None unless earlier ranks have left the state in memory."""
         if (position := self._keeper.take_over(self._trainer)) is not None:
             self.checkpoints.go_on_from(position)
-            _keep_passthrough(self._recipe, self._inputs, is_noted=False)
+            self._keep_passthrough(is_noted=False)
         return position
 
     def save_alone(self, position: Position | None) -> None:
@@ -121,7 +124,7 @@ class _Run:
         """Takes the newest checkpoint, or else the model's own weights."""
         inputs, trainer = self._inputs, self._trainer
         position = self.checkpoints.resume() or _start(self._recipe, inputs)
-        _keep_passthrough(self._recipe, inputs, is_noted=True)
+        self._keep_passthrough(is_noted=True)
         with on_every_rank(InputError):
             if dist.get_rank() == 0:
                 output.write_plan(self._recipe.output, self._plan)
@@ -132,24 +135,19 @@ class _Run:
         self._keeper.begin(position)
         return position
 
-    @contextlib.contextmanager
-    def rescuing(self) -> Iterator[None]:
+    def watching_for_losses(self) -> contextlib.AbstractContextManager[None]:
         """If a rank is lost within this block, and its state with it, a replica saves that."""
-        replica, announce = None, self._attempt.before_rescue
-        if announce is not None and (ranks := ranks_of_own_replica(self._recipe.parallel)):
-            replica = self._keeper.replica = Replica(
-                ranks, self._trainer, self._recipe.output, self._save_replica
-            )
-        try:
-            yield
-        except (RankFailedError, dist.DistError) as error:
-            lost = error.ranks if isinstance(error, RankFailedError) else ()
-            self._monitor.note_loss(lost, first_line(error))
-            if replica is not None and announce is not None:
-                # Another replica may be saving already, and the loss is what the user must hear of.
-                with contextlib.suppress(RuntimeError):
-                    replica.rescue(lost, first_line(error), announce)
-            raise
+        if (while_rescuing := self._attempt.while_rescuing) is None or not has_own_backend():
+            return contextlib.nullcontext()
+        if self._replicas:
+            self._keeper.replica = Replica(self._replicas, self._trainer, self.checkpoints)
+
+        def act(lost: Sequence[int], cause: str) -> None:
+            self._monitor.note_loss(lost, cause)
+            if self._keeper.replica is not None:
+                self._keeper.replica.rescue(while_rescuing)
+
+        return on_loss(act)
 
     def take_steps(self, position: Position, stop: StopRequest) -> None:
         inputs, trainer, progress = self._inputs, self._trainer, position.progress
@@ -189,10 +187,18 @@ class _Run:
         self._monitor.enter("exporting")
         results.export_model(self._inputs, progress, self.checkpoints.best())
 
-    def _save_replica(self, position: Position, random: list[RandomState]) -> None:
-        self.checkpoints.close()
-        _keep_passthrough(self._recipe, self._inputs, is_noted=False)  # Its first rank may lack it.
-        self.checkpoints.save_for_lost_ranks(position, random)
+    def _keep_passthrough(self, is_noted: bool) -> None:
+        """Each rank that may be the first to save has it."""
+        inputs, folder = self._inputs, self._recipe.output
+        origins = itertools.chain(*inputs.origins)
+        data = [path for origin in origins for path in (origin.path, *origin.files)]
+        with on_every_rank(InputError):
+            if dist.get_rank() in (0, *(ranks[0] for ranks in self._replicas)):
+                step = output.newest_step(folder)
+                resumed = output.checkpoint_of(folder, step) if step > 0 else None
+                notes = passthrough.attach(inputs.model, inputs.source, folder, data, resumed)
+                for note in notes if is_noted else ():
+                    print_once(f"note    {note}")
 
 
 def _keeper_for(attempt: Attempt, device: torch.device, recipe: Recipe, identity: object) -> Keeper:
@@ -260,18 +266,6 @@ def _start(recipe: Recipe, inputs: Inputs) -> Position:
         lora.initialise_adapters(inputs.model, recipe.train.seed)
     torch.manual_seed(recipe.train.seed + dist.get_rank())  # The ranks' dropout masks must differ.
     return Position()
-
-
-def _keep_passthrough(recipe: Recipe, inputs: Inputs, is_noted: bool) -> None:
-    origins = itertools.chain(*inputs.origins)
-    data = [path for origin in origins for path in (origin.path, *origin.files)]
-    with on_every_rank(InputError):
-        if dist.get_rank() == 0:
-            step = output.newest_step(recipe.output)
-            resumed = output.checkpoint_of(recipe.output, step) if step > 0 else None
-            notes = passthrough.attach(inputs.model, inputs.source, recipe.output, data, resumed)
-            for note in notes if is_noted else ():
-                print_once(f"note    {note}")
 
 
 def _evaluate_baseline(

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from multiprocessing.reduction import DupFd
 from typing import Any
@@ -62,7 +63,8 @@ class Attempt:
         restarts: That launcher has made so many.
         memory: This is where state outlives a rank.
         only_saves: Whether the run is over, but for a checkpoint of what `memory` has.
-        before_rescue: It is called before a replica saves for a lost rank. Without it, none does.
+        while_rescuing: It keeps this rank alive while it saves for one that is lost. Without it,
+            the rank does not watch for losses.
         began: The time at which the command began.
     """
 
@@ -71,7 +73,7 @@ class Attempt:
     restarts: int = 0
     memory: HeldMemory | None = None
     only_saves: bool = False
-    before_rescue: Callable[[], None] | None = None
+    while_rescuing: Callable[[], AbstractContextManager[None]] | None = None
     began: float = field(default_factory=time.time)
 
     @property

@@ -1,34 +1,37 @@
 """The *rescue*: when a rank is lost with its state, a replica that is whole saves its own.
 
-That makes an ordinary checkpoint, so the run can go on from it on any number of ranks.
+That makes an ordinary checkpoint, so the run can go on from it on any number of ranks. It happens
+in a thread and on a stream of its own, since the rank may be stuck in a wait for its device.
 """
 
 import contextlib
 import copy
-import secrets
+import math
+import sys
+import threading
 import time
-from collections.abc import Callable, Collection, Iterator
-from datetime import timedelta
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from shardwise._compat import FileStore
+from shardwise._checkpoint.contents import Contents
+from shardwise._checkpoint.failures import gather_results
+from shardwise._checkpoint.save import save_contents
 from shardwise._distributed import backend, teardown
 from shardwise._distributed.agreement import all_gather_values
-from shardwise._parallelize.settings import Parallel
-from shardwise._train.position import Buffers, Position, RandomState, random_state
+from shardwise._optim import journaled
+from shardwise._train.checkpoints import FROM_REPLICA, Checkpoints
+from shardwise._train.position import Position, RandomState, random_state
+from shardwise._train.recipe import Recipe
 from shardwise._train.trainer import Trainer
+from shardwise._utils.text import printable
+from shardwise.errors import CheckpointError, Error
 
-# A replica's ranks learn of a loss at their next collective, which may be a microbatch away.
-# torchrun kills them 30 s after it has learnt of it.
-_TIME_TO_MEET = timedelta(seconds=20)
+_MOST_RESCUERS = 8  # The first rank of each holds the files for the export.
 _SECONDS_FOR_UPDATE = 1.0
-
-# It takes the position, and the random state of each rank of the whole job.
-Save = Callable[[Position, list[RandomState]], None]
+_SECONDS_FOR_EARLIER_SAVE = 1.0  # One that the loss has cut short may still hold the step's folder.
 
 
 class _Updated(NamedTuple):
@@ -36,72 +39,100 @@ class _Updated(NamedTuple):
 
     position: Position
     random: list[RandomState]
-    buffers: list[torch.Tensor]
-    is_done: Callable[[], bool]
+    on_device: torch.Event | None
 
 
-def ranks_of_own_replica(parallel: Parallel) -> list[int] | None:
-    """The ranks that hold the whole state once, with this one. None if the job has no others."""
-    sizes = parallel.sizes(dist.get_world_size())
-    ranks = torch.arange(dist.get_world_size()).view(*sizes.values())
-    place = dict(zip(sizes, (ranks == dist.get_rank()).nonzero()[0].tolist(), strict=True))
+def replicas_of(recipe: Recipe) -> list[list[int]]:
+    """Lists the ranks of some replicas, each of which has all the state. One alone is none."""
+    sizes = recipe.parallel.sizes(dist.get_world_size())
     # Experts that are spread wider than a shard group are spread over its replicas.
-    copied = ["context", *(["replicate"] if sizes["shard"] % parallel.expert == 0 else [])]
-    own = ranks[tuple(place[name] if name in copied else slice(None) for name in sizes)]
-    return own.flatten().tolist() if own.numel() < ranks.numel() else None
+    copied = ["replicate"] * (sizes["shard"] % recipe.parallel.expert == 0) + ["context"]
+    dims = [list(sizes).index(name) for name in copied]
+    count = math.prod(sizes[name] for name in copied)
+    ranks = torch.arange(dist.get_world_size()).view(*sizes.values())
+    replicas = ranks.movedim(dims, list(range(len(dims)))).reshape(count, -1)
+    return replicas[:: math.ceil(count / _MOST_RESCUERS)].tolist() if count > 1 else []
 
 
 class Replica:
-    def __init__(self, ranks: list[int], trainer: Trainer, folder: Path, save: Save) -> None:
-        """Collective. The ranks meet again through a file in `folder`, which they must share."""
-        self._ranks, self._device, self._save = ranks, trainer.device, save
-        self._own_place = ranks.index(dist.get_rank())
-        self._buffers = Buffers(trainer.model)
-        self._store = folder / f".replica-{all_gather_values(secrets.token_hex(4))[0]}-{ranks[0]}"
+    """Every rank of a job with replicas has one. Making it is collective."""
+
+    def __init__(
+        self, replicas: list[list[int]], trainer: Trainer, checkpoints: Checkpoints
+    ) -> None:
+        self._trainer, self._checkpoints = trainer, checkpoints
+        own, _ = dist.new_subgroups_by_enumeration(replicas, backend=backend.NAME)
+        self._group = own if isinstance(own, dist.ProcessGroup) else None
+        if self._group is not None:
+            teardown.background_groups.add(self._group)
+        self._stream = None if trainer.device.type == "cpu" else torch.Stream(trainer.device)
+        self._contents: Contents | None = None
         self._updated: _Updated | None = None
+        self._lock = threading.Lock()  # An update and a rescue exclude each other.
 
     @contextlib.contextmanager
     def updating(self, position: Position) -> Iterator[None]:
         """Collective. A lost rank's random state is the one thing that no replica has."""
-        random = all_gather_values(random_state(self._device), stage="an update")
-        self._updated = None
-        yield
-        is_done: Callable[[], bool] = lambda: True  # noqa: E731
-        if self._device.type != "cpu":
-            event = torch.Event(self._device)
-            event.record()
-            is_done = event.query
-        self._updated = _Updated(copy.deepcopy(position), random, self._buffers.copies(), is_done)
+        device = self._trainer.device
+        random = all_gather_values(random_state(device), stage="an update")
+        with self._lock:
+            self._updated = None
+            yield
+            if self._group is not None:
+                self._find_contents(self._group.rank())
+                event = None if device.type == "cpu" else torch.Event(device)
+                if event is not None:
+                    event.record()
+                self._updated = _Updated(copy.deepcopy(position), random, event)
 
-    def rescue(self, lost: Collection[int], cause: str, announce: Callable[[], None]) -> None:
-        """Leaves the job's groups, and saves if all ranks of this replica have the same step."""
-        if not set(lost).isdisjoint(self._ranks):
+    def rescue(self, while_saving: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        """Saves if all ranks of this replica are there, and have the same step."""
+        if self._group is None:
             return
-        # An update that waits for the lost rank on a device would go on with garbage from here.
-        updated = self._updated if self._has_finished_update() else None
-        announce()
-        teardown.give_up(cause)
-        try:
-            self._meet()
-            steps = set(all_gather_values(updated and updated.position.progress.step))
-            if updated is not None and len(steps) == 1:
-                self._buffers.restore(updated.buffers)
-                self._save(updated.position, updated.random)
-        finally:
-            self._store.unlink(missing_ok=True)
+        with self._last_update() as updated, contextlib.suppress(Error):
+            steps = all_gather_values(updated and updated.position.progress.step, self._group)
+            if updated is None or len(set(steps)) > 1:
+                return
+            with while_saving(), self._stream or contextlib.nullcontext(), torch.no_grad():
+                self._save_or_explain(updated, self._group)
 
-    def _has_finished_update(self) -> bool:
+    @torch.no_grad()
+    def _find_contents(self, rank: int) -> None:
+        """A rescue cannot, since a forward may have put other tensors in the modules by then."""
+        if self._contents is None or self._contents.buffers:
+            journaled.complete_state(self._trainer.optimizer, torch.zeros_like)
+            self._contents = Contents(self._trainer.model, self._trainer.optimizer, None, rank)
+            self._contents.copy_buffers()
+
+    @contextlib.contextmanager
+    def _last_update(self) -> Iterator[_Updated | None]:
+        """There is none if an update waits for the lost rank, on the host or on the device."""
         deadline = time.monotonic() + _SECONDS_FOR_UPDATE
-        while self._updated is not None and time.monotonic() < deadline:
-            if self._updated.is_done():
-                return True
-            time.sleep(0.01)
-        return False
+        if not self._lock.acquire(timeout=_SECONDS_FOR_UPDATE):
+            yield None
+            return
+        try:
+            event = self._updated and self._updated.on_device
+            while event is not None and not event.query() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            yield self._updated if event is None or event.query() else None
+        finally:
+            self._lock.release()
 
-    def _meet(self) -> None:
-        """Makes this replica the world."""
-        size = len(self._ranks)
-        store = FileStore(str(self._store), size)
-        store.set(str(self._own_place), "here")
-        store.wait(list(map(str, range(size))), _TIME_TO_MEET)
-        dist.init_process_group(backend.NAME, store=store, rank=self._own_place, world_size=size)
+    def _save_or_explain(self, updated: _Updated, group: dist.ProcessGroup) -> None:
+        with contextlib.suppress(CheckpointError):
+            return self._save(updated, group)
+        time.sleep(_SECONDS_FOR_EARLIER_SAVE)
+        try:
+            self._save(updated, group)
+        except CheckpointError as error:
+            if group.rank() == 0:
+                problem = f"the replica of rank {dist.get_rank()} has saved nothing: {error}"
+                print(f"shardwise: {printable(problem)}", file=sys.stderr, flush=True)
+
+    def _save(self, updated: _Updated, group: dist.ProcessGroup) -> None:
+        assert self._contents is not None
+        path = self._checkpoints.path_for(updated.position)
+        if not gather_results(path.exists, group)[0]:
+            extra = self._checkpoints.extra_for(updated.position, updated.random, group.rank() == 0)
+            save_contents(path, self._contents.with_extra(extra | {FROM_REPLICA: True}), group)
