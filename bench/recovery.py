@@ -5,6 +5,7 @@ Exits with 1 if a target is missed. docs/performance.md has the method.
 
 import argparse
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -30,7 +31,7 @@ from jobs import verdict
 MOST_PAUSE_SECONDS = 2
 MOST_TIME, MOST_MEMORY = 1.01, 1.05  # Of a run with recovery off.
 MOST_GROWTH = 1.02  # In memory, from the first kills of a run to its last.
-ROUNDS = 3
+TIMED_STEPS, TURN_SECONDS = 3, 0.05
 
 _MUON, _LORA = "--optimizer.name=muon", "--model.lora={rank: 4, dropout: 0.1}"
 # These run a small mixture of experts with dropout, so that kills fall in every phase of a step.
@@ -69,6 +70,10 @@ class Run:
         last = self.wait_until(lambda _: True)["step"] + count
         return self.wait_until(lambda now: now["step"] >= last)
 
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
     def kill(self, status: Status, count: int, chance: random.Random) -> float:
         """Kills some ranks, and returns the seconds until new ones begin to step."""
         pids = [rank["pid"] for rank in status["ranks"]]
@@ -98,11 +103,13 @@ class Run:
 def running(arguments: Sequence[object], output: Path) -> Iterator[Run]:
     with output.with_suffix(".log").open("wb") as log:
         command = [sys.executable, *map(str, arguments), f"--output={output}"]
-        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT)
+        process = psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, process_group=0)
+        run = Run(process, output)
         try:
-            yield Run(process, output)
+            yield run
         finally:
             process.terminate()
+            run.signal(signal.SIGCONT)
             process.wait()
 
 
@@ -122,9 +129,15 @@ def write_small_model(folder: Path) -> None:
     tokenizer = tokenizer.train_new_from_iterator([TEXT], 2000, show_progress=False)
     config = AutoConfig.for_model(
         "qwen3_moe",
-        vocab_size=len(tokenizer), hidden_size=128, num_hidden_layers=2,
-        num_attention_heads=4, num_key_value_heads=2, attention_dropout=0.1,
-        num_experts=4, num_experts_per_tok=2, moe_intermediate_size=256,
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        attention_dropout=0.1,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=256,
     )
     torch.manual_seed(0)
     for part in (tokenizer, AutoModelForCausalLM.from_config(config)):
@@ -210,39 +223,55 @@ def time_pauses(folder: Path, chance: random.Random) -> bool:
     return is_sound and ours <= MOST_PAUSE_SECONDS
 
 
-def measure_cost(name: str, options: Sequence[str], folder: Path, rounds: int) -> bool:
-    """Times whole steps, from one line of the metrics to the next."""
-    recipe = {
-        "model": {"name": MODEL},
-        "data": {"path": str(folder / "text.txt"), "seq_len": 1024},
-        "train": {"steps": 4, "global_batch": 2},
-    }
-    times, peaks = [], []
-    for number in range(rounds):
-        outcomes = {
-            is_on: commands.run(
-                commands.shardwise_train(recipe, *options, *["--max-restarts=0"] * (not is_on)),
-                folder / f"{name} {number} {is_on}",
-                timed=range(2, 4),
-            )
-            for is_on in ((True, False) if number % 2 else (False, True))
-        }
-        times.append(outcomes[False].median() / outcomes[True].median())
-        peaks.append(outcomes[True].peak_bytes / outcomes[False].peak_bytes)
-    slower, larger = statistics.median(times), statistics.median(peaks)
+def seconds_in_turns(runs: list[Run]) -> list[float]:
+    """Times the same steps of each run. They take short turns, so all see the same machine."""
+    seconds, left = [0.0] * len(runs), set(range(len(runs)))
+    while left:
+        for index in sorted(left):
+            start = time.perf_counter()
+            runs[index].signal(signal.SIGCONT)
+            time.sleep(TURN_SECONDS)
+            runs[index].signal(signal.SIGSTOP)
+            seconds[index] += time.perf_counter() - start
+            if runs[index].wait_until(lambda _: True)["step"] > TIMED_STEPS:
+                left.remove(index)
+    return seconds
+
+
+def measure_cost(name: str, options: Sequence[str], folder: Path) -> bool:
+    recipe = recipe_file(folder, MODEL, 1024, 2)
+    on_and_off = [[*TRAIN, recipe, *options, *more] for more in ([], ["--max-restarts=0"])]
+    with contextlib.ExitStack() as stack:
+        runs = []
+        for number, arguments in enumerate(on_and_off):
+            runs.append(stack.enter_context(running(arguments, folder / f"{name} {number}")))
+            runs[-1].wait_until(lambda now: now["step"] == 1)
+            runs[-1].signal(signal.SIGSTOP)
+        on, off = seconds_in_turns(runs)
+    peaks = [
+        commands.run(
+            functools.partial(_for_two_steps, arguments), folder / f"{name} {number} peak", range(0)
+        ).peak_bytes
+        for number, arguments in enumerate(on_and_off)
+    ]
+    slower, larger = on / off, peaks[0] / peaks[1]
     print(
-        f"{name}: {slower:.3f} of the time{verdict(slower, MOST_TIME)}, from {min(times):.3f} to "
-        f"{max(times):.3f}; {larger:.3f} of the memory{verdict(larger, MOST_MEMORY)}",
+        f"{name}: a step takes {on / TIMED_STEPS:.2f} s, which is {slower:.3f} of that with "
+        f"recovery off{verdict(slower, MOST_TIME)}; the peak is {peaks[0] / 2**30:.2f} GiB, or "
+        f"{larger:.3f}{verdict(larger, MOST_MEMORY)}",
         flush=True,
     )
     return slower <= MOST_TIME and larger <= MOST_MEMORY
+
+
+def _for_two_steps(arguments: list[object], output: Path) -> list[object]:
+    return [*arguments, "--train.steps=2", f"--output={output}"]
 
 
 def main() -> int:
     parts = ["layouts", "pause", "cost"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=ROUNDS)
     arguments = parser.parse_args()
     verdicts, chance = [], random.Random(0)
     with tempfile.TemporaryDirectory() as name:
@@ -253,7 +282,7 @@ def main() -> int:
             verdicts.append(time_pauses(folder, chance))
         if "cost" in arguments.parts:
             cases = {"one rank": [], "two ranks": ["--nproc=2"], "Muon": ["--nproc=2", _MUON]}
-            verdicts += [measure_cost(*case, folder, arguments.rounds) for case in cases.items()]
+            verdicts += [measure_cost(*case, folder) for case in cases.items()]
     return int(not all(verdicts))
 
 

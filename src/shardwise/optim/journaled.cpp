@@ -17,7 +17,7 @@ std::span<const recovery::Journal::Piece> pieces_of(const recovery::Journal& jou
 
 void share_among_writers(const recovery::Journal& journal, std::size_t count,
                          const std::function<void(int, std::size_t)>& visit) {
-  constexpr std::size_t kRun = 16;  // Neighbouring pieces keep the prefetcher going.
+  constexpr std::size_t kRun = 4;  // Neighbouring pieces keep the prefetcher going.
   std::atomic<std::size_t> next{0};
   const auto runs = static_cast<std::int64_t>((count + kRun - 1) / kRun);
   const std::int64_t writers = std::min<std::int64_t>(journal.writers(), runs);

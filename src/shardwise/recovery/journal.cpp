@@ -13,10 +13,11 @@ namespace shardwise::recovery {
 namespace {
 
 // The step is summed too, so that a stray write to the table shows.
-std::uint64_t checksum_of(shm::Input bytes, std::uint64_t step) {
+std::uint64_t checksum_of(shm::Input bytes, std::uint64_t step, std::byte* copy = nullptr) {
   const std::size_t whole = shm::round_down(bytes.size(), shm::kCacheLine);
-  const std::uint64_t sum = kernels::checksum(bytes.first(whole), step + 1);
+  const std::uint64_t sum = kernels::checksum(bytes.first(whole), step + 1, copy);
   if (whole == bytes.size()) return sum;
+  if (copy != nullptr) shm::copy(copy + whole, bytes.subspan(whole));
   std::array<std::byte, shm::kCacheLine> padded{};
   shm::copy(padded.data(), bytes.subspan(whole));
   return kernels::checksum(padded, sum);
@@ -110,10 +111,10 @@ std::size_t Journal::place_in_log(const Piece& piece) const {
 
 bool Journal::save(int writer, const Piece& piece) {
   UndoBuffer& buffer = buffer_of(writer);
-  shm::copy(saved_in(buffer), piece.bytes);
   buffer.entry = entries_[piece.index];
+  const std::uint64_t found = checksum_of(piece.bytes, buffer.entry.step, saved_in(buffer));
   store_in_order(buffer.piece, piece.index + 1);
-  return is_intact(piece);
+  return found == buffer.entry.checksum;
 }
 
 void Journal::commit(int writer, const Piece& piece, bool was_intact) {

@@ -23,7 +23,7 @@ namespace shardwise::recovery {
 class Journal {
  public:
   // A piece stays in the cache while it is copied, changed and summed.
-  static constexpr std::size_t kPieceBytes = 16 * shm::kKiB;
+  static constexpr std::size_t kPieceBytes = 64 * shm::kKiB;
 
   struct Piece {
     shm::Output bytes;
