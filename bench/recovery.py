@@ -85,15 +85,14 @@ class Run:
         return time.perf_counter() - start
 
     def held(self) -> tuple[int, int]:
-        """The summed PSS and the descriptors of all its processes, with the ranks stopped."""
+        """The summed PSS of all its processes, and the descriptors that new ranks would inherit."""
         ranks = self.process.children()
         for rank in ranks:
             rank.suspend()
-        family = [self.process, *ranks]
-        held = sum(one.memory_full_info().pss for one in family), sum(p.num_fds() for p in family)
+        size = sum(one.memory_full_info().pss for one in [self.process, *ranks])
         for rank in ranks:
             rank.resume()
-        return held
+        return size, self.process.num_fds()
 
     def failures(self) -> list[dict[str, Any]]:
         return [json.loads(path.read_bytes()) for path in sorted(self.output.glob("failures/*"))]
