@@ -166,6 +166,7 @@ def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Calla
 # Attributes of transformers' models and configs.
 ATTENTION_IMPLEMENTATION = "_attn_implementation"
 INITIALISER = "_init_weights"
+IS_INITIALISED = "_is_hf_initialized"  # The initialiser passes over a tensor that has this.
 GENERATES_IN_STEP = "_is_fsdp_managed_module"  # With it, ranks end `generate` together.
 NAME_OR_PATH = "_name_or_path"
 WEIGHT_CONVERSIONS = "_weight_conversions"

@@ -4,16 +4,20 @@ import dataclasses
 import json
 import math
 import os
+import shutil
 import signal
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 
 import faults
+from family_sweep import write_project
 from faults import Fault
 from forked_command import Command, shardwise, status_when
 from shardwise._train import output
+from shardwise.errors import InputError
 from training import failures_of, metrics_of, results_of, steps_saved
 
 STEPS = "--train.steps=7"
@@ -161,9 +165,11 @@ def test_a_stray_write_sends_the_run_back_to_its_checkpoint(project, out, broken
     assert later["state_from"] == "memory"  # What is loaded from a checkpoint is kept too.
 
 
-def test_a_stray_write_gets_into_no_checkpoint(project, out, broken):
-    result = broken(["--nproc=2"], Fault("forward", 4, (1,), faults.write_wildly))
-    assert_equals_an_unbroken_run(result, project, ["--nproc=2"])
+@pytest.mark.parametrize("pooled", ["true", "false"])
+def test_a_stray_write_gets_into_no_checkpoint(project, out, broken, pooled):
+    options = ["--nproc=2", f"--parallel.pooled={pooled}"]
+    result = broken(options, Fault("forward", 4, (1,), faults.write_wildly))
+    assert_equals_an_unbroken_run(result, project, options)
     [failure] = failures_of(out)
     assert (failure["state_from"], failure["steps_lost"]) == ("checkpoint", 2)
     assert failure["cause"].startswith("the state of rank 1 in memory does not match")
@@ -203,10 +209,24 @@ def test_a_run_that_cannot_go_on_saves_its_last_good_state(
     assert_equals_an_unbroken_run(resumed, project, usual)
 
 
-def test_a_state_that_is_half_updated_is_not_saved(out, broken):
-    result = broken(["--max-restarts=1"], Fault("the optimizer's state", 4, call=2, times=2))
-    assert (result.returncode, steps_saved(out)) == (1, [2])
-    assert "is saved" not in result.stderr
+def test_a_state_that_is_half_updated_is_saved_only_once_its_step_is_finished(project, out, broken):
+    usual = ["--checkpoint.every=null"]
+    result = broken(
+        [*usual, "--max-restarts=1"], Fault("the optimizer's state", 4, call=2, times=2)
+    )
+    assert (result.returncode, steps_saved(out)) == (1, [4])
+    assert json.loads((out / "status.json").read_text())["state"] == "failed"
+    resumed = shardwise("train", project, STEPS, *usual, "--checkpoint.keep=1")
+    assert_equals_an_unbroken_run(resumed, project, usual)
+
+
+def test_the_initialiser_of_a_buffer_leaves_the_weights_beside_it_alone(tmp_path):
+    """Gemma's embeddings have one, for their scale."""
+    write_project(tmp_path, "gemma", "float32")
+    patches = [faults.follow_steps, Fault("a collective", 1, (1,), marks=tmp_path)]
+    result = shardwise("train", tmp_path / "recipe.yaml", "--nproc=2", patches=patches)
+    assert result.returncode == 0, result.stderr
+    assert [one["state_from"] for one in failures_of(tmp_path / "out")] == ["memory"]
 
 
 def test_bad_input_is_not_retried(broken):
@@ -243,7 +263,8 @@ def test_kills_from_outside_leak_nothing_and_a_signal_in_a_recovery_still_saves(
     with Command("train", project, *options) as command:
         launcher, held = psutil.Process(command.pid), []
         status = status_when(command, out, lambda now: now["step"] >= 2)
-        (project.parent / "train.jsonl").write_text("")  # The new ranks do not read it again.
+        (project.parent / "train.jsonl").write_text("")  # New ranks read none of this again.
+        shutil.rmtree(project.parent / "gpt2")
         for restarts in (1, 2, 3):
             pids = [rank["pid"] for rank in status["ranks"]]
             assert pids == sorted(child.pid for child in launcher.children())
@@ -258,6 +279,17 @@ def test_kills_from_outside_leak_nothing_and_a_signal_in_a_recovery_still_saves(
     assert (result.returncode, len(metrics_of(out))) in [(143, saved), (143, saved - 1)]
     assert result.stderr.endswith(f"step {saved}, which is saved; the same command resumes\n")
     assert json.loads((out / "status.json").read_text())["state"] == "stopped"
+
+
+def test_the_ranks_keep_the_output_locked_if_their_launcher_is_killed(project, out):
+    with Command("train", project, "--train.steps=1000000") as command:
+        rank = status_when(command, out, lambda _: True)["ranks"][0]["pid"]
+        os.kill(command.pid, signal.SIGSTOP)
+        os.kill(rank, signal.SIGSTOP)
+        with mock.patch.object(output, "_PATIENCE_SECONDS", 0.2):
+            os.kill(command.pid, signal.SIGKILL)
+            with pytest.raises(InputError, match="another run is using"), output.locked(out):
+                pass
 
 
 def test_a_rank_that_is_steadily_slower_is_named(out, broken):

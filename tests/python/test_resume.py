@@ -21,6 +21,7 @@ from forked_command import Command, status_when
 from shardwise._train import checkpoints, output, run_record
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.signals import StoppedError
+from shardwise._train.status import Status
 from shardwise._train.trainer import Trainer
 from shardwise._utils import safetensors_file
 from training import (
@@ -293,10 +294,15 @@ def test_the_ranks_listen_to_no_network_and_save_if_their_launcher_is_killed(pro
     assert steps_saved(project.parent / "out") == [len(metrics_of(project.parent / "out"))]
 
 
-@pytest.mark.parametrize("children", [1, 2])
-def test_the_ranks_end_if_their_launcher_is_killed_while_they_start(project, children):
+@pytest.mark.parametrize("stage", ["planning", "starting ranks"])
+def test_nothing_is_left_running_if_the_launcher_is_killed_early(project, stage):
+    def has_got_there():
+        if stage == "planning":  # One child watches for a lack of memory, and the other plans.
+            return len(psutil.Process(launcher.pid).children()) == 2
+        return (status := Status.read(project.parent / "out")) and status.ranks
+
     with running(*SHARDWISE, project, "--nproc=2", "--train.steps=1000000") as launcher:
-        while len(psutil.Process(launcher.pid).children()) < children:
+        while not has_got_there():
             assert launcher.poll() is None
         launcher.kill()
         launcher.communicate(timeout=120)

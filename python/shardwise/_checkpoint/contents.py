@@ -45,7 +45,7 @@ class Contents:
             self.metadata["base"] = base
         self._changing = list(self.shards)
         self._borrowed: dict[str, int] = {}  # The version of each shard that is not copied.
-        if (passthrough := getattr(bare, PASSTHROUGH, None)) is not None:
+        if rank == 0 and (passthrough := getattr(bare, PASSTHROUGH, None)) is not None:
             self.metadata["carried"] = encoding.encode(passthrough, "carried", self._store)
         self._seen.clear()
 

@@ -31,6 +31,7 @@ from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.recovery.attempt import Attempt, DamagedStateError
 from shardwise._train.signals import StoppedError
+from shardwise._train.status import Status, restore
 from shardwise._utils.forking import call_in_fork
 from shardwise._utils.input_errors import first_line
 from shardwise._utils.text import printable
@@ -87,22 +88,41 @@ def start_ranks(request: Request) -> Failure | None:
 
 def _supervise(request: Request) -> Failure | None:
     assert isinstance(request.recipe, Recipe)
-    assert request.nproc is not None
-    folder, is_on_cpu = request.recipe.output, backend.default_device_type() == "cpu"
-    with contextlib.ExitStack() as cleanup:
-        prepared = None
-        try:
-            if is_on_cpu:
-                cleanup.enter_context(output.claimed(folder))
-                with out_of_memory.watched(_plan_of(request)):
-                    prepared = _prepare_to_fork(request.recipe, request.nproc)
-        except (Exception, KeyboardInterrupt) as error:
-            return _failure_from(error)
-        for_rank = replace(request, listener=None)  # Its events go by way of the supervisor.
-        job = Job(
-            functools.partial(_run_rank, for_rank, prepared=prepared), request.nproc, is_on_cpu
-        )
-        failure = Supervisor(job, folder, request.max_restarts).run(request.listener, request.began)
+    folder = request.recipe.output
+    if backend.default_device_type() != "cpu":
+        return _run_job(request, prepared=None)
+    try:
+        with output.claimed(folder):
+            earlier = Status.read(folder)
+            Status(step=output.newest_step(folder), began=request.began).write(folder)
+            failure = _prepare_and_run(request)
+            status = Status.read(folder)
+            if failure is not None and status is not None and status.steps is None:
+                # It has not begun to train, so only a real failure is news.
+                status.state = "failed"
+                status.write(folder) if failure.exit_code == 1 else restore(folder, earlier)
+            return failure
+    except (InputError, KeyboardInterrupt) as error:
+        return _failure_from(error)
+
+
+def _prepare_and_run(request: Request) -> Failure | None:
+    assert isinstance(request.recipe, Recipe)
+    try:
+        with out_of_memory.watched(_plan_of(request)):
+            prepared = _prepare_to_fork(request.recipe, request.nproc or 1)
+    except (Exception, KeyboardInterrupt) as error:
+        return _failure_from(error)
+    return _run_job(request, prepared)
+
+
+def _run_job(request: Request, prepared: "Prepared | None") -> Failure | None:
+    assert isinstance(request.recipe, Recipe)
+    for_rank = replace(request, listener=None)  # Its events go by way of the supervisor.
+    run_rank = functools.partial(_run_rank, for_rank, prepared=prepared)
+    job = Job(run_rank, request.nproc or 1, is_on_cpu=prepared is not None)
+    supervisor = Supervisor(job, request.recipe.output, request.max_restarts)
+    failure = supervisor.run(request.listener, request.began)
     if failure is None or not failure.is_killed:
         return failure
     explanation = out_of_memory.explanation(_plan_of(request))

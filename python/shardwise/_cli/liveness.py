@@ -20,6 +20,9 @@ class Liveness:
         self._still_looks = 0
         self.last_active = time.time()
 
+    def is_stopped(self) -> bool:
+        return self._process.status() == psutil.STATUS_STOPPED
+
     def look(self) -> str | None:
         """Returns in what way the process is frozen, if it is."""
         with contextlib.suppress(psutil.Error), self._process.oneshot():
@@ -30,7 +33,7 @@ class Liveness:
                 return None
             self._still_looks += 1
             seconds, limit = self._still_looks * LOOK_SECONDS, time_limit()
-            if self._process.status() == psutil.STATUS_STOPPED and seconds >= _SECONDS_STOPPED:
+            if self.is_stopped() and seconds >= _SECONDS_STOPPED:
                 return f"it has been stopped for {seconds:g} s"
             if limit is not None and seconds >= limit.total_seconds():
                 return f"it has not run for {seconds:g} s, which is SHARDWISE_TIMEOUT"

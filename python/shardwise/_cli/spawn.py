@@ -187,9 +187,12 @@ class _Watch:
     def _end_frozen_ranks(self) -> None:
         for rank in self._running() if self._attempt.memory is not None else ():
             if (how := rank.liveness.look()) is not None:
-                rank.process.kill()
-                message, since = f"rank {rank.number} is frozen: {how}", rank.liveness.last_active
-                self._end(rank, Failure(message, kind="lost", ranks=(rank.number,), since=since))
+                self._end_frozen(rank, how)
+
+    def _end_frozen(self, rank: _Rank, how: str) -> None:
+        rank.process.kill()
+        message, since = f"rank {rank.number} is frozen: {how}", rank.liveness.last_active
+        self._end(rank, Failure(message, kind="lost", ranks=(rank.number,), since=since))
 
     def _end(self, rank: _Rank, failure: Failure | None) -> None:
         rank.has_ended = True
@@ -203,12 +206,16 @@ class _Watch:
 
     def _dismiss_the_rest(self) -> None:
         rest = [rank for rank in self._running() if rank.process.exitcode is None]
+        # A rank that hangs is better described by those that have waited for it.
+        blamed = {number for failure in self._failures for number in failure.ranks}
         for rank in rest:
+            # One that is stopped could not die of the first signal.
+            if rank.number not in blamed and rank.liveness.is_stopped():
+                self._end_frozen(rank, "it was stopped when another was lost")
+                continue
             assert rank.process.pid is not None
             os.kill(rank.process.pid, _DISMISSAL)
             rank.process.kill()
-        # A rank that hangs is better described by those that have waited for it.
-        blamed = {number for failure in self._failures for number in failure.ranks}
         for rank in self._running():
             rank.process.join()
             if rank.process.exitcode not in (0, -_DISMISSAL) and rank.number not in blamed:

@@ -12,7 +12,7 @@ from shardwise._train.events import Event, Listener, Reply
 from shardwise._train.recovery.attempt import Attempt, HeldMemory
 from shardwise._train.recovery.failures import FailureLog
 from shardwise._train.signals import StoppedError
-from shardwise._train.status import Status
+from shardwise._train.status import State, Status
 from shardwise._utils.text import printable
 
 # So many losses before the run gets any further have a cause that another attempt will not cure.
@@ -70,10 +70,13 @@ class Supervisor:
 
     def _after_loss(self, cause: Failure, failures: list[Failure]) -> Failure:
         """Records it. Returns `cause` itself if the run goes on, and else why it does not."""
-        step, number = self._step(), self._log.next_number()
+        if self._signals.is_urgent:  # The launcher has killed the ranks itself.
+            return replace(cause, kind="error")
+        status, number = self._own_status() or Status(), self._log.next_number()
+        step = self._step()
         for failure in [one for one in failures if one.kind == "lost"] or [cause]:
             for rank in failure.ranks or [None]:
-                self._log.add(number, rank, failure.message, step + 1, failure.since)
+                self._log.add(number, rank, failure.message, status.current_step, failure.since)
         self._losses_at_step = 1 if step > self._furthest_step else self._losses_at_step + 1
         self._furthest_step = max(self._furthest_step, step)
 
@@ -84,27 +87,28 @@ class Supervisor:
         elif self._losses_at_step == _MOST_LOSSES_AT_A_STEP:
             reason = (
                 f"The run has lost a rank {self._losses_at_step} times without getting past step "
-                f"{self._furthest_step + 1}, so it stops"
+                f"{max(status.current_step, self._furthest_step)}, so it stops"
             )
         else:
             self._restarts += 1
+            self._enter("recovering")
             limit = "" if self.max_restarts is None else f" of {self.max_restarts}"
             _say(f"restart {self._restarts}{limit}: {cause.message}")
             return cause
         return replace(cause, kind="error", message=f"{cause.message}\n{reason}")
 
     def _end(self, cause: Failure, attempt: Attempt) -> Failure:
-        is_orderly = cause.kind == "on every rank" and cause.message != INTERRUPTED.message
-        saved = 0 if is_orderly else self._salvage(attempt)
+        status, number = self._own_status(), self._signals.first
+        # Ranks that end in good order have saved, unless they never got as far as taking over.
+        has_taken_over = status is None or status.state != "recovering"
+        is_agreed = cause.kind == "on every rank" and cause.message != INTERRUPTED.message
+        saved = 0 if is_agreed and has_taken_over else self._salvage(attempt)
         self._log.close(None, output.newest_step(self.folder))
-        number = self._signals.first
-        if (status := self._own_status()) is not None and status.is_live:
-            status.state = "stopped" if number else "failed"
-            status.write(self.folder)
+        self._enter("stopped" if cause.exit_code > 128 or number else "failed")
         if number and saved:
             return Failure(str(StoppedError(number, saved)), 128 + number)
-        if number and (cause.exit_code > 128 or not is_orderly):
-            return replace(cause if is_orderly else INTERRUPTED, exit_code=128 + number)
+        if number and (cause.exit_code > 128 or not is_agreed):
+            return replace(cause if is_agreed else INTERRUPTED, exit_code=128 + number)
         path = output.checkpoint_of(self.folder, saved)
         ending = f"\nStep {saved} is saved in {path}, and the same command resumes" if saved else ""
         return replace(cause, message=cause.message.rstrip("\n") + ending)
@@ -114,10 +118,16 @@ class Supervisor:
         before = output.newest_step(self.folder)
         if self._signals.is_urgent or not attempt.inherits_state or self._step() <= before:
             return 0
-        if failures := self._spawn(replace(attempt, only_saves=True)):
-            _say(f"the last steps cannot be saved: {_cause_among(failures).message}")
-        after = output.newest_step(self.folder)
-        return after if after > before else 0
+        failures = self._spawn(replace(attempt, only_saves=True))
+        if (after := output.newest_step(self.folder)) > before:
+            return after
+        if failures:
+            _say(f"the steps after {before} cannot be saved: {_cause_among(failures).message}")
+        return 0
+
+    def _enter(self, state: State) -> None:
+        if (status := self._own_status()) is not None:
+            replace(status, state=state).write(self.folder)
 
     def _own_status(self) -> Status | None:
         """One that is older than this command may be that of another, which holds the folder."""

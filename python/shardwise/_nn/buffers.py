@@ -4,7 +4,15 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from shardwise._compat import INITIALISER, ConversionAware, buffer_table, non_persistent_buffers
+from shardwise._compat import (
+    INITIALISER,
+    IS_INITIALISED,
+    ConversionAware,
+    buffer_table,
+    non_persistent_buffers,
+    parameter_table,
+)
+from shardwise._nn.changes import Patch
 
 
 class RecomputingBuffers(ConversionAware):
@@ -14,6 +22,21 @@ class RecomputingBuffers(ConversionAware):
         if recurse:
             _recompute_buffers(self)
         return self
+
+
+def to_empty_without_writes(model: nn.Module, device: torch.device) -> None:
+    """As that `to_empty`, for weights whose new memory has values that must stay.
+
+    The initialiser that fills a buffer may also draw the weights beside it, so it gets stand-ins.
+    """
+    nn.Module.to_empty(model, device=device)
+    with Patch() as patch:
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                stand_in = nn.Parameter(torch.empty_like(weight), weight.requires_grad)
+                setattr(stand_in, IS_INITIALISED, True)  # So its pages are seldom even touched.
+                patch.set(module, name, stand_in, parameter_table)
+        _recompute_buffers(model)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Applies a layout to a model. `apply_layout` has the order of the steps."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -100,6 +101,18 @@ def check_model(
             check_experts(found)
     except ValueError as error:
         raise InputError(f"parallel.expert must be 1 for this model: {error}") from error
+
+
+def replicas_of(parallel: Parallel, ranks: int) -> list[list[int]]:
+    """Lists the sets of ranks that each have all weights, if there are several."""
+    sizes = parallel.sizes(ranks)
+    # Experts that are spread wider than a shard group are spread over its replicas.
+    copied = ["replicate"] * (sizes["shard"] % parallel.expert == 0) + ["context"]
+    dims = [list(sizes).index(name) for name in copied]
+    count = math.prod(sizes[name] for name in copied)
+    grid = torch.arange(ranks, device="cpu").view(*sizes.values())
+    replicas = grid.movedim(dims, list(range(len(dims)))).reshape(count, -1)
+    return replicas.tolist() if count > 1 else []
 
 
 def _mesh_for(parallel: Parallel, device_type: str) -> DeviceMesh:

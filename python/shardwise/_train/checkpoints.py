@@ -1,7 +1,6 @@
 """A run's checkpoints: saving in the background, keeping the last few, and resuming."""
 
 import contextlib
-import functools
 import secrets
 import shutil
 from collections.abc import Callable
@@ -20,13 +19,11 @@ from shardwise._checkpoint.load import load_state
 from shardwise._checkpoint.save import start_save
 from shardwise._distributed.agreement import all_gather_values, on_every_rank
 from shardwise._models.export import export
-from shardwise._models.export.passthrough import tensor_of
 from shardwise._models.files.weights import StoredWeights
 from shardwise._parallelize.fsdp import writes_weights
 from shardwise._train import output, run_record
 from shardwise._train.console import print_once
 from shardwise._train.events import Announcer, Event
-from shardwise._train.inputs import Inputs
 from shardwise._train.position import (
     Position,
     RandomState,
@@ -35,6 +32,7 @@ from shardwise._train.position import (
     random_state,
     set_random_state,
 )
+from shardwise._train.preparation import Prepared
 from shardwise._train.progress import Progress
 from shardwise._train.recovery.attempt import DamagedStateError
 from shardwise._train.report import StepMetrics
@@ -44,29 +42,19 @@ from shardwise.errors import DamageError, InputError
 FROM_REPLICA = "from_replica"  # A checkpoint's `extra` has this key if a rescue has made it.
 
 
-def _tokenizer_files(inputs: Inputs) -> export.Tensors:
-    """With them come those of the processor, where it may differ from the base model's."""
-    if inputs.pictures is not None:
-        processor = inputs.pictures.processor.own
-        return export.files_of(processor, processor.image_processor)
-    of_adapter = inputs.source.processor_files_of_adapter().items()
-    return export.files_of(inputs.source.tokenizer) | {k: tensor_of(v) for k, v in of_adapter}
-
-
 class Checkpoints:
     """Saves and resumes a run's checkpoints. The methods that do so are collective."""
 
     def __init__(
         self,
-        inputs: Inputs,
-        identity: run_record.Identity,
+        prepared: Prepared,
         optimizer: torch.optim.Optimizer,
         device: torch.device,
         announcer: Announcer,
         check_saved: Callable[[], None],
     ) -> None:
         self._announcer = announcer
-        self._inputs = inputs
+        self._inputs = inputs = prepared.inputs
         self._recipe = inputs.recipe
         self._folder = inputs.recipe.output / output.CHECKPOINTS
         self._model = inputs.model
@@ -76,10 +64,10 @@ class Checkpoints:
         self._writes_weights = not self._recipe.parallel.pooled or writes_weights(
             self._model, inputs.description
         )
-        self._check_saved = None if self._writes_weights else check_saved
+        self._check_saved = check_saved
         self._optimizer = optimizer
         self._device = device
-        self._identity = identity
+        self._identity, self._tokenizer = prepared.identity, prepared.tokenizer_files
         self._saved_step = 0
         self._pending: tuple[PendingSave, Event] | None = None
         self._eval_data_since = 0
@@ -180,10 +168,6 @@ class Checkpoints:
                     path.rename(disk.staging_path(path))  # Half a checkpoint must not look damaged.
         for staging in self._folder.glob(disk.staging_path(Path("step-*")).name):
             shutil.rmtree(staging, ignore_errors=True)
-
-    @functools.cached_property
-    def _tokenizer(self) -> export.Tensors:
-        return _tokenizer_files(self._inputs)
 
     def _best(self) -> tuple[int, float] | None:
         saved = output.checkpoints_in(self._folder)

@@ -18,7 +18,7 @@ from shardwise._train.position import Position
 from shardwise._train.recovery.attempt import Attempt
 from shardwise._train.recovery.failures import FailureLog
 from shardwise._train.signals import StoppedError
-from shardwise._train.status import State, Status
+from shardwise._train.status import State, Status, restore
 from shardwise._utils.progress_bar import ProgressBar
 from shardwise.errors import InputError
 
@@ -57,7 +57,8 @@ class Monitor:
             raise
         except Exception as error:
             if isinstance(error, InputError) and self._status.state == "starting":
-                self._leave_no_trace()
+                if self._is_first:
+                    restore(self._folder, self._earlier)
             elif not self._attempt.has_launcher:  # That would know better how the run goes on.
                 self.enter("failed")
             raise
@@ -105,7 +106,7 @@ class Monitor:
     def note_loss(self, ranks: Iterable[int], cause: str) -> None:
         """Any rank may call this alone, since the first may be the one that is lost."""
         for rank in () if self._attempt.has_launcher else ranks:
-            self._failures.add(self._number, rank, cause, self._status.step + 1, time.time())
+            self._failures.add(self._number, rank, cause, self._status.current_step, time.time())
 
     def sum_up(self) -> None:
         status = self._status
@@ -123,20 +124,13 @@ class Monitor:
         if is_restart and earlier and earlier.is_live and not self._failures.are_any_open():
             cause = "no rank was left to say why; see torchrun's log"
             number = self._failures.next_number()
-            self._failures.add(number, None, cause, earlier.step + 1, earlier.updated)
+            self._failures.add(number, None, cause, earlier.current_step, earlier.updated)
         # Under torchrun, only a failure shows that this attempt belongs to an earlier command.
         is_own = earlier is not None and earlier.began == self._attempt.began
+        is_own &= self._attempt.restarts > 0 or self._attempt.only_saves
         goes_on = is_own if self._attempt.has_launcher else self._failures.are_any_open()
         if earlier is None or not goes_on:
             step = output.newest_step(self._folder)
             return Status(step=step, furthest_step=step, began=self._attempt.began)
         restarts = self._attempt.restarts if self._attempt.has_launcher else earlier.restarts + 1
         return replace(earlier, state="recovering", restarts=restarts)
-
-    def _leave_no_trace(self) -> None:
-        """A run that is refused leaves the folder as it was."""
-        if self._is_first:
-            with contextlib.suppress(OSError):
-                (self._folder / output.STATUS).unlink()
-            if self._earlier is not None:
-                self._earlier.write(self._folder)

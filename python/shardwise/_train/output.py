@@ -1,13 +1,13 @@
 """A run's output folder."""
 
 import contextlib
+import fcntl
 import json
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from filelock import FileLock, Timeout
+from typing import Any, BinaryIO, NamedTuple
 
 from shardwise._checkpoint import manifest_file
 from shardwise._checkpoint.reader import Reader
@@ -154,21 +154,36 @@ def _identity_of(output: Path, plan: ExportPlan) -> list[object]:
 
 @contextlib.contextmanager
 def locked(output: Path) -> Iterator[None]:
-    """Keeps other runs out. If this one writes nothing, it leaves nothing."""
+    """Keeps other runs out, as long as this process or a fork of it lives within the block.
+
+    If the run writes nothing, it leaves nothing.
+    """
     path, is_new = output / ".lock", not output.exists()
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        held = FileLock(path).acquire(timeout=_PATIENCE_SECONDS)
-    except Timeout:
-        raise InputError(
-            f"another run is using {output}; stop it, or choose another folder with --output=..."
-        ) from None
-    except OSError as error:
-        raise InputError(f"cannot write to the output {output}: {error.strerror}") from error
-    with held, contextlib.ExitStack() as cleanup:
+    with contextlib.ExitStack() as cleanup:
+        try:
+            output.mkdir(parents=True, exist_ok=True)
+            is_free = _take(cleanup.enter_context(path.open("ab")))
+        except OSError as error:
+            raise InputError(f"cannot write to the output {output}: {error.strerror}") from error
+        if not is_free:
+            raise InputError(
+                f"another run is using {output}; stop it, or choose another folder with "
+                "--output=..."
+            )
         if is_new:
             cleanup.callback(_remove_if_unused, output, path)
         yield
+
+
+def _take(lock: BinaryIO) -> bool:
+    """filelock would not do, since it lets go of a lock in a fork."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(0.05)
+    return False
 
 
 def _remove_if_unused(output: Path, lock: Path) -> None:

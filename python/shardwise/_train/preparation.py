@@ -1,6 +1,10 @@
-"""What a run settles before it has any weights. A launcher that forks does this once for all."""
+"""What a run settles before it has any weights. A launcher that forks does this once for all.
+
+Ranks that take over from others then read none of the user's files, which may have changed or gone.
+"""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,19 +15,26 @@ import yaml
 from shardwise._distributed.agreement import all_gather_values, on_every_rank, rank
 from shardwise._distributed.cores import count_cores
 from shardwise._distributed.devices import fastest_dtype
-from shardwise._train import choosing, overview, run_record
+from shardwise._models.export import export, passthrough
+from shardwise._models.loading.base import narrow
+from shardwise._parallelize.layout import replicas_of
+from shardwise._train import choosing, output, overview, run_record
 from shardwise._train.console import print_once
 from shardwise._train.inputs import Inputs
 from shardwise._train.recipe import Recipe
 from shardwise.errors import InputError
+
+_MOST_RESCUERS = 8  # The first rank of each holds the files for the export.
 
 Planning = Callable[[], choosing.Choice]
 
 
 class Prepared(NamedTuple):
     inputs: Inputs
-    start: run_record.RunStart
+    identity: run_record.Identity
     plan: dict[str, Any]  # This goes into `plan.json`.
+    replicas: list[list[int]]  # Those that may save for a lost rank.
+    tokenizer_files: export.Tensors  # Only a rank that may be the first to save has them.
 
 
 def prepare(
@@ -47,7 +58,19 @@ def prepare(
     # Only the first rank has the base's checksum, and a replica may have to save without it.
     inputs = replace(inputs, base=all_gather_values(inputs.base if rank() == 0 else None)[0])
     print_once("\n".join([overview.summary(inputs, ranks, device.type), *choice.lines]))
-    return Prepared(inputs, start._replace(chosen=choice.values, ranks=ranks), choice.record)
+
+    replicas, tokenizer_files = replicas_of(inputs.recipe.parallel, ranks), {}
+    replicas = replicas[:: 1 + (len(replicas) - 1) // _MOST_RESCUERS] if replicas else []
+    with on_every_rank(InputError):
+        if inputs.base is not None:
+            narrow(
+                inputs.model, inputs.source, inputs.base["weights"], inputs.recipe.model.quantize
+            )
+        if rank() in (0, *(first for first, *_ in replicas)):
+            _keep_passthrough(inputs)
+            tokenizer_files = _tokenizer_files(inputs)
+    identity = run_record.identity_of(inputs, start._replace(chosen=choice.values, ranks=ranks))
+    return Prepared(inputs, identity, choice.record, replicas, tokenizer_files)
 
 
 def open_inputs(recipe: Recipe, device_type: str) -> tuple[Inputs, run_record.RunStart]:
@@ -77,3 +100,22 @@ def rank_count_for(recipe: Recipe) -> int:
     ):
         return start.ranks
     return choosing.best_rank_count(inputs, torch.device("cpu"))
+
+
+def _keep_passthrough(inputs: Inputs) -> None:
+    folder, origins = inputs.recipe.output, itertools.chain(*inputs.origins)
+    data = [path for origin in origins for path in (origin.path, *origin.files)]
+    resumed = reader.folder if (reader := output.newest_manifest(folder)) else None
+    for note in passthrough.attach(inputs.model, inputs.source, folder, data, resumed):
+        print_once(f"note    {note}")
+
+
+def _tokenizer_files(inputs: Inputs) -> export.Tensors:
+    """With them come those of the processor, where it may differ from the base model's."""
+    if inputs.pictures is not None:
+        processor = inputs.pictures.processor.own
+        return export.files_of(processor, processor.image_processor)
+    of_adapter = inputs.source.processor_files_of_adapter().items()
+    return export.files_of(inputs.source.tokenizer) | {
+        k: passthrough.tensor_of(v) for k, v in of_adapter
+    }

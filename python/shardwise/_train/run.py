@@ -1,8 +1,8 @@
 """What each rank does, from a checked recipe to the exported model."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
+from signal import SIGTERM
 
 import torch
 import torch.distributed as dist
@@ -12,12 +12,10 @@ from shardwise._data.corpus import Corpus
 from shardwise._distributed.agreement import on_every_rank
 from shardwise._distributed.backend import has_own_backend
 from shardwise._models.adapters import lora
-from shardwise._models.export import passthrough
 from shardwise._models.loading import initial_state
-from shardwise._models.loading.base import narrow
 from shardwise._models.loading.source import silence_transformers
 from shardwise._parallelize import compilation
-from shardwise._parallelize.fsdp import Sharding
+from shardwise._parallelize.fsdp import Sharding, writes_weights
 from shardwise._parallelize.layout import Layout, apply_layout
 from shardwise._train import loss_curves, out_of_memory, output, probe, results
 from shardwise._train.checkpoints import Checkpoints
@@ -34,10 +32,9 @@ from shardwise._train.recovery.attempt import Attempt
 from shardwise._train.recovery.in_place import InPlaceKeeper
 from shardwise._train.recovery.keeper import Keeper
 from shardwise._train.recovery.loss_watch import on_loss
-from shardwise._train.recovery.replica import Replica, replicas_of
+from shardwise._train.recovery.replica import Replica
 from shardwise._train.recovery.snapshots import SnapshotKeeper
 from shardwise._train.report import Report
-from shardwise._train.run_record import identity_of
 from shardwise._train.signals import StoppedError, StopRequest, deferred_signals
 from shardwise._train.trainer import Trainer
 from shardwise._train.utilization import Utilization
@@ -69,11 +66,12 @@ def train(
         run = _Run(prepared, device, attempt, monitor)
         cleanup.callback(run.checkpoints.close)
         position = run.take_over()
-        if attempt.only_saves:
-            run.save_alone(position)
+        if attempt.only_saves and (position is None or run.save_alone(position)):
             return
         position = position or run.load()
         stop = stop or cleanup.enter_context(deferred_signals())
+        if attempt.only_saves:
+            stop.signal = SIGTERM  # It saves once it has finished the step that is half done.
         with run.watching_for_losses():
             run.take_steps(position, stop)
         run.finish(position)
@@ -90,14 +88,8 @@ class _Run:
         self._attempt, self._monitor = attempt, monitor
         self._announcer = Announcer(attempt.listener if dist.get_rank() == 0 else None)
         self._is_compiled = _should_compile(inputs, device)
-        identity = identity_of(inputs, prepared.start)
-        self._keeper = _keeper_for(attempt, device, self._recipe, identity)
-        self._replicas = replicas_of(self._recipe) if attempt.while_rescuing else []
-
-        if inputs.base is not None:
-            with on_every_rank(InputError):
-                quantize = self._recipe.model.quantize
-                narrow(inputs.model, inputs.source, inputs.base["weights"], quantize)
+        self._replicas = prepared.replicas
+        self._keeper = _keeper_for(attempt, prepared, device)
         layout = _lay_out(inputs, device)
         self._keeper.materialise(inputs.model, device)
         self._trainer = Trainer(
@@ -105,26 +97,26 @@ class _Run:
         )
         optimizer = self._trainer.optimizer
         self.checkpoints = Checkpoints(
-            inputs, identity, optimizer, device, self._announcer, self._keeper.check_saved
+            prepared, optimizer, device, self._announcer, self._keeper.check_saved
         )
 
     def take_over(self) -> Position | None:
         """Returns None unless earlier ranks have left the state in memory."""
         if (position := self._keeper.take_over(self._trainer)) is not None:
             self.checkpoints.go_on_from(position)
-            self._keep_passthrough(is_noted=False)
         return position
 
-    def save_alone(self, position: Position | None) -> None:
-        if position is not None and self._keeper.is_between_updates(position):
+    def save_alone(self, position: Position) -> bool:
+        """Returns False if the state is not fit for a checkpoint."""
+        if is_whole := self._keeper.is_between_updates(position):
             self.checkpoints.save(position)
             self.checkpoints.wait()
+        return is_whole
 
     def load(self) -> Position:
         """Takes the newest checkpoint, or else the model's own weights."""
         inputs, trainer = self._inputs, self._trainer
         position = self.checkpoints.resume() or _start(self._recipe, inputs)
-        self._keep_passthrough(is_noted=True)
         with on_every_rank(InputError):
             if dist.get_rank() == 0:
                 output.write_plan(self._recipe.output, self._plan)
@@ -187,26 +179,17 @@ class _Run:
         self._monitor.enter("exporting")
         results.export_model(self._inputs, progress, self.checkpoints.best())
 
-    def _keep_passthrough(self, is_noted: bool) -> None:
-        """Each rank that may be the first to save has it."""
-        inputs, folder = self._inputs, self._recipe.output
-        origins = itertools.chain(*inputs.origins)
-        data = [path for origin in origins for path in (origin.path, *origin.files)]
-        with on_every_rank(InputError):
-            if dist.get_rank() in (0, *(ranks[0] for ranks in self._replicas)):
-                step = output.newest_step(folder)
-                resumed = output.checkpoint_of(folder, step) if step > 0 else None
-                notes = passthrough.attach(inputs.model, inputs.source, folder, data, resumed)
-                for note in notes if is_noted else ():
-                    print_once(f"note    {note}")
 
-
-def _keeper_for(attempt: Attempt, device: torch.device, recipe: Recipe, identity: object) -> Keeper:
+def _keeper_for(attempt: Attempt, prepared: Prepared, device: torch.device) -> Keeper:
+    inputs = prepared.inputs
     if attempt.memory is None:
         return Keeper()
-    if device.type == "cpu":
-        return InPlaceKeeper(attempt.memory)
-    return SnapshotKeeper(attempt.memory, recipe.output, identity)
+    if device.type != "cpu":
+        return SnapshotKeeper(attempt.memory, inputs.recipe.output, prepared.identity)
+    # A write to a pooled weight is an error.
+    is_writing = writes_weights(inputs.model, inputs.description)
+    is_known = is_writing or inputs.recipe.parallel.pooled
+    return InPlaceKeeper(attempt.memory, is_writing if is_known else None)
 
 
 @contextlib.contextmanager

@@ -38,6 +38,11 @@ class Status:
     def is_live(self) -> bool:
         return self.state not in ("finished", "stopped", "failed")
 
+    @property
+    def current_step(self) -> int:
+        """The one that is under way, or after the last that one."""
+        return self.step if self.step == self.steps else self.step + 1
+
     def write(self, folder: Path) -> None:
         """A full disk ends the run through its metrics, with a better message than this has."""
         self.updated = time.time()
@@ -45,3 +50,12 @@ class Status:
             self.ranks = []
         with contextlib.suppress(OSError):
             disk.replace_json(folder / output.STATUS, asdict(self))
+
+
+def restore(folder: Path, earlier: Status | None) -> None:
+    """A run that is refused leaves the folder as it was."""
+    with contextlib.suppress(OSError):
+        if earlier is None:
+            (folder / output.STATUS).unlink()
+        else:
+            disk.replace_json(folder / output.STATUS, asdict(earlier))

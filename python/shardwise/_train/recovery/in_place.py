@@ -14,8 +14,10 @@ from torch import nn
 from shardwise import _C
 from shardwise._distributed.agreement import all_gather_values
 from shardwise._distributed.groups import native_group
+from shardwise._nn.buffers import to_empty_without_writes
 from shardwise._optim import journaled
 from shardwise._train.position import Position
+from shardwise._train.recovery.attempt import HeldMemory
 from shardwise._train.recovery.keeper import LedgerKeeper, describe_damage
 from shardwise._train.trainer import Trainer
 from shardwise.errors import DamageError
@@ -23,9 +25,19 @@ from shardwise.moe._experts import pool_experts
 
 
 class InPlaceKeeper(LedgerKeeper):
+    """Where a forward may write to the weights, a checksum that is wrong is no sign of damage.
+
+    Args:
+        has_writing_forward: None if that is not known, and then the first step shows it.
+    """
+
+    def __init__(self, memory: HeldMemory, has_writing_forward: bool | None) -> None:
+        super().__init__(memory)
+        self._has_writing_forward = has_writing_forward
+
     def materialise(self, model: nn.Module, device: torch.device) -> None:
         def make_pools() -> None:
-            model.to_empty(device=device)
+            to_empty_without_writes(model, device)
             pool_experts(model)
 
         self._arena.with_pools(make_pools)
@@ -62,6 +74,8 @@ class InPlaceKeeper(LedgerKeeper):
         journaled.update_weights(optimizer, self._journal, updated)
 
     def note(self, position: Position, takes_snapshot: bool) -> None:
+        if self._has_writing_forward is None:
+            self._has_writing_forward = not all(all_gather_values(self._journal.is_intact()))
         self._record(position, None)
 
     def is_between_updates(self, position: Position) -> bool:
@@ -69,7 +83,7 @@ class InPlaceKeeper(LedgerKeeper):
 
     def check_saved(self) -> None:
         """A checkpoint is what the run falls back to, so a stray write must not get into it."""
-        if not self._journal.is_intact():
+        if self._has_writing_forward is False and not self._journal.is_intact():
             raise DamageError(describe_damage([dist.get_rank()]))
 
     def _keep_optimizer(self) -> None:

@@ -84,11 +84,11 @@ class LedgerKeeper(Keeper):
         self._ledger = memory.ledger_of(dist.get_rank())
 
     def take_over(self, trainer: Trainer) -> Position | None:
-        self._buffers = Buffers(trainer.model)
+        self._model_buffers = Buffers(trainer.model)
         return super().take_over(trainer)
 
     def _record(self, position: Position, details: object) -> None:
-        random, buffers = random_state(self.trainer.device), self._buffers.copies("cpu")
+        random, buffers = random_state(self.trainer.device), self._model_buffers.copies("cpu")
         record = Record(position, random, buffers, self.trainer.batching, details)
         self._ledger.append(pickle.dumps(record))
 
@@ -102,7 +102,7 @@ class LedgerKeeper(Keeper):
 
     def _restore(self, record: Record) -> None:
         set_random_state(self.trainer.device, as_tensors(record.random))
-        self._buffers.restore(record.buffers)
+        self._model_buffers.restore(record.buffers)
         self.trainer.batching = record.batching
 
 

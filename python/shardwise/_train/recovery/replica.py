@@ -6,7 +6,6 @@ in a thread and on a stream of its own, since the rank may be stuck in a wait fo
 
 import contextlib
 import copy
-import math
 import sys
 import threading
 import time
@@ -24,12 +23,10 @@ from shardwise._distributed.agreement import all_gather_values
 from shardwise._optim import journaled
 from shardwise._train.checkpoints import FROM_REPLICA, Checkpoints
 from shardwise._train.position import Position, RandomState, random_state
-from shardwise._train.recipe import Recipe
 from shardwise._train.trainer import Trainer
 from shardwise._utils.text import printable
 from shardwise.errors import CheckpointError, Error
 
-_MOST_RESCUERS = 8  # The first rank of each holds the files for the export.
 _SECONDS_FOR_UPDATE = 1.0
 _SECONDS_FOR_EARLIER_SAVE = 1.0  # One that the loss has cut short may still hold the step's folder.
 
@@ -40,18 +37,6 @@ class _Updated(NamedTuple):
     position: Position
     random: list[RandomState]
     on_device: torch.Event | None
-
-
-def replicas_of(recipe: Recipe) -> list[list[int]]:
-    """Lists the ranks of some replicas, each of which has all the state. One alone is none."""
-    sizes = recipe.parallel.sizes(dist.get_world_size())
-    # Experts that are spread wider than a shard group are spread over its replicas.
-    copied = ["replicate"] * (sizes["shard"] % recipe.parallel.expert == 0) + ["context"]
-    dims = [list(sizes).index(name) for name in copied]
-    count = math.prod(sizes[name] for name in copied)
-    ranks = torch.arange(dist.get_world_size()).view(*sizes.values())
-    replicas = ranks.movedim(dims, list(range(len(dims)))).reshape(count, -1)
-    return replicas[:: math.ceil(count / _MOST_RESCUERS)].tolist() if count > 1 else []
 
 
 class Replica:
@@ -121,16 +106,16 @@ class Replica:
 
     def _save_or_explain(self, updated: _Updated, group: dist.ProcessGroup) -> None:
         with contextlib.suppress(CheckpointError):
-            return self._save(updated, group)
+            return self._save_once(updated, group)
         time.sleep(_SECONDS_FOR_EARLIER_SAVE)
         try:
-            self._save(updated, group)
+            self._save_once(updated, group)
         except CheckpointError as error:
             if group.rank() == 0:
                 problem = f"the replica of rank {dist.get_rank()} has saved nothing: {error}"
                 print(f"shardwise: {printable(problem)}", file=sys.stderr, flush=True)
 
-    def _save(self, updated: _Updated, group: dist.ProcessGroup) -> None:
+    def _save_once(self, updated: _Updated, group: dist.ProcessGroup) -> None:
         assert self._contents is not None
         path = self._checkpoints.path_for(updated.position)
         if not gather_results(path.exists, group)[0]:
