@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import faults
-from family_sweep import write_project
+from family_sweep import differences, stock_metrics, write_project
 from faults import Fault
 from forked_command import Command, shardwise, status_when
 from shardwise._train import output
@@ -220,13 +220,20 @@ def test_a_state_that_is_half_updated_is_saved_only_once_its_step_is_finished(pr
     assert_equals_an_unbroken_run(resumed, project, usual)
 
 
-def test_the_initialiser_of_a_buffer_leaves_the_weights_beside_it_alone(tmp_path):
-    """Gemma's embeddings have one, for their scale."""
-    write_project(tmp_path, "gemma", "float32")
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma",  # The initialiser of its embeddings' scale also draws their weights.
+        "diffllama",  # It makes some weights on the CPU, even when it is built on the meta device.
+    ],
+)
+def test_weights_that_are_made_in_unusual_ways_are_kept_too(tmp_path, family):
+    write_project(tmp_path, family, "float32")
     patches = [faults.follow_steps, Fault("a collective", 1, (1,), marks=tmp_path)]
     result = shardwise("train", tmp_path / "recipe.yaml", "--nproc=2", patches=patches)
     assert result.returncode == 0, result.stderr
     assert [one["state_from"] for one in failures_of(tmp_path / "out")] == ["memory"]
+    assert differences(tmp_path, stock_metrics(tmp_path, "float32"), "float32") == []
 
 
 def test_bad_input_is_not_retried(broken):

@@ -35,6 +35,8 @@ void keep_in(recovery::Arena& arena, std::span<const at::Tensor> tensors,
     const c10::Storage& storage = dtensor::local_of(tensors[i]).storage();
     const bool is_new = seen.insert(storage.unsafeGetStorageImpl()).second;
     if (!is_new || storage.nbytes() == 0 || arena.holds(memory_of(storage))) continue;
+    TORCH_INTERNAL_ASSERT(shm::Segment::containing(memory_of(storage)) == nullptr,
+                          "other ranks would go on reading a pool that this shard has left");
     moves.push_back({storage, total, has_values[i]});
     total += shm::round_up(storage.nbytes(), shm::kCacheLine);
   }

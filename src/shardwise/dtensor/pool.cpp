@@ -82,7 +82,9 @@ std::vector<Pooled> Pooled::create(const comm::Group& group, std::span<const at:
 }
 
 bool Pooled::fits(const at::Tensor& dtensor) const {
-  return dtensor.sizes().equals(shape_) && dtensor.dtype() == own_rows_.dtype();
+  const bool is_misplaced =
+      arena_for_pools != nullptr && !arena_for_pools->holds({segment_->data(), segment_->size()});
+  return !is_misplaced && dtensor.sizes().equals(shape_) && dtensor.dtype() == own_rows_.dtype();
 }
 
 void Pooled::hold(const at::Tensor& dtensor) {

@@ -51,8 +51,8 @@ class Pooled {
   bool is_guarded_ = true;
 };
 
-// While this lives, new pools lie in `arena`. Their tensors leave their own values behind, and have
-// whatever the arena holds.
+// While this lives, new pools lie in `arena`, and nothing fits a pool that does not. Their tensors
+// leave their own values behind, and have whatever the arena holds.
 class PoolsInArena {
  public:
   explicit PoolsInArena(recovery::Arena& arena);
