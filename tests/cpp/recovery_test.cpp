@@ -41,12 +41,18 @@ class HeldFiles {
     }
   }
 
+  // This runs after every instruction, so it allocates nothing while the sizes stay.
+  void read_into(Image& image) const {
+    image.resize(files_.size());
+    for (std::size_t i = 0; i < files_.size(); ++i) {
+      image[i].resize(lseek(files_[i].get(), 0, SEEK_END));
+      EXPECT_TRUE(read_at(files_[i].get(), 0, std::as_writable_bytes(std::span(image[i]))));
+    }
+  }
+
   Image image() const {
     Image image;
-    for (const shm::File& file : files_) {
-      std::string& contents = image.emplace_back(lseek(file.get(), 0, SEEK_END), '\0');
-      EXPECT_TRUE(read_at(file.get(), 0, std::as_writable_bytes(std::span(contents))));
-    }
+    read_into(image);
     return image;
   }
 
@@ -179,9 +185,13 @@ std::set<Image> images_during(const HeldFiles& files, const std::function<void()
     kill(getpid(), SIGKILL);
   }
   std::set<Image> images;
+  Image now;
+  Image before;
   int status = 0;
   while (waitpid(child, &status, 0) == child && WIFSTOPPED(status)) {
-    images.insert(files.image());
+    files.read_into(now);
+    if (now != before) images.insert(now);
+    std::swap(now, before);
     ptrace(PTRACE_SINGLESTEP, child, nullptr, nullptr);
   }
   EXPECT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
@@ -215,6 +225,9 @@ std::set<Image> images_of_a_step() {
 }
 
 TEST(Recovery, AKillAtAnyInstructionChangesNoBit) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "it has one thread, and would take minutes to step through the sanitizer";
+#endif
   const std::set<Image> images = images_of_a_step();
   EXPECT_GT(images.size(), 100);
   expect_all_recover(images);
