@@ -64,6 +64,7 @@ def test_under_torchrun_a_job_goes_on_with_fewer_hosts_and_with_more(
         "--checkpoint.every=null",
         "--train.eval_every=null",
         "--optimizer.schedule=constant",
+        "--optimizer.lr=1e-5",  # A higher rate would amplify the rounding of other layouts.
     ]
     out = tmp_path / "out"
 
@@ -105,4 +106,4 @@ def test_under_torchrun_a_job_goes_on_with_fewer_hosts_and_with_more(
     whole = tmp_path / "whole"
     shardwise("train", recipe_path, *options, f"--train.steps={len(lines)}", f"--output={whole}")
     losses = [line["loss"] for line in metrics_of(whole)]
-    assert [line["loss"] for line in lines] == pytest.approx(losses, rel=1e-3)
+    assert [line["loss"] for line in lines] == pytest.approx(losses, rel=1e-5)
