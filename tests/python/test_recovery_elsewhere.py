@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from devices import variables_for
-from forked_command import shardwise, status_when
+from forked_command import status_when
 from shardwise._train.recipe_file import load_recipe
-from training import SHARDWISE, failures_of, metrics_of, results_of, train_on_own_device
+from training import SHARDWISE, failures_of, metrics_of, results_of, train, train_on_own_device
 
 
 @contextlib.contextmanager
@@ -58,7 +58,7 @@ def test_a_device_that_is_lost_is_replaced_without_a_checkpoint(
 
 
 def test_under_torchrun_a_job_goes_on_with_fewer_hosts_and_with_more(
-    recipe_path, tmp_path, two_hosts
+    ranks, recipe_path, tmp_path, two_hosts
 ):
     options = [
         "--checkpoint.every=null",
@@ -103,7 +103,7 @@ def test_under_torchrun_a_job_goes_on_with_fewer_hosts_and_with_more(
     status, lines = json.loads((out / "status.json").read_text()), metrics_of(out)
     assert (status["state"], status["restarts"]) == ("stopped", 1)
     assert [line["step"] for line in lines] == list(range(1, status["step"] + 1))
-    whole = tmp_path / "whole"
-    shardwise("train", recipe_path, *options, f"--train.steps={len(lines)}", f"--output={whole}")
-    losses = [line["loss"] for line in metrics_of(whole)]
+    options += [f"--train.steps={len(lines)}", f"--output={tmp_path / 'whole'}"]
+    ranks.run(1, train, load_recipe(recipe_path, options))
+    losses = [line["loss"] for line in metrics_of(tmp_path / "whole")]
     assert [line["loss"] for line in lines] == pytest.approx(losses, rel=1e-5)
