@@ -14,13 +14,11 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwise as sw
-from devices import own_device
 from families import model_of
 from models import assert_same_gradients, language_model
 from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED, PADDING
 from shardwise._parallelize.fsdp import shard
 from shardwise._parallelize.layout import Layout
-from shardwise._train import run
 from shardwise._train.recipe import Recipe
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.trainer import Trainer
@@ -36,6 +34,7 @@ from training import (
     rows_of,
     small_tokenizer,
     train,
+    train_on_own_device,
 )
 
 
@@ -153,10 +152,6 @@ def test_a_budget_that_one_rank_cannot_meet_stops_all(ranks, recipe_path, tmp_pa
         2, train, load_recipe(recipe_path, [*overrides, f"--memory.activation_budget={advice}"])
     )
     assert len(metrics_of(tmp_path)) == 4
-
-
-def train_on_own_device(recipe):
-    run.train(recipe, own_device())
 
 
 def test_on_accelerator(on_device, recipe_path, tmp_path):

@@ -14,17 +14,16 @@ import transformers
 from peft import PeftModel
 
 import shardwise as sw
-from devices import own_device
 from family_sweep import stock_metrics
 from model_folders import losses_of, stored_in
 from picture_chats import inputs_of, mean_loss, records_of, reopened, write_project, write_records
 from shardwise._C import Batching
 from shardwise._cli.main import main
 from shardwise._models.pipeline_parts import Parts
-from shardwise._train import preparation, run
+from shardwise._train import preparation
 from shardwise._train.recipe_file import load_recipe
 from shardwise._train.trainer import Trainer
-from training import metrics_of, printed_by, refusal, train
+from training import metrics_of, printed_by, refusal, train, train_on_own_device
 from vision_models import NAMED_FAMILIES, TEMPLATE, tiny_processor, tiny_vision_model
 
 LAYOUTS = {
@@ -113,15 +112,11 @@ def test_a_family_trains_as_stock_does_and_resumes_bit_for_bit(
     assert exported == pytest.approx(metrics_of(whole.output)[1]["eval_loss"], rel=1e-5)
 
 
-def train_on_device(recipe):
-    run.train(recipe, own_device())
-
-
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_it_does_on_an_accelerator_too(on_device, project, recipe, family):
     pytest.importorskip("torchvision")
     own = recipe(family, "--model.freeze=[]", "--model.compile=false")
-    on_device(train_on_device, own)
+    on_device(train_on_own_device, own)
     assert_first_step_is(stock(project(family)), own)
 
 

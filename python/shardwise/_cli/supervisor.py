@@ -8,7 +8,7 @@ from pathlib import Path
 from shardwise._cli.failure import INTERRUPTED, Failure
 from shardwise._cli.spawn import Job, Signals, spawn
 from shardwise._train import output
-from shardwise._train.events import Event, Listener, Reply
+from shardwise._train.events import Announcer, Event, Listener, Reply
 from shardwise._train.recovery.attempt import Attempt, HeldMemory
 from shardwise._train.recovery.failures import FailureLog
 from shardwise._train.signals import StoppedError
@@ -23,15 +23,14 @@ _MOST_LOSSES_AT_A_STEP = 5
 class _OnlyOnce:
     """New ranks may repeat an event. The listener hears it once, and its reply holds."""
 
-    listener: Listener
+    announcer: Announcer
     _newest: dict[str, int] = field(default_factory=dict)
-    _reply: Reply = Reply.GO_ON
 
     def __call__(self, event: Event) -> Reply:
-        if event.step > self._newest.get(event.kind, -1) and self._reply != Reply.ABORT:
+        if event.step > self._newest.get(event.kind, -1):
             self._newest[event.kind] = event.step
-            self._reply = max(self._reply, self.listener(event))
-        return self._reply
+            self.announcer.announce(event)
+        return self.announcer.reply
 
 
 @dataclass
@@ -51,7 +50,7 @@ class Supervisor:
         memory = None if self.max_restarts == 0 else HeldMemory(self.job.ranks)
         attempt = Attempt(has_launcher=True, memory=memory, began=began)
         if listener is not None:
-            attempt = replace(attempt, listener=_OnlyOnce(listener))
+            attempt = replace(attempt, listener=_OnlyOnce(Announcer(listener)))
         while failures := self._spawn(attempt):
             cause = _cause_among(failures)
             if memory is not None:

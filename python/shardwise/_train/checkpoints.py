@@ -110,10 +110,8 @@ class Checkpoints:
             return
         self.wait()
         random = all_gather_values(random_state(self._device))
-        path, extra = (
-            self.path_for(position),
-            self.extra_for(position, random, dist.get_rank() == 0),
-        )
+        extra = self.extra_for(position, random, is_first=dist.get_rank() == 0)
+        path = self.path_for(position)
         event = Event("save", step, path=path)
         state = self._model, self._optimizer, extra
         self._pending = start_save(path, *state, may_borrow=True, check=self._check_saved), event
