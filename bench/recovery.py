@@ -8,6 +8,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 import os
 import random
 import signal
@@ -31,7 +32,7 @@ from jobs import verdict
 MOST_PAUSE_SECONDS = 2
 MOST_TIME, MOST_MEMORY = 1.01, 1.05  # Of a run with recovery off.
 MOST_GROWTH = 1.02  # In memory, from the first kills of a run to its last.
-TIMED_STEPS, TURN_SECONDS = 3, 0.05
+UNTIMED_STEPS, TIMED_SECONDS, TURN_SECONDS = 2, 40, 0.05
 
 _MUON, _LORA = "--optimizer.name=muon", "--model.lora={rank: 4, dropout: 0.1}"
 # These run a small mixture of experts with dropout, so that kills fall in every phase of a step.
@@ -222,7 +223,7 @@ def time_pauses(folder: Path, chance: random.Random) -> bool:
     return is_sound and ours <= MOST_PAUSE_SECONDS
 
 
-def seconds_in_turns(runs: list[Run]) -> list[float]:
+def seconds_in_turns(runs: list[Run], steps: int) -> list[float]:
     """Times the same steps of each run. They take short turns, so all see the same machine."""
     seconds, left = [0.0] * len(runs), set(range(len(runs)))
     while left:
@@ -232,9 +233,9 @@ def seconds_in_turns(runs: list[Run]) -> list[float]:
             time.sleep(TURN_SECONDS)
             runs[index].signal(signal.SIGSTOP)
             seconds[index] += time.perf_counter() - start
-            if runs[index].wait_until(lambda _: True)["step"] > TIMED_STEPS:
+            if runs[index].wait_until(lambda _: True)["step"] >= UNTIMED_STEPS + steps:
                 left.remove(index)
-    return seconds
+    return [total / steps for total in seconds]
 
 
 def measure_cost(name: str, options: Sequence[str], folder: Path) -> bool:
@@ -244,9 +245,10 @@ def measure_cost(name: str, options: Sequence[str], folder: Path) -> bool:
         runs = []
         for number, arguments in enumerate(on_and_off):
             runs.append(stack.enter_context(running(arguments, folder / f"{name} {number}")))
-            runs[-1].wait_until(lambda now: now["step"] == 1)
+            status = runs[-1].wait_until(lambda now: now["step"] == UNTIMED_STEPS)
             runs[-1].signal(signal.SIGSTOP)
-        on, off = seconds_in_turns(runs)
+        steps = math.ceil(TIMED_SECONDS * UNTIMED_STEPS / status["useful_seconds"])
+        on, off = seconds_in_turns(runs, steps)
     peaks = [
         commands.run(
             functools.partial(_for_two_steps, arguments), folder / f"{name} {number} peak", range(0)
@@ -255,7 +257,7 @@ def measure_cost(name: str, options: Sequence[str], folder: Path) -> bool:
     ]
     slower, larger = on / off, peaks[0] / peaks[1]
     print(
-        f"{name}: a step takes {on / TIMED_STEPS:.2f} s, which is {slower:.3f} of that with "
+        f"{name}: a step takes {on:.2f} s, which is {slower:.3f} of that with "
         f"recovery off{verdict(slower, MOST_TIME)}; the peak is {peaks[0] / 2**30:.2f} GiB, or "
         f"{larger:.3f}{verdict(larger, MOST_MEMORY)}",
         flush=True,

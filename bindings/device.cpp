@@ -9,7 +9,6 @@ namespace shardwise::bindings {
 void bind_device(py::module_& module) {
   module.def("cache_cpu_memory", &cache_cpu_memory);
   module.def("empty_cpu_cache", &empty_cpu_cache, WithoutGil());
-  module.def("shrink_cpu_cache", &shrink_cpu_cache, WithoutGil());
   module.def("upload", &upload, WithoutGil());
   module.def("is_tracing", &is_tracing);
   module.def("multiplies_bf16", &kernels::multiplies_bf16);

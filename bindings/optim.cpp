@@ -20,6 +20,7 @@ using optim::AdamWState;
 using optim::Muon;
 using optim::MuonOptions;
 using optim::MuonState;
+using recovery::Journal;
 
 // Gives one of our DTensors over the shard of PyTorch's.
 class Adopter {
@@ -110,7 +111,7 @@ void bind_adamw(py::module_& module, const char* name,
   });
 }
 
-// A parameter without a gradient has no dict.
+// A parameter that is not due has no dict.
 using MuonItems = std::vector<std::tuple<at::Tensor, std::optional<py::dict>, const MuonOptions*>>;
 
 std::vector<Muon::Entry> entries_of(const MuonItems& items, py::function adopter) {
@@ -141,12 +142,19 @@ void bind_muon(py::module_& module) {
              const py::gil_scoped_release without_gil;
              self.step(entries);
            })
-      .def("update_state", [](Muon& self, const MuonItems& items, py::function adopter,
-                              recovery::Journal& journal) {
-        const std::vector<Muon::Entry> entries = entries_of(items, std::move(adopter));
-        const py::gil_scoped_release without_gil;
-        return self.update_state(entries, journal);
-      });
+      .def("update_state",
+           [](Muon& self, const MuonItems& items, py::function adopter, Journal& journal) {
+             std::vector<Muon::Entry> entries = entries_of(items, std::move(adopter));
+             for (const auto& item : items) std::get<at::Tensor>(item).mutable_grad().reset();
+             const py::gil_scoped_release without_gil;
+             self.update_state(std::move(entries), journal);
+           })
+      .def("update_weights",
+           [](Muon& self, const MuonItems& items, py::function adopter, Journal& journal) {
+             const std::vector<Muon::Entry> entries = entries_of(items, std::move(adopter));
+             const py::gil_scoped_release without_gil;
+             self.update_weights(entries, journal);
+           });
 }
 
 }  // namespace

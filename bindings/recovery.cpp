@@ -5,7 +5,6 @@
 #include "bindings.h"
 #include "shardwise/checkpoint/kept_tensors.h"
 #include "shardwise/dtensor/pool.h"
-#include "shardwise/optim/journaled.h"
 #include "shardwise/plan/stragglers.h"
 #include "shardwise/recovery/ledger.h"
 #include "shardwise/shm/waiting_time.h"
@@ -39,12 +38,7 @@ void bind_recovery(py::module_& module) {
       .def("seal", &checkpoint::seal, WithoutGil())
       .def("is_intact", &checkpoint::is_intact, WithoutGil())
       .def("begin", &Journal::begin)
-      .def("latest_step", &Journal::latest_step)
-      .def("log", &optim::log_values, WithoutGil())
-      .def(
-          "assign_logged",
-          [](Journal& self, const Tensors& tensors) { optim::assign_logged(self, tensors); },
-          WithoutGil());
+      .def("latest_step", &Journal::latest_step);
 
   py::class_<Ledger>(module, "Ledger")
       .def(py::init<int>())

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 #include <sys/ptrace.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
 #include <csignal>
@@ -16,7 +17,6 @@
 
 #include "shardwise/kernels/adamw.h"
 #include "shardwise/plan/stragglers.h"
-#include "shardwise/recovery/files.h"
 #include "shardwise/recovery/journal.h"
 #include "shardwise/recovery/ledger.h"
 
@@ -36,7 +36,7 @@ class HeldFiles {
   explicit HeldFiles(const Image& image = Image(std::size_t{2} * kJobRanks)) {
     for (const std::string& contents : image) {
       const int file = files_.emplace_back(memfd_create("test", MFD_CLOEXEC)).get();
-      write_at(file, 0, std::as_bytes(std::span(contents)));
+      EXPECT_EQ(shm::write_at(file, 0, std::as_bytes(std::span(contents))), std::ssize(contents));
       (arenas.size() < kJobRanks ? arenas : ledgers).push_back(file);
     }
   }
@@ -46,7 +46,8 @@ class HeldFiles {
     image.resize(files_.size());
     for (std::size_t i = 0; i < files_.size(); ++i) {
       image[i].resize(lseek(files_[i].get(), 0, SEEK_END));
-      EXPECT_TRUE(read_at(files_[i].get(), 0, std::as_writable_bytes(std::span(image[i]))));
+      const shm::Output bytes = std::as_writable_bytes(std::span(image[i]));
+      EXPECT_EQ(shm::read_at(files_[i].get(), 0, bytes), std::ssize(bytes));
     }
   }
 
@@ -93,17 +94,19 @@ class ToyRank {
   void update_state(std::uint64_t step, std::uint64_t gradient) {
     journal_.begin(step);
     change(kState, [&](std::size_t i) { return (3 * part(kState)[i]) + gradient + i; });
-    std::array<std::uint64_t, kWords> next{};
-    for (std::size_t i = 0; i < kWords; ++i) next[i] = (7 * part(kLogged)[i]) + gradient;
-    journal_.log(bytes(kLogged), std::as_bytes(std::span(next)));
+    std::array<std::uint64_t, kWords> direction{};
+    for (std::size_t i = 0; i < kWords; ++i) direction[i] = gradient * i;
+    journal_.redo_log().write(0, std::as_bytes(std::span(direction)));
     record(step, /*is_updated=*/false);
   }
 
   void update_weights(std::uint64_t step) {
     journal_.begin(step);
     change(kWeight, [&](std::size_t i) { return (5 * part(kWeight)[i]) + part(kState)[i]; });
-    for (const auto& piece : journal_.pieces_of(bytes(kLogged))) journal_.redo(0, piece);
-    journal_.clear_log();
+    std::array<std::uint64_t, kWords> direction{};
+    journal_.redo_log().read(0, std::as_writable_bytes(std::span(direction)));
+    change(kLogged, [&](std::size_t i) { return (7 * part(kLogged)[i]) + direction[i]; });
+    journal_.redo_log().clear();
     record(step, /*is_updated=*/true);
   }
 
@@ -270,6 +273,35 @@ TEST(Recovery, ALedgerDoesNotGrow) {
     ASSERT_EQ(Ledger(files.ledgers.front()).newest(), record);
   }
   EXPECT_LT(files.image()[kJobRanks].size(), 3100);
+}
+
+TEST(Recovery, TheRedoLogTakesMemoryOnlyWhileItIsInUse) {
+  const HeldFiles files;
+  Arena arena(files.arenas, 0, /*is_inherited=*/false);
+  arena.reserve(3 * shm::kPage);
+  RedoLog log(arena, 100 * shm::kMiB);
+  const auto bytes_taken = [&] {
+    struct stat facts{};
+    fstat(files.arenas.front(), &facts);
+    return static_cast<std::size_t>(facts.st_blocks) * 512;
+  };
+  std::vector<std::byte> written((3 * shm::kMiB) + 5);
+  std::vector<std::byte> read(written.size());
+  for (const std::byte step : {std::byte{1}, std::byte{2}}) {
+    std::ranges::fill(written, step);
+    log.write(written.size(), written);
+    log.write(0, written);
+    for (const std::size_t offset : {std::size_t{0}, written.size()}) {
+      log.read(offset, read);
+      EXPECT_TRUE(read == written);
+    }
+    EXPECT_LE(bytes_taken(), (2 * written.size()) + shm::kHugePage);
+    log.clear();
+    log.read(0, read);
+    EXPECT_EQ(std::ranges::count(read, std::byte{}), std::ssize(read));
+    EXPECT_LE(bytes_taken(), shm::kHugePage);  // Some systems make every page huge.
+  }
+  EXPECT_THROW(log.write(99 * shm::kMiB, written), std::exception);
 }
 
 TEST(Recovery, WritersChangeTheirPiecesAtOnce) {

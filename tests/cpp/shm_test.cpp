@@ -1,3 +1,5 @@
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
@@ -11,6 +13,7 @@
 #include "shardwise/shm/cgroups.h"
 #include "shardwise/shm/heap.h"
 #include "shardwise/shm/memory_limit.h"
+#include "shardwise/shm/segment.h"
 #include "shardwise/shm/signals.h"
 
 namespace shardwise::shm {
@@ -229,6 +232,27 @@ TEST(Heap, GrowsAroundLiveBlocksAndDropsUnusedSegments) {
   EXPECT_EQ(heap.statistics().reserved_bytes, 6 * kMiB);
   EXPECT_EQ(heap.statistics().allocated_bytes, (5 * kMiB) + 11);
   large.on(1).back() = std::byte{1};  // Still mapped.
+}
+
+TEST(Pages, SharesOfARangeTakeAllOfItAndNoMore) {
+  for (const std::size_t offset : {std::size_t{0}, 5 * kPage, kHugePage}) {
+    for (const std::size_t bytes : {kPage, kHugePage, (19 * kMiB) + kPage}) {
+      const File file = create_memory_file(0);
+      const FileRange range{file.get(), offset, bytes};
+      for (const int share : {2, 0, 1}) commit_share(range, share, 3);
+      struct stat facts{};
+      fstat(file.get(), &facts);
+      EXPECT_GE(facts.st_blocks * 512, bytes);
+      EXPECT_EQ(facts.st_size, offset + bytes);
+
+      const auto segment = Segment::map(range);
+      EXPECT_EQ(reinterpret_cast<std::uintptr_t>(segment->data()) % kHugePage, offset % kHugePage);
+      segment->data()[bytes - 1] = std::byte{7};
+      std::byte last{};
+      EXPECT_EQ(read_at(file.get(), offset + bytes - 1, {&last, 1}), 1);
+      EXPECT_EQ(last, std::byte{7});
+    }
+  }
 }
 
 TEST(Limits, AreTheLeastOfTheHostAndEachCgroupAround) {

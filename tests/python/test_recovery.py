@@ -106,15 +106,12 @@ def test_every_layout_goes_on_from_both_phases_of_an_update(
 ):
     options = [one.replace("model.name=", f"model.name={recipe_path.parent}/") for one in options]
     last = int(options[0][-1]) - 1
-    first_phase, second_phase = (
-        (Fault("Muon's log", 3, (last,), call=3), Fault("Muon's weights", 5))
-        if MUON in options
-        else (Fault("the optimizer's state", 3, (last,)), Fault("the weights", 5))
-    )
-    assert_equals_an_unbroken_run(broken(options, first_phase, second_phase), project, options)
-    assert [(one["state_from"], one["steps_lost"]) for one in failures_of(out)] == [
-        ("memory", 0)
-    ] * 2
+    # Muon goes before AdamW in each phase.
+    planned = [Fault("the optimizer's state", 3, (last,)), Fault("the weights", 5)]
+    planned += [Fault("Muon's weights", 4, (last,))] * (MUON in options)
+    assert_equals_an_unbroken_run(broken(options, *planned), project, options)
+    costs = [(one["state_from"], one["steps_lost"]) for one in failures_of(out)]
+    assert costs == [("memory", 0)] * len(planned)
 
 
 def add_running_statistics():

@@ -60,41 +60,44 @@ class Supervisor:
                 if self._log.note_damage(cause.message):
                     continue
                 cause = replace(cause, kind="lost")  # A save has found it, and no rank has failed.
-            if cause.kind != "lost" or (cause := self._after_loss(cause, failures)).kind != "lost":
+            # At a second Ctrl-C the launcher has killed the ranks itself.
+            if cause.kind != "lost" or self._signals.is_urgent:
                 return self._end(cause, attempt)
+            self._record(cause, failures)
+            if self._signals.first or self.max_restarts == 0:
+                return self._end(cause, attempt)
+            if (limit := self._limit_reached()) is not None:
+                return self._end(replace(cause, message=f"{cause.message}\n{limit}"), attempt)
+            self._announce_restart(cause)
         return None
 
     def _spawn(self, attempt: Attempt) -> list[Failure]:
         return spawn(self.job, replace(attempt, restarts=self._restarts), self._signals)
 
-    def _after_loss(self, cause: Failure, failures: list[Failure]) -> Failure:
-        """Records it. Returns `cause` itself if the run goes on, and else why it does not."""
-        if self._signals.is_urgent:  # The launcher has killed the ranks itself.
-            return replace(cause, kind="error")
-        status, number = self._own_status() or Status(), self._log.next_number()
-        step = self._step()
+    def _record(self, cause: Failure, failures: list[Failure]) -> None:
+        status, number = self._progress(), self._log.next_number()
         for failure in [one for one in failures if one.kind == "lost"] or [cause]:
             for rank in failure.ranks or [None]:
                 self._log.add(number, rank, failure.message, status.current_step, failure.since)
-        self._losses_at_step = 1 if step > self._furthest_step else self._losses_at_step + 1
-        self._furthest_step = max(self._furthest_step, step)
+        is_further = status.step > self._furthest_step
+        self._losses_at_step = 1 if is_further else self._losses_at_step + 1
+        self._furthest_step = max(self._furthest_step, status.step)
 
-        if self._signals.first or self.max_restarts == 0:
-            return replace(cause, kind="error")
+    def _limit_reached(self) -> str | None:
         if self._restarts == self.max_restarts:
-            reason = f"The run has had the {self.max_restarts} restart(s) of --max-restarts"
-        elif self._losses_at_step == _MOST_LOSSES_AT_A_STEP:
-            reason = (
+            return f"The run has had the {self.max_restarts} restart(s) of --max-restarts"
+        if self._losses_at_step == _MOST_LOSSES_AT_A_STEP:
+            return (
                 f"The run has lost a rank {self._losses_at_step} times without getting past step "
-                f"{max(status.current_step, self._furthest_step)}, so it stops"
+                f"{max(self._progress().current_step, self._furthest_step)}, so it stops"
             )
-        else:
-            self._restarts += 1
-            self._enter("recovering")
-            limit = "" if self.max_restarts is None else f" of {self.max_restarts}"
-            _say(f"restart {self._restarts}{limit}: {cause.message}")
-            return cause
-        return replace(cause, kind="error", message=f"{cause.message}\n{reason}")
+        return None
+
+    def _announce_restart(self, cause: Failure) -> None:
+        self._restarts += 1
+        self._enter("recovering")
+        limit = "" if self.max_restarts is None else f" of {self.max_restarts}"
+        _say(f"restart {self._restarts}{limit}: {cause.message}")
 
     def _end(self, cause: Failure, attempt: Attempt) -> Failure:
         status, number = self._own_status(), self._signals.first
@@ -115,7 +118,7 @@ class Supervisor:
     def _salvage(self, attempt: Attempt) -> int:
         """Has the state in memory saved, if that is worth it. Returns its step, or 0."""
         before = output.newest_step(self.folder)
-        if self._signals.is_urgent or not attempt.inherits_state or self._step() <= before:
+        if self._signals.is_urgent or not attempt.inherits_state or self._progress().step <= before:
             return 0
         failures = self._spawn(replace(attempt, only_saves=True))
         if (after := output.newest_step(self.folder)) > before:
@@ -133,10 +136,9 @@ class Supervisor:
         status = Status.read(self.folder)
         return status if status is not None and status.began == self._began else None
 
-    def _step(self) -> int:
-        """The last one that the ranks have finished."""
-        status = self._own_status()
-        return output.newest_step(self.folder) if status is None else status.step
+    def _progress(self) -> Status:
+        """Before the ranks have written a status, the newest checkpoint shows where they are."""
+        return self._own_status() or Status(step=output.newest_step(self.folder))
 
 
 def _cause_among(failures: list[Failure]) -> Failure:

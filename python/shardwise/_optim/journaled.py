@@ -38,7 +38,7 @@ def update_state(optimizer: Optimizer, journal: _C.Journal) -> list[int]:
     convert = TorchDTensorConverter()
     for one in _parts_of(optimizer):
         if isinstance(one, Muon):
-            _log_new_weights(one, journal)
+            one._native.update_state(items_of(one), convert, journal)
             continue
         for group in one.param_groups:
             items = [(p, one.state[p]) for p in group["params"] if p.grad is not None]
@@ -53,21 +53,11 @@ def update_weights(optimizer: Optimizer, journal: _C.Journal, updated: list[int]
     due, convert = {parameters[index] for index in updated}, TorchDTensorConverter()
     for one in _parts_of(optimizer):
         if isinstance(one, Muon):
-            journal.assign_logged([p for p in parameters_of(one) if p in due])
+            one._native.update_weights(items_of(one, due.__contains__), convert, journal)
             continue
         for group in one.param_groups:
             items = [(p, one.state[p]) for p in group["params"] if p in due]
             _C.adamw_update_weights(items, convert, group, journal)
-
-
-def _log_new_weights(muon: Muon, journal: _C.Journal) -> None:
-    """Muon's direction depends on the gradient, so the log takes the place of that in memory."""
-    shards = muon._native.update_state(items_of(muon), TorchDTensorConverter(), journal)
-    muon.zero_grad()
-    for parameter in reversed(list(parameters_of(muon))):
-        if (shard := shards.pop()) is not None:
-            _C.shrink_cpu_cache(shard.nbytes)
-            journal.log(parameter, shard)
 
 
 def _parts_of(optimizer: Optimizer) -> Iterator[Optimizer]:

@@ -1,5 +1,5 @@
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -108,12 +108,14 @@ class Muon(Base):
                 raise ValueError(f"{name}: {error}" if name else str(error)) from None
 
 
-def items_of(muon: Muon) -> list[tuple[torch.Tensor, dict[str, Any] | None, _C.MuonOptions]]:
-    """Each parameter with its options, and with its state if it has a gradient."""
+def items_of(
+    muon: Muon, is_due: Callable[[torch.Tensor], bool] = lambda p: p.grad is not None
+) -> list[tuple[torch.Tensor, dict[str, Any] | None, _C.MuonOptions]]:
+    """Each parameter with its options, and with its state if it is due for an update."""
     items = []
     for group in muon.param_groups:
         options_with = functools.cache(functools.partial(_C.MuonOptions, group))
         for p in group["params"]:
-            state = None if p.grad is None else muon.state[p]
+            state = muon.state[p] if is_due(p) else None
             items.append((p, state, options_with(fastest_dtype(p.device.type))))
     return items

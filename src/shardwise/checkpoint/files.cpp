@@ -60,17 +60,9 @@ shm::File Files::open_file(const std::string& name) const {
 bool Files::read_at(const std::string& name, std::int64_t offset,
                     std::span<std::byte> buffer) const {
   const shm::File file = open_file(name);
-  while (!buffer.empty()) {
-    const ssize_t count = pread(file.get(), buffer.data(), buffer.size(), offset);
-    if (count == 0) return false;
-    if (count > 0) {
-      buffer = buffer.subspan(count);
-      offset += count;
-    } else if (errno != EINTR) {
-      throw_system_error(name, errno);
-    }
-  }
-  return true;
+  const ssize_t count = shm::read_at(file.get(), offset, buffer);
+  if (count < 0) throw_system_error(name, errno);
+  return count == std::ssize(buffer);
 }
 
 void Files::throw_damage(const std::string& name, const std::string& cause) const {

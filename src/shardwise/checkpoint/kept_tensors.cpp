@@ -52,7 +52,7 @@ void keep_in(recovery::Arena& arena, std::span<const at::Tensor> tensors,
     if (is_copied) shm::copy(segment->data() + offset, memory_of(storage));
     storage.set_data_ptr_noswap(
         std::move(comm::storage_in(segment, offset, bytes).mutable_data_ptr()));
-    if (is_copied) shrink_cpu_cache(bytes);
+    if (is_copied) lend_cpu_cache(bytes);
   }
   empty_cpu_cache();
 }

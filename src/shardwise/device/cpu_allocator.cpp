@@ -7,9 +7,11 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+#include <iterator>
 #include <mutex>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include <c10/core/CPUAllocator.h>
@@ -20,11 +22,11 @@
 namespace shardwise {
 namespace {
 
+using shm::kHugePage;
 using shm::kPage;
 using shm::round_up;
 
 constexpr std::size_t kSmallestBlock = std::size_t{128} << 10U;
-constexpr std::size_t kHugePage = std::size_t{2} << 20U;
 // The C library would return a freed block of this size. We let the kernel take it if it runs
 // short.
 constexpr std::size_t kReclaimableBlock = std::size_t{32} << 20U;
@@ -84,11 +86,23 @@ class Heap {
     for (const auto& [offset, size] : free_.ranges()) madvise(base_ + offset, size, MADV_DONTNEED);
     shrink_to(0);
     most_used_ = used_;
+    loan_ = {};
   }
 
-  void shrink_by(std::size_t bytes) {
+  void lend(std::size_t bytes) {
     const std::scoped_lock lock(mutex);
-    shrink_to(resident_ - std::min(resident_, bytes));
+    loan_.bytes += bytes;
+    const std::size_t due = loan_.bytes - std::min(loan_.bytes, loan_.pages.size() * kHugePage);
+    std::ranges::copy(shrink_to(resident_ - std::min(resident_, due)),
+                      std::back_inserter(loan_.pages));
+  }
+
+  void take_back() {
+    const std::scoped_lock lock(mutex);
+    for (const std::size_t page : std::exchange(loan_, {}).pages) {
+      // One that is resident again may be in use.
+      if (mark_resident(page * kHugePage, kHugePage)) base_[page * kHugePage] = std::byte{};
+    }
   }
 
   std::mutex mutex;
@@ -116,8 +130,9 @@ class Heap {
     return resident_ > before;
   }
 
-  // Gives back free huge pages, from the top down.
-  void shrink_to(std::size_t limit) {
+  // Gives back free huge pages, from the top down, and returns them.
+  std::vector<std::size_t> shrink_to(std::size_t limit) {
+    std::vector<std::size_t> given;
     const auto& holes = free_.ranges();
     for (auto hole = holes.rbegin(); hole != holes.rend() && resident_ > limit; ++hole) {
       const std::size_t first = round_up(hole->first, kHugePage) / kHugePage;
@@ -125,14 +140,22 @@ class Heap {
       const std::size_t before = resident_;
       std::size_t page = end;
       while (page > first && resident_ > limit) {
-        if (is_resident_[--page]) resident_ -= kHugePage;
+        if (!is_resident_[--page]) continue;
         is_resident_[page] = false;
+        resident_ -= kHugePage;
+        given.push_back(page);
       }
       if (resident_ < before) {
         madvise(base_ + (page * kHugePage), (end - page) * kHugePage, MADV_DONTNEED);
       }
     }
+    return given;
   }
+
+  struct Loan {
+    std::size_t bytes = 0;           // This much has been asked for.
+    std::vector<std::size_t> pages;  // These have been given for it.
+  };
 
   std::byte* base_ = nullptr;
   std::size_t usable_ = 0;
@@ -140,6 +163,7 @@ class Heap {
   std::size_t most_used_ = 0;
   std::size_t resident_ = 0;
   std::vector<bool> is_resident_;  // This has a flag for each huge page.
+  Loan loan_;
   shm::FreeList free_;
   std::unordered_map<std::size_t, std::size_t> sizes_;
 };
@@ -187,8 +211,12 @@ void empty_cpu_cache() {
   if (is_caching()) heap().trim();
 }
 
-void shrink_cpu_cache(std::size_t bytes) {
-  if (is_caching()) heap().shrink_by(bytes);
+void lend_cpu_cache(std::size_t bytes) {
+  if (is_caching()) heap().lend(bytes);
+}
+
+void take_back_cpu_cache() {
+  if (is_caching()) heap().take_back();
 }
 
 void cache_cpu_memory() {

@@ -13,6 +13,9 @@ void cache_cpu_memory();
 // Gives what that heap keeps back to the kernel.
 void empty_cpu_cache();
 // Gives back about so many bytes of it, for memory that is about to be taken elsewhere.
-void shrink_cpu_cache(std::size_t bytes);
+void lend_cpu_cache(std::size_t bytes);
+// Call this as soon as that memory is free again. A virtual machine may return pages that stay free
+// to its host, and they are then fifty times as slow to get.
+void take_back_cpu_cache();
 
 }  // namespace shardwise

@@ -21,6 +21,10 @@ inline std::span<const std::byte> bytes_of(const at::Tensor& tensor) {
   return {static_cast<const std::byte*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
+inline std::span<std::byte> writable_bytes_of(const at::Tensor& tensor) {
+  return {static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes()};
+}
+
 // A storage over the memory of a contiguous tensor, which it keeps alive. It has no allocator, so
 // nothing resizes or offloads it.
 c10::Storage borrow_storage(const at::Tensor& tensor);

@@ -34,9 +34,7 @@ std::shared_ptr<shm::Segment> allocate_in(recovery::Arena& arena, const comm::Gr
   const std::vector<std::string> offers =
       group.exchange({reinterpret_cast<const char*>(&own), sizeof own});
   const auto range = shm::read_as<Range>(std::as_bytes(std::span(offers.front())));
-  const Interval pages =
-      chunk(static_cast<std::int64_t>(range.bytes / shm::kPage), group.size(), group.rank());
-  arena.commit(range, pages.start * shm::kPage, pages.size() * shm::kPage);
+  arena.commit_share(range, group.rank(), group.size());
   group.barrier();
   return arena.map(range);
 }

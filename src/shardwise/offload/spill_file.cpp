@@ -129,20 +129,14 @@ std::string SpillFile::transfer(Extent& extent) const {
 
 std::string SpillFile::transfer(Direction direction, shm::Output pages, std::size_t offset) const {
   const int file = file_.get();
-  const auto start = static_cast<off_t>(offset);
-  for (off_t done = 0; done < std::ssize(pages);) {
-    const shm::Output rest = pages.subspan(done);
-    const ssize_t count = direction == Direction::kWrite
-                              ? pwrite(file, rest.data(), rest.size(), start + done)
-                              : pread(file, rest.data(), rest.size(), start + done);
-    if (count == 0) return "the file ends early";
-    if (count < 0 && errno != EINTR) return std::generic_category().message(errno);
-    done += std::max<ssize_t>(count, 0);
-  }
+  const ssize_t count = direction == Direction::kWrite ? shm::write_at(file, offset, pages)
+                                                       : shm::read_at(file, offset, pages);
+  if (count < 0) return std::generic_category().message(errno);
+  if (count < std::ssize(pages)) return "the file ends early";
   if (!is_direct_) {
     // The cache lets go only of pages that are on the disk.
     if (fdatasync(file) != 0) return std::generic_category().message(errno);
-    posix_fadvise(file, start, std::ssize(pages), POSIX_FADV_DONTNEED);
+    posix_fadvise(file, static_cast<off_t>(offset), std::ssize(pages), POSIX_FADV_DONTNEED);
   }
   return {};
 }

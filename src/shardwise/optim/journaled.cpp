@@ -41,21 +41,4 @@ void assign(recovery::Journal& journal, const at::Tensor& tensor, const at::Tens
   });
 }
 
-void log_values(const recovery::Journal& journal, const at::Tensor& tensor,
-                const at::Tensor& values) {
-  const at::Tensor dense = values.contiguous();
-  journal.log(bytes_of(dtensor::local_of(tensor)), bytes_of(dense));
-}
-
-void assign_logged(recovery::Journal& journal, std::span<const at::Tensor> tensors) {
-  for (const at::Tensor& tensor : tensors) {
-    const auto pieces = pieces_of(journal, tensor);
-    share_among_writers(journal, pieces.size(), [&](int writer, std::size_t index) {
-      journal.redo(writer, pieces[index]);
-    });
-    tensor.unsafeGetTensorImpl()->bump_version();
-  }
-  journal.clear_log();
-}
-
 }  // namespace shardwise::optim

@@ -26,9 +26,4 @@ void share_among_writers(const recovery::Journal& journal, std::size_t count,
 // Copies `values` to the pieces of `tensor`'s shard that this step has not changed yet.
 void assign(recovery::Journal& journal, const at::Tensor& tensor, const at::Tensor& values);
 
-// These do that in two phases, by way of the redo log.
-void log_values(const recovery::Journal& journal, const at::Tensor& tensor,
-                const at::Tensor& values);
-void assign_logged(recovery::Journal& journal, std::span<const at::Tensor> tensors);
-
 }  // namespace shardwise::optim

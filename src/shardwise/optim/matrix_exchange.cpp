@@ -112,6 +112,14 @@ void MatrixExchange::assign(std::vector<plan::Task> tasks, std::int64_t bucket_b
   }
 }
 
+std::vector<const Piece*> MatrixExchange::held() const {
+  std::vector<const Piece*> pieces;
+  for (const Round& round : rounds_) {
+    for (const Piece& piece : round.transfers.held) pieces.push_back(&piece);
+  }
+  return pieces;
+}
+
 void MatrixExchange::prepare() {
   if (!mesh_ || travelling_size_ == 0) return;
   if (!group_) std::tie(group_, members_) = group_spanning(*mesh_, group_of_);

@@ -26,12 +26,14 @@ at::Tensor select_box(const at::Tensor& tensor, const plan::Box& box);
 // place. Otherwise it takes an all-to-all each way.
 class MatrixExchange {
  public:
+  using Receive = std::function<void(const plan::Piece&, const at::Tensor& result)>;
+
   struct Work {
     // This rank's values for a piece.
     std::function<at::Tensor(const plan::Piece&)> supply;
     // Replaces the tasks in this rank's staging buffer by their results.
     std::function<void(std::span<const plan::Assignment>, const at::Tensor& staging)> perform;
-    std::function<void(const plan::Piece&, const at::Tensor& result)> receive;
+    Receive receive;
   };
 
   // Without a mesh, this rank works alone. `options` are those of the staging buffers.
@@ -39,6 +41,8 @@ class MatrixExchange {
 
   // The ranks must give the same tasks. The shardwise backend checks that by the `label`.
   void assign(std::vector<plan::Task> tasks, std::int64_t bucket_bytes, std::string label);
+  // The pieces that `run` gives to `receive`, a bucket after the other. They last until `assign`.
+  std::vector<const plan::Piece*> held() const;
   // Both are collective if anything travels. `prepare` raises if the ranks' labels differ.
   void prepare();
   void run(const Work& work) const;

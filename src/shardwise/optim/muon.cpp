@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <utility>
 
 #include <c10/util/accumulate.h>
 #include <c10/util/hash.h>
 
+#include "shardwise/device/cpu_allocator.h"
+#include "shardwise/device/memory.h"
 #include "shardwise/dtensor/impl.h"
 #include "shardwise/optim/journaled.h"
 #include "shardwise/optim/shards.h"
@@ -36,28 +39,22 @@ struct Member {
   bool operator==(const Member&) const = default;
 };
 
-// One step on this rank's shard of a parameter. With a journal, the weight stays as it is.
-class Update {
+// This rank's shard of a momentum, advanced by one step.
+class Momentum {
  public:
-  Update(const Muon::Entry& entry, recovery::Journal* journal)
+  Momentum(const Muon::Entry& entry, recovery::Journal* journal)
       : options_(*entry.options),
-        weight_(entry.parameter, entry.state.master, at::MemoryFormat::Preserve),
         momentum_(entry.state.momentum_buffer, entry.parameter, at::MemoryFormat::Preserve),
-        gradient_(shard_of(entry.gradient, entry.parameter)),
-        result_(weight_.values()) {
+        gradient_(shard_of(entry.gradient, entry.parameter)) {
     const at::Tensor& momentum = momentum_.values();
     const at::Tensor gradient = gradient_.to(momentum.scalar_type());
     if (journal == nullptr) {
       momentum.lerp_(gradient, 1 - options_.momentum);
-      return;
+    } else {
+      assign(*journal, momentum, momentum.lerp(gradient, 1 - options_.momentum));
     }
-    assign(*journal, momentum, momentum.lerp(gradient, 1 - options_.momentum));
-    // A box's gradient is not needed again once its result has come back.
-    const bool is_reusable = gradient.is_contiguous() && gradient.storage().use_count() == 1;
-    result_ = is_reusable ? gradient : at::empty_like(momentum);
+    momentum_.commit();
   }
-
-  const at::Tensor& result() const { return result_; }
 
   at::Tensor direction(const plan::Box& box) const {
     at::Tensor momentum = select_box(momentum_.values(), box);
@@ -65,27 +62,19 @@ class Update {
     return select_box(gradient_, box).to(momentum.scalar_type()).lerp(momentum, options_.momentum);
   }
 
-  void apply(const plan::Box& box, const at::Tensor& orthogonal, const Matrix& matrix) const {
-    const at::Tensor weight = select_box(result_, box);
-    if (!is_in_place()) weight.copy_(select_box(weight_.values(), box));
-    if (options_.weight_decay != 0) weight.mul_(1 - (options_.lr * options_.weight_decay));
-    weight.sub_(orthogonal.to(weight.device()), options_.lr * scale_of(matrix, options_.scaling));
-  }
-
-  void commit() const {
-    if (is_in_place()) weight_.commit();
-    momentum_.commit();
-  }
+  void drop_gradient() { gradient_.reset(); }
 
  private:
-  bool is_in_place() const { return result_.is_same(weight_.values()); }
-
   const MuonOptions& options_;
-  Weight weight_;
   WritableShard momentum_;
   at::Tensor gradient_;
-  at::Tensor result_;
 };
+
+void descend(const at::Tensor& weight, const at::Tensor& orthogonal, const Matrix& matrix,
+             const MuonOptions& options) {
+  if (options.weight_decay != 0) weight.mul_(1 - (options.lr * options.weight_decay));
+  weight.sub_(orthogonal.to(weight.device()), options.lr * scale_of(matrix, options.scaling));
+}
 
 // The mesh whose ranks share the work on a parameter, and its layout there.
 std::pair<std::optional<DeviceMesh>, Layout> mesh_and_layout_of(
@@ -115,34 +104,62 @@ class Muon::MatrixGroup {
     return mesh == mesh_ && options.type_equal(options_) && options.device() == options_.device();
   }
 
-  // Changes no parameter and no state.
-  void prepare(std::vector<Member> members) {
-    if (members != members_) assign(std::move(members));
-    exchange_.prepare();
+  void assign(std::vector<Member> members) {
+    if (members != members_) plan_for(std::move(members));
   }
 
-  // Puts the new shard of each member at its entry's index in `results`.
-  void step(std::span<const Entry> entries, recovery::Journal* journal,
-            std::span<at::Tensor> results) const {
-    std::vector<Update> updates;
-    updates.reserve(members_.size());
+  void prepare() { exchange_.prepare(); }
+
+  void step(std::span<const Entry> entries) const {
+    std::vector<Weight> weights;
     for (const Member& member : members_) {
-      results[member.entry] = updates.emplace_back(entries[member.entry], journal).result();
+      const Entry& entry = entries[member.entry];
+      weights.emplace_back(entry.parameter, entry.state.master, at::MemoryFormat::Preserve);
     }
-    exchange_.run({
-        .supply =
-            [&](const plan::Piece& piece) {
-              return updates[jobs_[piece.assignment.task].member].direction(piece.in_shard);
-            },
-        .perform = [&](auto own, const at::Tensor& staging) { orthogonalize_all(own, staging); },
-        .receive =
-            [&](const plan::Piece& piece, const at::Tensor& result) {
-              const Job& job = jobs_[piece.assignment.task];
-              updates[job.member].apply(piece.in_shard, result, job.matrix);
-            },
+    orthogonalize(advance(entries, nullptr), [&](const plan::Piece& piece, const auto& orthogonal) {
+      const auto& [member, matrix] = job_of(piece);
+      const at::Tensor weight = select_box(weights[member].values(), piece.in_shard);
+      descend(weight, orthogonal, matrix, *entries[members_[member].entry].options);
     });
-    for (const Update& update : updates) update.commit();
+    for (const Weight& weight : weights) weight.commit();
   }
+
+  // In these two, the group's part of the redo log begins at `start`.
+  void update_state(std::span<Entry> entries, recovery::Journal& journal, std::size_t start) const {
+    std::vector<Momentum> momenta = advance(entries, &journal);
+    for (const Member& member : members_) entries[member.entry].gradient.reset();
+    std::vector<std::size_t> received(members_.size());
+    orthogonalize(momenta, [&](const plan::Piece& piece, const at::Tensor& orthogonal) {
+      const std::size_t member = job_of(piece).member;
+      const std::vector<LogRecord>& records = records_[member];
+      if (++received[member] == records.size()) momenta[member].drop_gradient();
+      const at::Tensor dense = orthogonal.contiguous();
+      lend_cpu_cache(dense.nbytes());
+      const std::size_t offset =
+          start + std::ranges::find(records, &piece, &LogRecord::piece)->offset;
+      journal.redo_log().write(offset, bytes_of(dense));
+    });
+  }
+
+  void update_weights(std::span<const Entry> entries, recovery::Journal& journal,
+                      std::size_t start) const {
+    for (std::size_t member = 0; member < members_.size(); ++member) {
+      const Entry& entry = entries[members_[member].entry];
+      const at::Tensor weight = dtensor::local_of(entry.parameter);
+      // Where a lost rank has already changed the weight, this gets values that `assign` skips.
+      const at::Tensor result = weight.clone();
+      for (const auto& [piece, offset] : records_[member]) {
+        const plan::Box& box = piece->in_shard;
+        const at::Tensor orthogonal = at::empty(plan::shape_of(box), options_);
+        journal.redo_log().read(start + offset, writable_bytes_of(orthogonal));
+        descend(select_box(result, box), orthogonal, job_of(*piece).matrix, *entry.options);
+      }
+      optim::assign(journal, weight, result);
+      entry.parameter.unsafeGetTensorImpl()->bump_version();
+    }
+  }
+
+  std::size_t log_bytes() const { return log_bytes_; }
 
  private:
   struct Job {
@@ -150,7 +167,33 @@ class Muon::MatrixGroup {
     Matrix matrix;
   };
 
-  void assign(std::vector<Member> members) {
+  // Where the redo log has the result for a piece.
+  struct LogRecord {
+    const plan::Piece* piece = nullptr;
+    std::size_t offset = 0;
+  };
+
+  const Job& job_of(const plan::Piece& piece) const { return jobs_[piece.assignment.task]; }
+
+  std::vector<Momentum> advance(std::span<const Entry> entries, recovery::Journal* journal) const {
+    std::vector<Momentum> momenta;
+    momenta.reserve(members_.size());
+    for (const Member& member : members_) momenta.emplace_back(entries[member.entry], journal);
+    return momenta;
+  }
+
+  void orthogonalize(const std::vector<Momentum>& momenta, MatrixExchange::Receive receive) const {
+    exchange_.run({
+        .supply =
+            [&](const plan::Piece& piece) {
+              return momenta[job_of(piece).member].direction(piece.in_shard);
+            },
+        .perform = [&](auto own, const at::Tensor& staging) { orthogonalize_all(own, staging); },
+        .receive = std::move(receive),
+    });
+  }
+
+  void plan_for(std::vector<Member> members) {
     std::vector<Job> jobs;
     std::vector<plan::Task> tasks;
     std::size_t hash = c10::get_hash(bucket_bytes_, options_.dtype().itemsize());
@@ -171,6 +214,13 @@ class Muon::MatrixGroup {
         c10::str("Muon's step on ", jobs.size(), " matrices, plan ", hash % 1'000'000));
     members_ = std::move(members);
     jobs_ = std::move(jobs);
+
+    records_.assign(members_.size(), {});
+    log_bytes_ = 0;
+    for (const plan::Piece* piece : exchange_.held()) {
+      records_[job_of(*piece).member].push_back({piece, log_bytes_});
+      log_bytes_ += plan::volume_of(piece->in_shard) * options_.dtype().itemsize();
+    }
   }
 
   // Neighbours in the staging buffer that are alike go as one batch.
@@ -195,7 +245,9 @@ class Muon::MatrixGroup {
   std::int64_t bucket_bytes_;
   MatrixExchange exchange_;
   std::vector<Member> members_;
-  std::vector<Job> jobs_;  // There is one for each task.
+  std::vector<Job> jobs_;                        // There is one for each task.
+  std::vector<std::vector<LogRecord>> records_;  // These are by member.
+  std::size_t log_bytes_ = 0;
 };
 
 void MuonState::complete(const at::Tensor& parameter) {
@@ -212,16 +264,36 @@ Muon::Muon(Settings settings) : settings_(std::move(settings)) {
 
 Muon::~Muon() = default;
 
-void Muon::step(std::span<const Entry> entries) { run(entries, nullptr); }
-
-std::vector<at::Tensor> Muon::update_state(std::span<const Entry> entries,
-                                           recovery::Journal& journal) {
-  return run(entries, &journal);
-}
-
-std::vector<at::Tensor> Muon::run(std::span<const Entry> entries, recovery::Journal* journal) {
+void Muon::step(std::span<const Entry> entries) {
   const at::NoGradGuard no_grad;
   const comm::OptimizerPhase phase;
+  for (const MatrixGroup* group : prepare(entries)) group->step(entries);
+}
+
+void Muon::update_state(std::vector<Entry> entries, recovery::Journal& journal) {
+  const at::NoGradGuard no_grad;
+  const comm::OptimizerPhase phase;
+  std::size_t start = 0;
+  for (const MatrixGroup* group : prepare(entries)) {
+    group->update_state(entries, journal, start);
+    start += group->log_bytes();
+  }
+}
+
+void Muon::update_weights(std::span<const Entry> entries, recovery::Journal& journal) {
+  const at::NoGradGuard no_grad;
+  const auto has_state = [](const Entry& entry) { return entry.state.momentum_buffer.defined(); };
+  std::size_t start = 0;
+  for (const MatrixGroup* group : assign(entries, has_state)) {
+    group->update_weights(entries, journal, start);
+    start += group->log_bytes();
+  }
+  journal.redo_log().clear();
+  take_back_cpu_cache();
+}
+
+std::vector<Muon::MatrixGroup*> Muon::assign(std::span<const Entry> entries,
+                                             bool (*is_due)(const Entry&)) {
   struct GroupWork {
     MatrixGroup* group;
     std::vector<Member> members{};
@@ -237,16 +309,27 @@ std::vector<at::Tensor> Muon::run(std::span<const Entry> entries, recovery::Jour
     auto work = std::ranges::find(work_by_group, group, &GroupWork::group);
     if (work == work_by_group.end()) work = work_by_group.insert(work, {group});
     const std::size_t position = work->parameters++;
-    if (!gradient.defined()) continue;
-    TORCH_CHECK_VALUE(!parameter.is_complex(), "Muon takes no complex parameters");
-    check_inputs("Muon", parameter, gradient, {state.momentum_buffer}, state.master);
+    if (!is_due(entries[i])) continue;
     work->members.push_back(
         {i, position, layout, parameter.sizes().vec(), options->reading, options->iteration});
   }
-  for (GroupWork& work : work_by_group) work.group->prepare(std::move(work.members));
-  std::vector<at::Tensor> results(entries.size());
-  for (const GroupWork& work : work_by_group) work.group->step(entries, journal, results);
-  return results;
+  std::vector<MatrixGroup*> groups;
+  for (GroupWork& work : work_by_group) {
+    groups.emplace_back(work.group)->assign(std::move(work.members));
+  }
+  return groups;
+}
+
+std::vector<Muon::MatrixGroup*> Muon::prepare(std::span<const Entry> entries) {
+  for (const auto& [parameter, gradient, state, options] : entries) {
+    if (!gradient.defined()) continue;
+    TORCH_CHECK_VALUE(!parameter.is_complex(), "Muon takes no complex parameters");
+    check_inputs("Muon", parameter, gradient, {state.momentum_buffer}, state.master);
+  }
+  const auto has_gradient = [](const Entry& entry) { return entry.gradient.defined(); };
+  std::vector<MatrixGroup*> groups = assign(entries, has_gradient);
+  for (MatrixGroup* group : groups) group->prepare();
+  return groups;
 }
 
 Muon::MatrixGroup& Muon::group_for(const std::optional<DeviceMesh>& mesh,

@@ -73,14 +73,19 @@ class Muon {
   // of the same ones undefined. Those are left alone.
   void step(std::span<const Entry> entries);
 
-  // The first phase of journaled.h, for parameters in fp32. It leaves them alone, and returns the
-  // shards that `step` would give them. Those take the memory of the gradients.
-  std::vector<at::Tensor> update_state(std::span<const Entry> entries, recovery::Journal& journal);
+  // The same in the two phases of journaled.h, for parameters in fp32 on the CPU. The first leaves
+  // the orthogonalised directions in the redo log, and drops each gradient as that grows. The
+  // second is for the entries that have a state, and is not collective.
+  void update_state(std::vector<Entry> entries, recovery::Journal& journal);
+  void update_weights(std::span<const Entry> entries, recovery::Journal& journal);
 
  private:
   class MatrixGroup;
 
-  std::vector<at::Tensor> run(std::span<const Entry> entries, recovery::Journal* journal);
+  // Gives each group its entries that are due, and returns the groups in the order of the entries.
+  std::vector<MatrixGroup*> assign(std::span<const Entry> entries, bool (*is_due)(const Entry&));
+  // Does that for those with a gradient, and checks them. It changes no parameter and no state.
+  std::vector<MatrixGroup*> prepare(std::span<const Entry> entries);
   MatrixGroup& group_for(const std::optional<DeviceMesh>& mesh, at::TensorOptions options);
 
   Settings settings_;

@@ -19,12 +19,20 @@ Arena::Range Arena::reserve(std::size_t bytes) {
   return {rank_, std::exchange(end_, end_ + size), size};
 }
 
+shm::FileRange Arena::in_file(const Range& range) const {
+  return {files_[range.owner], range.offset, range.bytes};
+}
+
 void Arena::commit(const Range& range, std::size_t start, std::size_t bytes) const {
-  if (!is_inherited_) shm::commit(files_[range.owner], range.offset + start, bytes);
+  if (!is_inherited_) shm::commit(in_file(range), start, bytes);
+}
+
+void Arena::commit_share(const Range& range, int share, int shares) const {
+  if (!is_inherited_) shm::commit_share(in_file(range), share, shares);
 }
 
 std::shared_ptr<shm::Segment> Arena::map(const Range& range) {
-  return segments_.emplace_back(shm::Segment::map(files_[range.owner], range.offset, range.bytes));
+  return segments_.emplace_back(shm::Segment::map(in_file(range)));
 }
 
 std::shared_ptr<shm::Segment> Arena::allocate(std::size_t bytes) {

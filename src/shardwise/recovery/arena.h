@@ -18,22 +18,20 @@ class Arena {
     std::size_t bytes = 0;
   };
 
-  // There is one of `files` for each rank. Unless they are `inherited`, they must be empty.
+  // The launcher owns the `files`, one for each rank. Unless they are inherited, they must be
+  // empty.
   Arena(std::vector<int> files, int rank, bool is_inherited);
-
-  int file() const { return files_[rank_]; }
-  // Nothing has been handed out from this offset on.
-  std::size_t end() const { return end_; }
 
   // Raises if so much new memory is more than the host has free.
   void check_room_for(std::size_t bytes) const;
   Range reserve(std::size_t bytes);
-  // Takes the pages of part of a new range, which must be done before they are touched. They are
-  // zeroed.
+  shm::FileRange in_file(const Range& range) const;
+  // A new range's pages must be taken before they are touched. See shm/pages.h.
   void commit(const Range& range, std::size_t start, std::size_t bytes) const;
+  void commit_share(const Range& range, int share, int shares) const;
   // Any rank may map a range.
   std::shared_ptr<shm::Segment> map(const Range& range);
-  // This does all four.
+  // This checks, reserves, commits and maps.
   std::shared_ptr<shm::Segment> allocate(std::size_t bytes);
 
   bool holds(shm::Input bytes) const;

@@ -1,13 +1,10 @@
 #include "shardwise/recovery/journal.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <array>
 #include <stdexcept>
 
 #include "shardwise/kernels/checksum.h"
-#include "shardwise/recovery/files.h"
 
 namespace shardwise::recovery {
 namespace {
@@ -35,7 +32,7 @@ void store_in_order(std::atomic<std::uint64_t>& word, std::uint64_t value) {
 
 Journal::Journal(Arena& arena, std::span<const shm::Output> regions, int writers,
                  std::size_t piece_bytes)
-    : writers_(writers), piece_bytes_(piece_bytes), file_(arena.file()) {
+    : writers_(writers), piece_bytes_(piece_bytes) {
   for (const shm::Output region : regions) {
     for (std::size_t offset = 0; offset < region.size(); offset += piece_bytes) {
       pieces_.push_back({shm::piece(region, offset, piece_bytes), offset, pieces_.size()});
@@ -50,7 +47,7 @@ Journal::Journal(Arena& arena, std::span<const shm::Output> regions, int writers
   table_ = arena.allocate(pieces_.size() * sizeof(Entry));
   entries_ = table_->as<Entry>();
   buffers_ = arena.allocate(writers * (sizeof(UndoBuffer) + piece_bytes));
-  log_start_ = arena.end();
+  redo_log_ = RedoLog(arena, pieces_.size() * piece_bytes);
   for (int writer = 0; writer < writers; ++writer) undo(buffer_of(writer));
 }
 
@@ -79,23 +76,6 @@ std::uint64_t Journal::latest_step() const {
   return latest;
 }
 
-void Journal::log(shm::Input region, shm::Input values) const {
-  if (!region.empty()) write_at(file_, place_in_log(pieces_of(region).front()), values);
-}
-
-void Journal::redo(int writer, const Piece& piece) {
-  update(writer, piece, [&] {
-    if (!read_at(file_, place_in_log(piece), piece.bytes)) raise({"the redo log lacks a weight"});
-  });
-}
-
-void Journal::clear_log() const {
-  const auto bytes = static_cast<off_t>((pieces_.size() + 1) * piece_bytes_);
-  shm::checked(fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-                         static_cast<off_t>(log_start_), bytes),
-               "free the redo log");
-}
-
 Journal::UndoBuffer& Journal::buffer_of(int writer) const {
   std::byte* start = buffers_->data() + (writer * (sizeof(UndoBuffer) + piece_bytes_));
   return *reinterpret_cast<UndoBuffer*>(start);
@@ -103,10 +83,6 @@ Journal::UndoBuffer& Journal::buffer_of(int writer) const {
 
 std::byte* Journal::saved_in(UndoBuffer& buffer) {
   return reinterpret_cast<std::byte*>(&buffer + 1);
-}
-
-std::size_t Journal::place_in_log(const Piece& piece) const {
-  return log_start_ + (piece.index * piece_bytes_);
 }
 
 bool Journal::save(int writer, const Piece& piece) {

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "shardwise/recovery/arena.h"
+#include "shardwise/recovery/redo_log.h"
 
 namespace shardwise::recovery {
 
@@ -31,8 +32,8 @@ class Journal {
     std::size_t index = 0;
   };
 
-  // Guards `regions` of the arena, for so many threads that write at once. It must be the last to
-  // allocate from the arena. If that is inherited, it undoes any change that was cut short.
+  // Guards `regions` of the arena, for so many threads that write at once. If the arena is
+  // inherited, it undoes any change that was cut short.
   Journal(Arena& arena, std::span<const shm::Output> regions, int writers,
           std::size_t piece_bytes = kPieceBytes);
 
@@ -59,11 +60,8 @@ class Journal {
     commit(writer, piece, was_intact);
   }
 
-  // The redo log holds new values for regions that must not change yet. It takes memory only from
-  // `log` until `clear_log`.
-  void log(shm::Input region, shm::Input values) const;
-  void redo(int writer, const Piece& piece);
-  void clear_log() const;
+  // It has room for as much as the journal guards.
+  RedoLog& redo_log() { return redo_log_; }
 
  private:
   struct Entry {
@@ -79,7 +77,6 @@ class Journal {
 
   UndoBuffer& buffer_of(int writer) const;
   static std::byte* saved_in(UndoBuffer& buffer);
-  std::size_t place_in_log(const Piece& piece) const;
   bool save(int writer, const Piece& piece);
   void commit(int writer, const Piece& piece, bool was_intact);
   void undo(UndoBuffer& buffer);
@@ -91,8 +88,7 @@ class Journal {
   std::shared_ptr<shm::Segment> buffers_;
   std::shared_ptr<shm::Segment> table_;
   Entry* entries_ = nullptr;
-  int file_;
-  std::size_t log_start_ = 0;
+  RedoLog redo_log_;
   std::uint64_t step_ = 0;
 };
 

@@ -5,12 +5,24 @@
 #include <vector>
 
 #include "shardwise/kernels/crc32c.h"
-#include "shardwise/recovery/files.h"
+#include "shardwise/shm/file.h"
 
 namespace shardwise::recovery {
+namespace {
+
+// Returns false if the file ends before `bytes` are full.
+bool load(int file, std::size_t offset, shm::Output bytes) {
+  return shm::checked(shm::read_at(file, offset, bytes), "read a ledger") == std::ssize(bytes);
+}
+
+void store(int file, std::size_t offset, shm::Input bytes) {
+  shm::checked(shm::write_at(file, offset, bytes), "write to a ledger");
+}
+
+}  // namespace
 
 Ledger::Ledger(int file) : file_(file) {
-  if (!read_at(file_, 0, std::as_writable_bytes(std::span(headers_)))) headers_ = {};
+  if (!load(file_, 0, std::as_writable_bytes(std::span(headers_)))) headers_ = {};
   for (Header& header : headers_) {
     if (!read(header)) header = {};
   }
@@ -22,7 +34,7 @@ void Ledger::append(std::string_view record) {
   const bool fits_before = last.number == 0 || sizeof headers_ + record.size() <= last.offset;
   const std::uint64_t offset = fits_before ? sizeof headers_ : last.offset + last.bytes;
   const shm::Input bytes = std::as_bytes(std::span(record));
-  write_at(file_, offset, bytes);
+  store(file_, offset, bytes);
   write(last.number + 1, {last.number + 1, offset, bytes.size(), kernels::crc32c(bytes)});
 }
 
@@ -48,7 +60,7 @@ const Ledger::Header& Ledger::newest_header() const {
 std::optional<std::string> Ledger::read(const Header& header) const {
   std::string record(header.bytes, '\0');
   const shm::Output bytes = std::as_writable_bytes(std::span(record));
-  const bool is_whole = header.number > 0 && read_at(file_, header.offset, bytes) &&
+  const bool is_whole = header.number > 0 && load(file_, header.offset, bytes) &&
                         kernels::crc32c(bytes) == header.checksum;
   return is_whole ? std::optional(record) : std::nullopt;
 }
@@ -56,7 +68,7 @@ std::optional<std::string> Ledger::read(const Header& header) const {
 // A kill cannot tear a write that lies within one page.
 void Ledger::write(std::uint64_t number, const Header& header) {
   headers_[number % 2] = header;
-  write_at(file_, 0, shm::bytes_of(headers_));
+  store(file_, 0, shm::bytes_of(headers_));
 }
 
 }  // namespace shardwise::recovery

@@ -17,6 +17,7 @@ namespace shardwise::recovery {
 
 class Ledger {
  public:
+  // The launcher owns the file. A rank does not map it, so no stray pointer can reach it.
   explicit Ledger(int file);
 
   // If the rank is killed within this, the record before stays the newest.

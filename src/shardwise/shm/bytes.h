@@ -16,6 +16,7 @@ inline constexpr std::size_t kCacheLine = 64;
 inline constexpr std::size_t kPage = 4096;
 inline constexpr std::size_t kKiB = 1024;
 inline constexpr std::size_t kMiB = 1024 * kKiB;
+inline constexpr std::size_t kHugePage = 2 * kMiB;
 
 constexpr std::size_t round_down(std::size_t value, std::size_t unit) {
   return value / unit * unit;

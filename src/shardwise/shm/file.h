@@ -7,6 +7,7 @@
 #include <system_error>
 #include <utility>
 
+#include "shardwise/shm/bytes.h"
 #include "shardwise/shm/errors.h"
 
 namespace shardwise::shm {
@@ -17,6 +18,10 @@ Result checked(Result result, const std::string& action) {
   if (result < 0) raise({"could not " + action + ": " + std::generic_category().message(errno)});
   return result;
 }
+
+// These are `pread` and `pwrite`, except that only the end of the file cuts them short.
+[[nodiscard]] ssize_t read_at(int file, std::size_t offset, Output bytes);
+[[nodiscard]] ssize_t write_at(int file, std::size_t offset, Input bytes);
 
 // Owns a file descriptor.
 class File {

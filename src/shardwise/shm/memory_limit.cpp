@@ -1,14 +1,12 @@
 #include "shardwise/shm/memory_limit.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <array>
 #include <limits>
 
 #include "shardwise/shm/bytes.h"
 #include "shardwise/shm/cgroups.h"
-#include "shardwise/shm/file.h"
+#include "shardwise/shm/errors.h"
 
 namespace shardwise::shm {
 namespace {
@@ -68,16 +66,6 @@ void check_room_for(std::size_t bytes) {
   if (bytes <= usable) return;
   raise({"cannot have " + describe_bytes(bytes) + " of shared memory for all ranks together: " +
          describe_bytes(usable) + " is free " + room.bound + "; ask for less, or free some"});
-}
-
-void commit(int file, std::size_t offset, std::size_t bytes) {
-  // The pages are taken in steps, since a signal undoes a whole call.
-  constexpr std::size_t kStep = 16 * kMiB;
-  for (std::size_t done = 0; done < bytes; done += kStep) {
-    const auto length = static_cast<off_t>(std::min(kStep, bytes - done));
-    checked(TEMP_FAILURE_RETRY(fallocate(file, 0, static_cast<off_t>(offset + done), length)),
-            "take " + describe_bytes(bytes) + " of shared memory");
-  }
 }
 
 }  // namespace shardwise::shm

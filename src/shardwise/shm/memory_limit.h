@@ -24,7 +24,4 @@ std::size_t total_memory(const std::filesystem::path& root = "/");
 // Raises unless there is room for `bytes`, and a little to spare.
 void check_room_for(std::size_t bytes);
 
-// Takes the pages of part of a memory file.
-void commit(int file, std::size_t offset, std::size_t bytes);
-
 }  // namespace shardwise::shm

@@ -46,16 +46,16 @@ File create_memory_file(std::size_t bytes) {
 }
 
 std::shared_ptr<Segment> Segment::map(const File& file) {
-  return map(file.get(), 0, facts_of(file.get()).st_size);
+  return map(FileRange{file.get(), 0, static_cast<std::size_t>(facts_of(file.get()).st_size)});
 }
 
-std::shared_ptr<Segment> Segment::map(int file, std::size_t offset, std::size_t bytes) {
+std::shared_ptr<Segment> Segment::map(const FileRange& range) {
   // The inode number of a memory file has 32 bits.
-  const std::uint64_t id = (offset / kPage << 32U) + facts_of(file).st_ino + 1;
+  const std::uint64_t id = (range.offset / kPage << 32U) + facts_of(range.file).st_ino + 1;
   const std::scoped_lock lock(mappings().mutex);
   std::shared_ptr<Segment> segment = mappings().by_id[id].lock();
   if (!segment) {
-    segment.reset(new Segment(file, offset, bytes, id));
+    segment.reset(new Segment(range, id));
     mappings().by_id[id] = segment;
     mappings().by_address[segment->data()] = segment.get();
   }
@@ -70,14 +70,9 @@ const Segment* Segment::containing(Input bytes) {
   return bytes.data() + bytes.size() <= segment->data() + segment->size() ? segment : nullptr;
 }
 
-Segment::Segment(int file, std::size_t offset, std::size_t bytes, std::uint64_t id)
-    : size_(bytes), id_(id) {
-  void* address =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, static_cast<off_t>(offset));
-  checked(address == MAP_FAILED ? -1 : 0, "map " + describe_bytes(bytes) + " of shared memory");
-  data_ = static_cast<std::byte*>(address);
-  // This is only a hint, since most systems allow no huge pages for shared memory.
-  madvise(data_, bytes, MADV_HUGEPAGE);
+Segment::Segment(const FileRange& range, std::uint64_t id)
+    : data_(map_pages(range)), size_(range.bytes), id_(id) {
+  madvise(data_, size_, MADV_HUGEPAGE);  // This serves memory that is not committed beforehand.
 }
 
 Segment::~Segment() {

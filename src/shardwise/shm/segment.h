@@ -6,6 +6,7 @@
 
 #include "shardwise/shm/bytes.h"
 #include "shardwise/shm/file.h"
+#include "shardwise/shm/pages.h"
 
 namespace shardwise::shm {
 
@@ -18,7 +19,7 @@ class Segment {
   // Threads that act as ranks get one and the same mapping, as ThreadSanitizer needs.
   static std::shared_ptr<Segment> map(const File& file);
   // Maps a range of whole pages, which may overlap no other that is mapped.
-  static std::shared_ptr<Segment> map(int file, std::size_t offset, std::size_t bytes);
+  static std::shared_ptr<Segment> map(const FileRange& range);
   // The segment in which all of `bytes` lie, if any. Whoever owns the bytes keeps it alive.
   static const Segment* containing(Input bytes);
 
@@ -38,9 +39,9 @@ class Segment {
   }
 
  private:
-  Segment(int file, std::size_t offset, std::size_t bytes, std::uint64_t id);
+  Segment(const FileRange& range, std::uint64_t id);
 
-  std::byte* data_ = nullptr;
+  std::byte* data_;
   std::size_t size_;
   std::uint64_t id_;
 };

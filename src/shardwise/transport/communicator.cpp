@@ -255,9 +255,7 @@ std::shared_ptr<shm::Segment> Communicator::allocate(std::size_t bytes,
   together([&] {
     if (!sockets_.is_first()) file = sockets_.receive();
     segment = shm::Segment::map(file);
-    const std::size_t share = shm::round_up(bytes, size() * shm::kPage) / size();
-    const shm::Input mine = shm::piece(shm::Input{segment->data(), bytes}, rank() * share, share);
-    shm::commit(file.get(), mine.data() - segment->data(), mine.size());
+    shm::commit_share({file.get(), 0, bytes}, rank(), size());
   });
   return segment;
 }

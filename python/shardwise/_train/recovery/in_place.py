@@ -1,7 +1,8 @@
 """On CPUs the weights and the optimizer's state lie in the launcher's memory, with no copy.
 
 A step has two records. The first comes between the two phases of its update, and no rank changes a
-weight until all have written it. So the ranks either repeat the step or can finish it.
+weight until all have written it. So the ranks either repeat the step or can finish it. A record's
+details are the parameters whose weights are yet to be changed.
 """
 
 from dataclasses import replace
@@ -54,14 +55,14 @@ class InPlaceKeeper(LedgerKeeper):
         if (metrics := record.position.unreported) is not None:
             trainer.set_rate(metrics.lr)
             self._journal.begin(metrics.step)
-            updated = cast(list[int], record.details)
-            journaled.update_weights(trainer.optimizer, self._journal, updated)
+        # Even with nothing to finish, this frees what a first phase has left in the redo log.
+        journaled.update_weights(trainer.optimizer, self._journal, cast(list[int], record.details))
         return replace(record.position, source="memory")
 
     def begin(self, position: Position) -> None:
         self._keep_optimizer()
         self._journal.seal()
-        self._record(position, None)
+        self._record(position, [])
         native_group(None).barrier()  # No rank may get two records ahead of another.
 
     def update(self, position: Position) -> None:
@@ -76,7 +77,7 @@ class InPlaceKeeper(LedgerKeeper):
     def note(self, position: Position, takes_snapshot: bool) -> None:
         if self._has_writing_forward is None:
             self._has_writing_forward = not all(all_gather_values(self._journal.is_intact()))
-        self._record(position, None)
+        self._record(position, [])
 
     def is_between_updates(self, position: Position) -> bool:
         return max(all_gather_values(self._journal.latest_step())) <= position.progress.step
