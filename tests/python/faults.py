@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import mmap
 import os
 import signal
 import time
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwise._dtensor.tensor import to_local
+from shardwise._optim.chained import parameters_of
 from shardwise._train.loop import Loop
 from shardwise._train.recovery.keeper import Keeper
 
@@ -19,6 +21,7 @@ PLACES = {
     "a collective": "shardwise._train.trainer:clip_grad_norm_",
     "the optimizer's state": "shardwise._C:adamw_update_state",
     "the weights": "shardwise._C:adamw_update_weights",
+    "Muon's state": "shardwise._C:Muon.update_state",
     "Muon's weights": "shardwise._C:Muon.update_weights",
     "backward": "torch.autograd:backward",
     "evaluation": "shardwise._train.trainer:Trainer.evaluate",
@@ -60,6 +63,15 @@ def write_wildly():
 def write_wildly_and_crash():
     write_wildly()
     crash()
+
+
+def crash_halfway_through(kind):
+    """Muon's native call goes on until it writes to a page in the midst of these tensors."""
+    muon = _seen["keeper"].trainer.optimizer.optimizers[0]
+    weight = (weights := list(parameters_of(muon)))[len(weights) // 2]
+    shard = to_local(weight if kind == "weights" else muon.state[weight]["momentum_buffer"])
+    page = (shard.data_ptr() + shard.nbytes // 2) // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).mprotect(ctypes.c_void_p(page), mmap.PAGESIZE, mmap.PROT_READ)
 
 
 def dawdle():

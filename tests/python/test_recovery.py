@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import signal
+from functools import partial
 from unittest import mock
 
 import psutil
@@ -14,7 +15,7 @@ import torch
 
 import faults
 from family_sweep import differences, stock_metrics, write_project
-from faults import Fault
+from faults import Fault, crash_halfway_through
 from forked_command import Command, shardwise, status_when
 from shardwise._train import output
 from shardwise.errors import InputError
@@ -95,11 +96,12 @@ MUON, LORA = "--optimizer.name=muon", "--model.lora={rank: 2, dropout: 0.1}"
         ["--nproc=1", MUON],
         ["--nproc=3", MUON, "--model.dtype=bfloat16", "--parallel.pooled=false"],
         ["--nproc=4", "--parallel={replicate: 2, tensor: 2, sequence: true}", LORA],
+        ["--nproc=2", "--parallel.tensor=2", MUON, "--model.name=gpt2"],
         ["--nproc=4", "--parallel={pipeline: 2, context: 2}", MUON, "--model.name=llama"],
         ["--nproc=2", "--parallel.expert=2", MUON, "--model.name=qwen3_moe"],
         ["--nproc=2", LORA, "--model.quantize=int8", "--memory.recompute=true"],
     ],
-    ids=["one rank", "gathered", "tensor", "pipeline", "experts", "quantised"],
+    ids=["one rank", "gathered", "tensor", "fused columns", "pipeline", "experts", "quantised"],
 )
 def test_every_layout_goes_on_from_both_phases_of_an_update(
     project, recipe_path, out, broken, options
@@ -108,7 +110,8 @@ def test_every_layout_goes_on_from_both_phases_of_an_update(
     last = int(options[0][-1]) - 1
     # Muon goes before AdamW in each phase.
     planned = [Fault("the optimizer's state", 3, (last,)), Fault("the weights", 5)]
-    planned += [Fault("Muon's weights", 4, (last,))] * (MUON in options)
+    for step, kind in [(2, "state"), (4, "weights")] * (MUON in options):
+        planned.append(Fault(f"Muon's {kind}", step, action=partial(crash_halfway_through, kind)))
     assert_equals_an_unbroken_run(broken(options, *planned), project, options)
     costs = [(one["state_from"], one["steps_lost"]) for one in failures_of(out)]
     assert costs == [("memory", 0)] * len(planned)

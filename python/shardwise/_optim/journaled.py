@@ -34,6 +34,8 @@ def complete_state(optimizer: Optimizer, like: Callable[[torch.Tensor], torch.Te
 @torch.no_grad()
 def update_state(optimizer: Optimizer, journal: _C.Journal) -> list[int]:
     """The first phase, which may use up the gradients. Returns the indices of their parameters."""
+    muons = [one for one in _parts_of(optimizer) if isinstance(one, Muon)]
+    assert len(muons) <= 1, "each Muon would take the whole redo log for its own"
     updated = [i for i, p in enumerate(parameters_of(optimizer)) if p.grad is not None]
     convert = TorchDTensorConverter()
     for one in _parts_of(optimizer):

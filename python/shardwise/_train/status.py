@@ -40,7 +40,7 @@ class Status:
 
     @property
     def current_step(self) -> int:
-        """The one that is under way, or after the last that one."""
+        """The step that is under way, or the last one if all are done."""
         return self.step if self.step == self.steps else self.step + 1
 
     def write(self, folder: Path) -> None:

@@ -65,7 +65,7 @@ class Heap {
     used_ += size;
     most_used_ = std::max(most_used_, used_);
     // Holes that are too small for a block would otherwise make the process larger than it need be.
-    if (mark_resident(*offset, size)) shrink_to(most_used_ + (most_used_ / kSlackDivisor));
+    if (mark_resident(*offset, size)) shrink_to(most_resident());
     return base_ + *offset;
   }
 
@@ -100,6 +100,7 @@ class Heap {
   void take_back() {
     const std::scoped_lock lock(mutex);
     for (const std::size_t page : std::exchange(loan_, {}).pages) {
+      if (resident_ >= most_resident()) break;
       // One that is resident again may be in use.
       if (mark_resident(page * kHugePage, kHugePage)) base_[page * kHugePage] = std::byte{};
     }
@@ -108,6 +109,8 @@ class Heap {
   std::mutex mutex;
 
  private:
+  std::size_t most_resident() const { return most_used_ + (most_used_ / kSlackDivisor); }
+
   bool grow(std::size_t bytes) {
     const std::size_t size = round_up(bytes, kHugePage);
     if (usable_ + size > kAddressSpace ||

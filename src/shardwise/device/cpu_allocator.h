@@ -14,8 +14,8 @@ void cache_cpu_memory();
 void empty_cpu_cache();
 // Gives back about so many bytes of it, for memory that is about to be taken elsewhere.
 void lend_cpu_cache(std::size_t bytes);
-// Call this as soon as that memory is free again. A virtual machine may return pages that stay free
-// to its host, and they are then fifty times as slow to get.
+// Faults the pages that were lent in again. Call it as soon as that other memory is free: a virtual
+// machine may return pages that stay free to its host, and they are then very slow to get.
 void take_back_cpu_cache();
 
 }  // namespace shardwise

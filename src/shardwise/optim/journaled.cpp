@@ -30,7 +30,7 @@ void share_among_writers(const recovery::Journal& journal, std::size_t count,
   });
 }
 
-void assign(recovery::Journal& journal, const at::Tensor& tensor, const at::Tensor& values) {
+void copy_once(recovery::Journal& journal, const at::Tensor& tensor, const at::Tensor& values) {
   const auto pieces = pieces_of(journal, tensor);
   const at::Tensor dense = values.contiguous();
   const shm::Input source = bytes_of(dense);

@@ -24,6 +24,6 @@ void share_among_writers(const recovery::Journal& journal, std::size_t count,
                          const std::function<void(int, std::size_t)>& visit);
 
 // Copies `values` to the pieces of `tensor`'s shard that this step has not changed yet.
-void assign(recovery::Journal& journal, const at::Tensor& tensor, const at::Tensor& values);
+void copy_once(recovery::Journal& journal, const at::Tensor& tensor, const at::Tensor& values);
 
 }  // namespace shardwise::optim

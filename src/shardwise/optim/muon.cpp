@@ -51,7 +51,7 @@ class Momentum {
     if (journal == nullptr) {
       momentum.lerp_(gradient, 1 - options_.momentum);
     } else {
-      assign(*journal, momentum, momentum.lerp(gradient, 1 - options_.momentum));
+      copy_once(*journal, momentum, momentum.lerp(gradient, 1 - options_.momentum));
     }
     momentum_.commit();
   }
@@ -104,7 +104,7 @@ class Muon::MatrixGroup {
     return mesh == mesh_ && options.type_equal(options_) && options.device() == options_.device();
   }
 
-  void assign(std::vector<Member> members) {
+  void set_members(std::vector<Member> members) {
     if (members != members_) plan_for(std::move(members));
   }
 
@@ -146,7 +146,7 @@ class Muon::MatrixGroup {
     for (std::size_t member = 0; member < members_.size(); ++member) {
       const Entry& entry = entries[members_[member].entry];
       const at::Tensor weight = dtensor::local_of(entry.parameter);
-      // Where a lost rank has already changed the weight, this gets values that `assign` skips.
+      // Where a lost rank has already changed the weight, this gets values that `copy_once` skips.
       const at::Tensor result = weight.clone();
       for (const auto& [piece, offset] : records_[member]) {
         const plan::Box& box = piece->in_shard;
@@ -154,7 +154,7 @@ class Muon::MatrixGroup {
         journal.redo_log().read(start + offset, writable_bytes_of(orthogonal));
         descend(select_box(result, box), orthogonal, job_of(*piece).matrix, *entry.options);
       }
-      optim::assign(journal, weight, result);
+      copy_once(journal, weight, result);
       entry.parameter.unsafeGetTensorImpl()->bump_version();
     }
   }
@@ -284,7 +284,7 @@ void Muon::update_weights(std::span<const Entry> entries, recovery::Journal& jou
   const at::NoGradGuard no_grad;
   const auto has_state = [](const Entry& entry) { return entry.state.momentum_buffer.defined(); };
   std::size_t start = 0;
-  for (const MatrixGroup* group : assign(entries, has_state)) {
+  for (const MatrixGroup* group : sort_into_groups(entries, has_state)) {
     group->update_weights(entries, journal, start);
     start += group->log_bytes();
   }
@@ -292,8 +292,8 @@ void Muon::update_weights(std::span<const Entry> entries, recovery::Journal& jou
   take_back_cpu_cache();
 }
 
-std::vector<Muon::MatrixGroup*> Muon::assign(std::span<const Entry> entries,
-                                             bool (*is_due)(const Entry&)) {
+std::vector<Muon::MatrixGroup*> Muon::sort_into_groups(std::span<const Entry> entries,
+                                                       bool (*is_due)(const Entry&)) {
   struct GroupWork {
     MatrixGroup* group;
     std::vector<Member> members{};
@@ -315,7 +315,7 @@ std::vector<Muon::MatrixGroup*> Muon::assign(std::span<const Entry> entries,
   }
   std::vector<MatrixGroup*> groups;
   for (GroupWork& work : work_by_group) {
-    groups.emplace_back(work.group)->assign(std::move(work.members));
+    groups.emplace_back(work.group)->set_members(std::move(work.members));
   }
   return groups;
 }
@@ -327,7 +327,7 @@ std::vector<Muon::MatrixGroup*> Muon::prepare(std::span<const Entry> entries) {
     check_inputs("Muon", parameter, gradient, {state.momentum_buffer}, state.master);
   }
   const auto has_gradient = [](const Entry& entry) { return entry.gradient.defined(); };
-  std::vector<MatrixGroup*> groups = assign(entries, has_gradient);
+  std::vector<MatrixGroup*> groups = sort_into_groups(entries, has_gradient);
   for (MatrixGroup* group : groups) group->prepare();
   return groups;
 }

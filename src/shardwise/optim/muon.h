@@ -73,9 +73,10 @@ class Muon {
   // of the same ones undefined. Those are left alone.
   void step(std::span<const Entry> entries);
 
-  // The same in the two phases of journaled.h, for parameters in fp32 on the CPU. The first leaves
-  // the orthogonalised directions in the redo log, and drops each gradient as that grows. The
-  // second is for the entries that have a state, and is not collective.
+  // The same in the two phases of journaled.h, for parameters in fp32 on the CPU. The first writes
+  // each orthogonalised direction to the redo log, and then drops its gradient. The second is not
+  // collective. To find its way in the log it must get the same entries, with a state only for
+  // those that had a gradient.
   void update_state(std::vector<Entry> entries, recovery::Journal& journal);
   void update_weights(std::span<const Entry> entries, recovery::Journal& journal);
 
@@ -83,7 +84,8 @@ class Muon {
   class MatrixGroup;
 
   // Gives each group its entries that are due, and returns the groups in the order of the entries.
-  std::vector<MatrixGroup*> assign(std::span<const Entry> entries, bool (*is_due)(const Entry&));
+  std::vector<MatrixGroup*> sort_into_groups(std::span<const Entry> entries,
+                                             bool (*is_due)(const Entry&));
   // Does that for those with a gradient, and checks them. It changes no parameter and no state.
   std::vector<MatrixGroup*> prepare(std::span<const Entry> entries);
   MatrixGroup& group_for(const std::optional<DeviceMesh>& mesh, at::TensorOptions options);

@@ -180,10 +180,10 @@ class Rank {
 
  private:
   void hold(const Weight& weight, double count) {
-    const double bytes = count * weight.stored_bytes * strategy_.stored_share(weight);
+    const double shard = weight.stored_bytes * strategy_.stored_share(weight);
+    const double bytes = count * shard;
     state_.weights += bytes;
-    largest_stored_ =
-        std::max(largest_stored_, weight.stored_bytes * strategy_.stored_share(weight));
+    largest_stored_ = std::max(largest_stored_, shard);
     if (!weight.is_trained) return;
     state_.gradients += bytes;
     state_.optimizer += weight.short_side > 0 ? bytes : 2 * bytes;
@@ -191,7 +191,9 @@ class Rank {
     // A rank holds the matrices that it sends, those that it has got, and the iteration's products.
     const double matrix = weight.short_side * weight.long_side * workload_.element_bytes;
     const double bucket = std::max(workload_.buffers.muon_bucket, matrix);
-    muon_workspace_ = std::max(muon_workspace_, (2 * bucket) + (3 * matrix));
+    // Under a journal, it computes a whole shard's new values before it writes them.
+    const double new_values = cluster_.is_accelerator ? 0 : shard;
+    muon_workspace_ = std::max(muon_workspace_, (2 * bucket) + (3 * matrix) + new_values);
   }
 
   // Pooled weights lie outside the allocator's heap.
