@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import signal
-from functools import partial
+from functools import partial, wraps
 from unittest import mock
 
 import psutil
@@ -22,6 +22,7 @@ from shardwise.errors import InputError
 from training import failures_of, metrics_of, results_of, steps_saved
 
 STEPS = "--train.steps=7"
+BF16 = "--model.dtype=bfloat16"  # Two routes to a gradient may agree in fp32, but not in this.
 
 
 @pytest.fixture
@@ -94,7 +95,7 @@ MUON, LORA = "--optimizer.name=muon", "--model.lora={rank: 2, dropout: 0.1}"
     "options",
     [
         ["--nproc=1", MUON],
-        ["--nproc=3", MUON, "--model.dtype=bfloat16", "--parallel.pooled=false"],
+        ["--nproc=3", MUON, "--parallel.pooled=false"],
         ["--nproc=4", "--parallel={replicate: 2, tensor: 2, sequence: true}", LORA],
         ["--nproc=2", "--parallel.tensor=2", MUON, "--model.name=gpt2"],
         ["--nproc=4", "--parallel={pipeline: 2, context: 2}", MUON, "--model.name=llama"],
@@ -107,6 +108,7 @@ def test_every_layout_goes_on_from_both_phases_of_an_update(
     project, recipe_path, out, broken, options
 ):
     options = [one.replace("model.name=", f"model.name={recipe_path.parent}/") for one in options]
+    options.append(BF16)
     last = int(options[0][-1]) - 1
     # Muon goes before AdamW in each phase.
     planned = [Fault("the optimizer's state", 3, (last,)), Fault("the weights", 5)]
@@ -134,11 +136,27 @@ def add_running_statistics():
     GPT2MLP.__init__, GPT2MLP.forward = creating, counting
 
 
-def test_a_forward_that_is_repeated_changes_a_buffer_once(project, tmp_path):
+def shift_the_logits():
+    """The first forward then finds that the head cannot compute its own loss."""
+    from transformers import GPT2LMHeadModel
+
+    forward = GPT2LMHeadModel.forward
+
+    @wraps(forward)
+    def shifting(self, *arguments, **options):
+        result = forward(self, *arguments, **options)
+        result["logits"] = result.logits + 1
+        return result
+
+    GPT2LMHeadModel.forward = shifting
+
+
+@pytest.mark.parametrize("change", [add_running_statistics, shift_the_logits])
+def test_new_ranks_have_what_earlier_forwards_have_left(project, tmp_path, change):
     fault = Fault("backward", 3, marks=tmp_path)
     for name, planned in [("out", [faults.follow_steps, fault]), ("whole", [])]:
-        options = "--model.init=random", f"--output={tmp_path / name}"
-        result = shardwise("train", project, *options, patches=[add_running_statistics, *planned])
+        options = "--model.init=random", BF16, f"--output={tmp_path / name}"
+        result = shardwise("train", project, *options, patches=[change, *planned])
         assert result.returncode == 0, result.stderr
     assert [one["state_from"] for one in failures_of(tmp_path / "out")] == ["memory"]
     assert results_of(tmp_path / "out") == results_of(tmp_path / "whole")

@@ -17,6 +17,7 @@ import shardwise as sw
 from families import model_of
 from models import assert_same_gradients, language_model
 from shardwise._C import DOCUMENT_START, ID_BITS, LABELLED, PADDING
+from shardwise._nn.lazy_logits import LazyLogits
 from shardwise._parallelize.fsdp import shard
 from shardwise._parallelize.layout import Layout
 from shardwise._train.recipe import Recipe
@@ -36,6 +37,11 @@ from training import (
     train,
     train_on_own_device,
 )
+
+
+def train_without_whole_logits(recipe):
+    with mock.patch.object(LazyLogits, "materialized", side_effect=AssertionError):
+        train(recipe)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +74,7 @@ from training import (
 def test_training_matches_plain_pytorch(ranks, recipe_path, tmp_path, family, hosts, overrides):
     model = recipe_path.parent / family
     recipe = load_recipe(recipe_path, [f"--output={tmp_path}", f"--model.name={model}", *overrides])
-    ranks.run(hosts, train, recipe)
+    ranks.run(hosts, train_without_whole_logits, recipe)
     assert_matches_plain_pytorch(recipe)
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from shardwise._compat import pytree
 from shardwise._nn.changes import Patch
+from shardwise._nn.lazy import LazyTensor
 from shardwise._nn.missing import Proxy
 from shardwise._utils.containers import tensors_in
 from shardwise.errors import Error
@@ -47,7 +48,9 @@ def shapes_from(on_meta: nn.Module, args: Any, kwargs: Any) -> Any:
 
 @torch.no_grad()
 def has_nan(value: object) -> bool:
-    return any(tensor.is_floating_point() and tensor.isnan().any() for tensor in tensors_in(value))
+    """It passes over lazy tensors, since a look at one would compute it."""
+    tensors = (tensor for tensor in tensors_in(value) if not isinstance(tensor, LazyTensor))
+    return any(tensor.is_floating_point() and tensor.isnan().any() for tensor in tensors)
 
 
 def refuse_placeholders(patch: Patch, modules: Mapping[str, nn.Module], given: object) -> None:

@@ -81,7 +81,7 @@ class Trainer:
         self.batching = _C.Batching.UNPADDED  # This is safe until the probe allows more.
         self.own_tokens = 0  # This rank has had so many in the last step, with their padding.
         self._has_stepped = False
-        self._head_loss = HeadLoss(model, self._description)
+        self.head_loss = HeadLoss(model, self._description)
         self._pictures = pictures
         self._vision = VisionArguments(model, self._description, pictures)
         self._prefetched: collections.deque[list[Microbatch]] = collections.deque()
@@ -265,7 +265,7 @@ class Trainer:
         within_budget = self._budget.keep if has_backward else contextlib.nullcontext
 
         def arguments_for(microbatch: Microbatch, takes_pixels: bool = True) -> dict[str, Any]:
-            self._head_loss.labels = microbatch.labels
+            self.head_loss.labels = microbatch.labels
             return self._arguments_for(microbatch, takes_pixels) | options
 
         def run_stages(pipeline: Pipeline, part: list[Microbatch]) -> None:
@@ -280,7 +280,7 @@ class Trainer:
                     has_backward=has_backward,
                 )
 
-        with self._head_loss.returned(1 / labels) if labels else contextlib.nullcontext():
+        with self.head_loss.returned(1 / labels) if labels else contextlib.nullcontext():
             if self._pipeline is not None:
                 # Rows that run alone make more microbatches than the schedule has.
                 most = self._pipeline.plan.microbatches

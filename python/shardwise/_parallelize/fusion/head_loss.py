@@ -65,21 +65,23 @@ class HeadLoss:
 
     Attributes:
         labels: Those of the forward that comes next.
+        is_fused: It is true until a forward shows that the model needs its logits.
     """
 
     def __init__(self, model: nn.Module, found: Description) -> None:
         self._model = model
         heads = present(model, filter(None, [found.head])).values()
-        self._head = next(
+        self._head: Any = next(
             (h for h in heads if has_linear_forward(h) and "forward" not in vars(h)), None
         )
         self.labels = torch.empty(0)
+        self.is_fused = self._head is not None
 
     @contextlib.contextmanager
     def returned(self, scale: float) -> Iterator[None]:
         """The loss is `scale` times the sum. A model that needs its logits returns them as ever."""
         with Patch() as patch:
-            if self._head is not None:
+            if self.is_fused:
                 patch.set(self._head, "forward", functools.partial(_lazily, self._head))
                 # This runs within the forward, while `fully_shard` has the head's weight in place.
                 patch.hook(self._model, functools.partial(self._replace_logits, scale))
@@ -87,7 +89,7 @@ class HeadLoss:
 
     def _replace_logits(self, scale: float, _model: object, _args: object, output: Any) -> None:
         logits = getattr(output, "logits", None)
-        if logits is None or self._head is None:  # An earlier stage of a pipeline has run.
+        if logits is None or not self.is_fused:  # An earlier stage of a pipeline has run.
             return
         if (
             isinstance(logits, LazyLogits)
@@ -99,7 +101,7 @@ class HeadLoss:
             reason = "the model changes the logits in another way than by scaling or capping"
             record(self._head, Change("the head's loss", reason, is_applied=False))
             del self._head.forward
-            self._head = None
+            self.is_fused = False
 
 
 def loss_from(logits: torch.Tensor, labels: torch.Tensor, count: int) -> torch.Tensor:

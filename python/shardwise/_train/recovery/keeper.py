@@ -70,7 +70,9 @@ class Record(NamedTuple):
     position: Position
     random: RandomState
     buffers: list[torch.Tensor]
+    # The probe has found these two, and ranks that take over do not repeat it.
     batching: _C.Batching
+    is_head_fused: bool
     details: object  # This is the keeper's own.
 
 
@@ -89,8 +91,8 @@ class LedgerKeeper(Keeper):
 
     def _record(self, position: Position, details: object) -> None:
         random, buffers = random_state(self.trainer.device), self._model_buffers.copies("cpu")
-        record = Record(position, random, buffers, self.trainer.batching, details)
-        self._ledger.append(pickle.dumps(record))
+        findings = self.trainer.batching, self.trainer.head_loss.is_fused
+        self._ledger.append(pickle.dumps(Record(position, random, buffers, *findings, details)))
 
     def _newest_record(self) -> Record | None:
         return pickle.loads(written) if (written := self._ledger.newest()) else None
@@ -104,6 +106,7 @@ class LedgerKeeper(Keeper):
         set_random_state(self.trainer.device, as_tensors(record.random))
         self._model_buffers.restore(record.buffers)
         self.trainer.batching = record.batching
+        self.trainer.head_loss.is_fused = record.is_head_fused
 
 
 def describe_damage(ranks: list[int]) -> str:
