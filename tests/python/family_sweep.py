@@ -4,7 +4,8 @@
 
 An image-and-text family trains on chats with pictures, and with its vision encoder unfrozen.
 Stock transformers sees each document alone. Compared are the loss and the gradient's norm of one
-step, the `eval_loss` after it, and the same loss of the reopened export.
+step, the `eval_loss` after it, and the same loss of the reopened export. The run loses a rank
+twice, and must have the bits of one that does not.
 """
 
 import argparse
@@ -33,7 +34,7 @@ import shardwise._train.run  # noqa: F401
 from shardwise._cli.main import main as shardwise_main
 from shardwise._utils.input_errors import first_line
 from tiny_models import CAUSAL_FAMILIES, tiny_config, tiny_model
-from training import failures_of
+from training import failures_of, results_of
 from vision_models import VISION_FAMILIES
 
 SEQ_LEN = 48
@@ -139,8 +140,8 @@ def differences(folder, expected, dtype="float32"):
     ]
 
 
-def _run_command(folder, ranks, overrides):
-    """Returns the exit code and the printed lines. A rank is lost in the step, and after it."""
+def _run_command(folder, ranks, overrides, losses=()):
+    """Returns the exit code and the printed lines. A rank is lost at each place in `losses`."""
 
     def launch():
         log = (folder / "command.log").open("w")
@@ -148,7 +149,7 @@ def _run_command(folder, ranks, overrides):
             os.dup2(log.fileno(), stream.fileno())
         os.environ["XDG_CACHE_HOME"] = str(folder)
         faults.follow_steps()
-        for place in ("a collective", "evaluation"):
+        for place in losses:
             faults.Fault(place, 1, marks=folder)()
         arguments = [str(folder / "recipe.yaml"), f"--nproc={ranks}", *overrides]
         sys.exit(shardwise_main(["train", *arguments]))
@@ -170,13 +171,16 @@ def try_family(family, folder, ranks, dtype, overrides):
         expected = stock_metrics(folder, dtype)
     except Exception as error:
         return Result("unbuilt", first_line(error))
-    code, lines = _run_command(folder, ranks, overrides)
+    code, lines = _run_command(folder, ranks, overrides, ["a collective", "evaluation"])
     if code != 0:
         return Result("refused" if code == 2 else "crashed", _last_error(lines))
     try:
         problems = differences(folder, expected, dtype)
     except Exception as error:
         problems = [f"the export does not run: {first_line(error)}"]
+    _run_command(folder, ranks, [*overrides, f"--output={folder / 'whole'}", "--max-restarts=0"])
+    if results_of(folder / "out") != results_of(folder / "whole"):
+        problems.append("an unbroken run has other bits")
     notes = [line.removeprefix("note").strip() for line in lines if line.startswith("note")]
     sources = {failure["state_from"] for failure in failures_of(folder / "out")} - {"memory"}
     notes += [f"a lost rank sends it back to the {source}" for source in sources]
