@@ -52,3 +52,14 @@ def growth_past_holes():
 
 def test_holes_that_are_too_small_are_given_back(ranks):
     assert 200 < ranks.run(1, growth_past_holes)[0] < 320  # MiB, of which 256 are in use.
+
+
+def check_the_top_is_used_last():
+    sw.fully_shard(torch.nn.Linear(1, 1))
+    hole, kept, top = (torch.empty(size << 20, dtype=torch.uint8) for size in (900, 900, 600))
+    del hole, top
+    assert torch.empty(500 << 20, dtype=torch.uint8).data_ptr() < kept.data_ptr()
+
+
+def test_a_hole_is_filled_before_a_top_that_fits_better(ranks):
+    ranks.run(1, check_the_top_is_used_last)

@@ -47,6 +47,8 @@ class Heap {
     const auto address = reinterpret_cast<std::uintptr_t>(reserved);
     base_ = static_cast<std::byte*>(reserved) + (round_up(address, kHugePage) - address);
     madvise(base_, kAddressSpace, MADV_HUGEPAGE);
+    // The top is then the largest range, so a block goes there only if it fits in no hole.
+    free_.give(0, kAddressSpace);
   }
 
   bool holds(const void* block) const {
@@ -58,9 +60,12 @@ class Heap {
     if (base_ == nullptr || bytes > kAddressSpace) return nullptr;
     const std::size_t size = round_up(bytes, kPage);
     const std::scoped_lock lock(mutex);
-    auto offset = free_.take(size);
-    if (!offset && grow(size - free_.free_before(usable_))) offset = free_.take(size);
+    const auto offset = free_.take(size);
     if (!offset) return nullptr;
+    if (!grow_to(*offset + size)) {
+      free_.give(*offset, size);
+      return nullptr;
+    }
     sizes_.emplace(*offset, size);
     used_ += size;
     most_used_ = std::max(most_used_, used_);
@@ -111,13 +116,10 @@ class Heap {
  private:
   std::size_t most_resident() const { return most_used_ + (most_used_ / kSlackDivisor); }
 
-  bool grow(std::size_t bytes) {
-    const std::size_t size = round_up(bytes, kHugePage);
-    if (usable_ + size > kAddressSpace ||
-        mprotect(base_ + usable_, size, PROT_READ | PROT_WRITE) != 0) {
-      return false;
-    }
-    free_.give(usable_, size);
+  bool grow_to(std::size_t end) {
+    if (end <= usable_) return true;
+    const std::size_t size = round_up(end, kHugePage) - usable_;
+    if (mprotect(base_ + usable_, size, PROT_READ | PROT_WRITE) != 0) return false;
     usable_ += size;
     is_resident_.resize(usable_ / kHugePage);
     return true;
@@ -139,7 +141,7 @@ class Heap {
     const auto& holes = free_.ranges();
     for (auto hole = holes.rbegin(); hole != holes.rend() && resident_ > limit; ++hole) {
       const std::size_t first = round_up(hole->first, kHugePage) / kHugePage;
-      const std::size_t end = (hole->first + hole->second) / kHugePage;
+      const std::size_t end = std::min(hole->first + hole->second, usable_) / kHugePage;
       const std::size_t before = resident_;
       std::size_t page = end;
       while (page > first && resident_ > limit) {
