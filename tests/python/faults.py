@@ -9,6 +9,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch.distributed as dist
+
+from shardwise._cli.spawn import _DISMISSAL
 from shardwise._dtensor.tensor import to_local
 from shardwise._optim.chained import parameters_of
 from shardwise._train.loop import Loop
@@ -37,6 +40,15 @@ _seen = {"step": 0}
 
 def kill():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def kill_together():
+    """Every rank counts as lost, however soon the launcher ends those that outlive the first."""
+    signal.signal(_DISMISSAL, signal.SIG_IGN)
+    try:
+        dist.barrier()
+    finally:
+        kill()
 
 
 def crash():

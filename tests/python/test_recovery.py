@@ -55,19 +55,20 @@ def assert_equals_an_unbroken_run(result, project, options):
 
 def test_a_loss_anywhere_costs_no_step_and_changes_no_bit(project, out, broken):
     options = ["--nproc=2", "--export.which=best"]
+    # A save goes on until the next update, so no other fault lies between a save's and that.
     planned = [
         Fault("loading", 0, (1,)),
         Fault("forward", 1),
         Fault("recovery", 0, (1,)),
         Fault("backward", 2, (1,), faults.crash, call=2),
+        Fault("a collective", 2, (0, 1), faults.kill_together),
         Fault("a save", 2, call=5),
-        Fault("a collective", 3, (0, 1)),
         Fault("evaluation", 3, (1,)),
         Fault("the optimizer's state", 4, call=2),
         Fault("the weights", 4, (1,), call=2),
         Fault("after the report", 5),
+        Fault("forward", 6, (1,), faults.freeze),
         Fault("a save's last rename", 6),
-        Fault("forward", 7, (1,), faults.freeze),
         Fault("the export", 7),
     ]
     result = broken(options, *planned)
@@ -83,7 +84,7 @@ def test_a_loss_anywhere_costs_no_step_and_changes_no_bit(project, out, broken):
         assert cause in result.stderr
     status = json.loads((out / "status.json").read_text())
     assert (status["state"], status["step"], status["ranks"]) == ("finished", 7, [])
-    assert len(planned) <= status["restarts"] <= len(failures) == len(planned) + 1
+    assert (status["restarts"], len(failures)) == (len(planned), len(planned) + 1)
     assert "from the state in memory, which matches its checksums" in result.stdout
     assert f"was useful, with {status['restarts']} restart(s)" in result.stdout[-400:]
 
