@@ -263,6 +263,7 @@ def test_a_picture_is_read_as_a_viewer_shows_it():
 
     assert colour("RGBA", (9, 9, 9, 0)) == colour("P", 0, transparency=0) == [255] * 3
     assert colour("I;16", 999, transparency=999) == [255] * 3
+    assert colour("I;16", 1000, transparency=999) == [4] * 3
     assert colour("LA", (0, 51)) == [204] * 3
     assert colour("L", 77) == colour("I;16", 77 * 257) == colour("F", 77 / 255, "TIFF") == [77] * 3
     assert colour("CMYK", (255, 0, 0, 0), "JPEG") == [0, 255, 255]

@@ -9,6 +9,7 @@ import urllib.parse
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 
 from shardwise._data.errors import RecordError
@@ -135,9 +136,11 @@ def _upright(image: Image.Image) -> Image.Image:
 def _in_rgb(image: Image.Image) -> Image.Image:
     # `convert` would clip these to 8 bits, and not scale them.
     if image.mode.startswith("I"):
-        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
-        if "transparency" in image.info:
-            image.info["transparency"] = round(image.info["transparency"] / 257)
+        transparent = image.info.pop("transparency", None)
+        deep = image.convert("I")
+        image = deep.point(lambda value: value / 257 + 0.5).convert("L")
+        if transparent is not None:
+            image.putalpha(Image.fromarray(np.asarray(deep) != transparent))
     elif image.mode == "F":
         image = image.point(lambda value: value * 255 + 0.5).convert("L")
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
