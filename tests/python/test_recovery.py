@@ -55,7 +55,7 @@ def assert_equals_an_unbroken_run(result, project, options):
 
 def test_a_loss_anywhere_costs_no_step_and_changes_no_bit(project, out, broken):
     options = ["--nproc=2", "--export.which=best"]
-    # A save goes on until the next update, so no other fault lies between a save's and that.
+    # Saves run in the background, so a fault in the next step's passes would race a save's fault.
     planned = [
         Fault("loading", 0, (1,)),
         Fault("forward", 1),
